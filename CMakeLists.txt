@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.21)
+project(mbuild LANGUAGES CXX)
+
+option(MBUILD_DEVELOPMENT "Fail on warnings, and add the emulated AVX-512 kernels for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+add_library(kernels STATIC
+  plugins/csrc/dispatch.cpp
+  plugins/csrc/thread_pool.cpp
+  plugins/csrc/isa/portable.cpp)
+target_include_directories(kernels PUBLIC plugins/csrc)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+# Batch invariance needs every multiply-add to round the same way wherever it is inlined.
+target_compile_options(kernels PUBLIC -Wall -Wextra -ffp-contract=off -fno-math-errno)
+if(MBUILD_DEVELOPMENT)
+  target_compile_options(kernels PUBLIC -Werror)
+endif()
+
+function(add_instruction_set source)
+  target_sources(kernels PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(plugins/csrc/isa/avx2.cpp ${avx2})
+  add_instruction_set(plugins/csrc/isa/avx512_bf16.cpp
+    ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512bf16)
+  if(MBUILD_DEVELOPMENT)
+    add_instruction_set(tests/csrc/avx512_bf16_emulated.cpp ${avx2} -Wno-psabi -O2)
+    target_compile_definitions(kernels PRIVATE MBUILD_EMULATE_AVX512)
+  endif()
+endif()
+
+add_library(runtime STATIC
+  runtime/csrc/cpu_executor.cpp
+  runtime/csrc/cpu_instructions.cpp
+  runtime/csrc/page_pool.cpp
+  runtime/csrc/page_tables.cpp
+  runtime/csrc/prefix_cache.cpp
+  runtime/csrc/sampler.cpp
+  runtime/csrc/scheduler.cpp)
+target_link_libraries(runtime PUBLIC kernels)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS runtime/csrc/bindings.cpp)
+target_link_libraries(_core PRIVATE runtime)
+install(TARGETS _core LIBRARY DESTINATION mbuild_runtime)

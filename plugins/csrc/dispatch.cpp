@@ -1,0 +1,45 @@
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace mbuild {
+
+extern const Kernels kAvx512Bf16Kernels, kAvx512Bf16EmulatedKernels, kAvx2Kernels, kPortableKernels;
+
+namespace {
+
+std::vector<const Kernels*> supported() {
+  std::vector<const Kernels*> versions;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("f16c");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+    versions.push_back(&kAvx512Bf16Kernels);
+  }
+  if (avx2) versions.push_back(&kAvx2Kernels);
+#endif
+  versions.push_back(&kPortableKernels);
+#if defined(MBUILD_EMULATE_AVX512)
+  if (avx2) versions.push_back(&kAvx512Bf16EmulatedKernels);
+#endif
+  return versions;
+}
+
+}  // namespace
+
+std::vector<std::string> available_kernels() {
+  std::vector<std::string> names;
+  for (const Kernels* version : supported()) names.emplace_back(version->name);
+  return names;
+}
+
+const Kernels& find_kernels(const std::string& name) {
+  for (const Kernels* version : supported()) {
+    if (name == version->name) return *version;
+  }
+  throw std::invalid_argument("this processor cannot run the '" + name + "' kernels");
+}
+
+}  // namespace mbuild

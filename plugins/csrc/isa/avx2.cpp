@@ -1,0 +1,37 @@
+// AVX2 with FMA and F16C. Weights are widened to float32, and activations are never rounded.
+#include <immintrin.h>
+
+#define MBUILD_LANES 8
+#include "ops/float_operands.h"
+
+namespace mbuild {
+namespace {
+
+// Of 16 registers, 6 rows of one panel take 12 for sums, 2 for weights and 1 for a broadcast.
+// Fewer rows take more panels, since two FMA pipes of latency 4 need 8 independent sums.
+constexpr int kTileRows = 6;
+constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Moved into a float16's sign, exponent and mantissa, an FP8 code reads as its value / 256,
+// subnormals included.
+constexpr float kFp8Gain = 256;
+
+MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int part) {
+  const __m256i pairs = load_as<__m256i>(quad + slice / 2 * kPanelWidth * 2);
+  const __m256i codes = slice % 2 ? pairs : _mm256_slli_epi16(pairs, 8);
+  const __m256i halves =
+      _mm256_and_si256(_mm256_srai_epi16(codes, 1), _mm256_set1_epi16(static_cast<short>(0xbf80)));
+  return _mm256_cvtph_ps(part ? _mm256_extracti128_si256(halves, 1)
+                              : _mm256_castsi256_si128(halves));
+}
+
+}  // namespace
+}  // namespace mbuild
+
+#include "ops/all.h"
+
+namespace mbuild {
+extern const Kernels kAvx2Kernels = kernel_table("avx2");
+}

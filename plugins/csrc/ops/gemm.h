@@ -1,0 +1,204 @@
+// out = x * weight^T for BF16 or FP8 panels.
+//
+// A task owns a block of rows and kBlockPanels panels. It walks the inputs in blocks that keep the
+// weights in L2 and a tile's rows in L1, and prefetches the next block of weights meanwhile.
+#pragma once
+
+#include "ops/tile.h"
+
+namespace mbuild {
+namespace {
+
+constexpr int kBlockPanels = 4;
+constexpr int kBlockWidth = kBlockPanels * kPanelWidth;
+// 2 KiB a row: a tile's rows take 12 KiB of L1, and a widened block 128 KiB of L2.
+constexpr int kBlockDepth = 2048 / sizeof(Operand);
+// The extra cache line keeps a tile's rows out of each other's L1 sets.
+constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
+constexpr int kMaxBlockRows = 516;
+
+template <class Weight>
+class Gemm {
+ public:
+  Gemm(ThreadPool& pool, Matrix x, const Panels& weight, Matrix out)
+      : pool_(pool),
+        x_(x),
+        weight_(weight),
+        out_(out),
+        depth_(round_up(weight.inputs, kQuad)),
+        panels_(ceil_div(weight.outputs, kPanelWidth)) {}
+
+  void run() {
+    convert_rows();
+    const int64_t block_rows = rows_per_block();
+    const int64_t column_blocks = ceil_div(panels_, kBlockPanels);
+    pool_.reserve_thread_scratch(sizeof(Workspace));
+    pool_.parallel_for(
+        ceil_div(x_.rows, block_rows) * column_blocks, [&](int64_t task, int thread) {
+          const int64_t row = task / column_blocks * block_rows;
+          const int64_t panel = task % column_blocks * kBlockPanels;
+          run_block(
+              {row, least(block_rows, x_.rows - row), panel, least(kBlockPanels, panels_ - panel)},
+              *static_cast<Workspace*>(pool_.thread_scratch(thread)));
+        });
+  }
+
+ private:
+  struct Workspace {
+    float sums[kMaxBlockRows * kBlockWidth];
+    Operand widened[kBlockPanels * kBlockDepth * kPanelWidth];
+  };
+
+  struct Block {
+    int64_t first_row, rows, first_panel, panels;
+  };
+
+  // From this many rows, converting a block of weights once beats converting it in every tile.
+  static constexpr int kWidenFromRows = std::is_same_v<Weight, Fp8> ? kTileRows + 1 : 48;
+
+  // Equal blocks whose operands stay in L3, since every column block reads them again.
+  int64_t rows_per_block() const {
+    constexpr int64_t kCachedBytes = 8 << 20;
+    const int64_t limit = least(kMaxBlockRows, most(96, kCachedBytes / (depth_ * sizeof(Operand))));
+    return round_up(ceil_div(x_.rows, ceil_div(x_.rows, limit)), kTileRows);
+  }
+
+  // Operands are stored as [input block][row][kOperandStride].
+  Operand* operands(int64_t row, int64_t input) const {
+    return operands_ + (input / kBlockDepth * x_.rows + row) * kOperandStride;
+  }
+
+  void convert_rows() {
+    operands_ = static_cast<Operand*>(pool_.shared_scratch(ceil_div(depth_, kBlockDepth) * x_.rows *
+                                                           kOperandStride * sizeof(Operand)));
+    for_each_row(pool_, x_, [&](int64_t row) {
+      for (int64_t input = 0; input < x_.columns; input += kBlockDepth) {
+        const float* from = x_.row(row) + input;
+        Operand* to = operands(row, input);
+        for_each_vector(least(kBlockDepth, x_.columns - input), [&](int64_t i, int count) {
+          store_operands(to + i, load(from + i, count));
+        });
+      }
+    });
+  }
+
+  void run_block(const Block& block, Workspace& workspace) const {
+    const int64_t stride = depth_ * kPanelWidth;
+    const Weight* first = static_cast<const Weight*>(weight_.data) + block.first_panel * stride;
+    for (int64_t input = 0; input < depth_; input += kBlockDepth) {
+      const Weight* weights = first + input * kPanelWidth;
+      const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
+      const bool last = input + kBlockDepth >= depth_;
+      const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
+      if constexpr (!std::is_same_v<Weight, Operand>) {
+        if (block.rows >= kWidenFromRows) {
+          widen(weights, stride, block.panels, quads, workspace.widened);
+          multiply(block, input, workspace.widened, kBlockDepth * kPanelWidth, next,
+                   workspace.sums);
+          continue;
+        }
+      }
+      multiply(block, input, weights, stride, next, workspace.sums);
+    }
+    write(block, workspace.sums);
+  }
+
+  static void widen(const Weight* from, int64_t stride, int64_t panels, int64_t quads,
+                    Operand* to) {
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      for (int64_t quad = 0; quad < quads; ++quad) {
+        OperandVector slices[kQuadSlices * kPanelParts];
+        MBUILD_UNROLLED(int i = 0; i < kQuadSlices * kPanelParts; ++i) {
+          slices[i] = load_slice(from + panel * stride + quad * kQuadElements, i / kPanelParts,
+                                 i % kPanelParts);
+        }
+        Operand* quad_out = to + panel * kBlockDepth * kPanelWidth + quad * kQuadElements;
+        MBUILD_UNROLLED(int i = 0; i < kQuadSlices * kPanelParts; ++i) {
+          std::memcpy(quad_out + i * kLanes * kSliceDepth, &slices[i], sizeof(OperandVector));
+        }
+      }
+    }
+  }
+
+  // One block of inputs for all of the block's rows. Each row tile prefetches its share of `next`.
+  template <class Source>
+  void multiply(const Block& block, int64_t input, const Source* weights, int64_t stride,
+                const Weight* next, float* sums) const {
+    constexpr int kQuadBytes = kQuadElements * sizeof(Weight);
+    const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
+    const int64_t next_stride = depth_ * kPanelWidth * sizeof(Weight);
+    const int64_t next_input = input + kBlockDepth < depth_ ? input + kBlockDepth : 0;
+    const int64_t next_quads = least(kBlockDepth, depth_ - next_input) / kQuad;
+    const int64_t tiles = ceil_div(block.rows, kTileRows);
+    const int64_t step = least(kQuadBytes, ceil_div(next_quads * kQuadBytes, tiles * quads));
+
+    // Tiles of near-equal height: 16 rows as 6 + 5 + 5 keep the multipliers busier than 6 + 6 + 4.
+    for (int64_t t = 0, row = 0; t < tiles; ++t) {
+      const int64_t height = ceil_div(block.rows - row, tiles - t);
+      const Operand* x = operands(block.first_row + row, input);
+      with_rows(height, [&]<int Rows>(Count<Rows>) {
+        constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
+        for_each_tile<kWidest>(0, block.panels, [&]<int Width>(Count<Width>, int64_t panel) {
+          const Lookahead ahead{next, panel * next_stride + t * quads * step, next_stride, step};
+          run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
+                                sums + row * kBlockWidth + panel * kPanelWidth);
+        });
+      });
+      row += height;
+    }
+  }
+
+  // Quad q of a tile prefetches at base + offset + panel * stride + q * step, in bytes.
+  struct Lookahead {
+    const void* base;
+    int64_t offset, stride, step;
+  };
+
+  template <int Rows, int Width, class Source>
+  __attribute__((noinline)) static void run_tile(const Operand* x, const Source* weights,
+                                                 int64_t stride, int64_t quads, bool resume,
+                                                 const Lookahead ahead, float* sums) {
+    Tile<Rows, Width> tile;
+    tile.start(sums, kBlockWidth, resume);
+    tile.template accumulate<kOperandStride>(
+        x, [=](int panel) { return weights + panel * stride; }, quads,
+        [=](int64_t quad) {
+          MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
+            const int64_t offset = ahead.offset + panel * ahead.stride + quad * ahead.step;
+            prefetch_line(ahead.base, offset);
+            if constexpr (sizeof(Weight) == 2) prefetch_line(ahead.base, offset + kCacheLine);
+          }
+        });
+    tile.finish(sums, kBlockWidth);
+  }
+
+  void write(const Block& block, const float* sums) const {
+    const int64_t column = block.first_panel * kPanelWidth;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      float* to = out_.row(block.first_row + row) + column;
+      for_each_vector(least(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
+        Floats sum = load(sums + row * kBlockWidth + i);
+        if constexpr (std::is_same_v<Weight, Fp8>) {
+          sum *= load(weight_.scales + column + i, count) * kFp8Gain;
+        }
+        store(to + i, sum, count);
+      });
+    }
+  }
+
+  ThreadPool& pool_;
+  const Matrix x_;
+  const Panels weight_;
+  const Matrix out_;
+  const int64_t depth_, panels_;
+  Operand* operands_ = nullptr;
+};
+
+void gemm(ThreadPool& pool, Matrix x, const Panels& weight, Matrix out) {
+  if (x.rows == 0) return;
+  if (weight.scales) return Gemm<Fp8>(pool, x, weight, out).run();
+  Gemm<Bf16>(pool, x, weight, out).run();
+}
+
+}  // namespace
+}  // namespace mbuild

@@ -1,0 +1,112 @@
+// The ops that treat each row alone, and the sampler's reductions.
+#pragma once
+
+#include "ops/vector.h"
+
+namespace mbuild {
+namespace {
+
+void embedding(ThreadPool& pool, const int32_t* tokens, const Panels& table, Matrix out) {
+  const int64_t panel_stride = round_up(table.inputs, kQuad) * kPanelWidth;
+  for_each_row(pool, out, [&](int64_t row) {
+    const Bf16* from = static_cast<const Bf16*>(table.data) +
+                       tokens[row] / kPanelWidth * panel_stride + tokens[row] % kPanelWidth * 2;
+    for (int64_t i = 0; i < out.columns; ++i) {
+      out.row(row)[i] = to_float(from[i / 2 * 2 * kPanelWidth + i % 2]);
+    }
+  });
+}
+
+void rotary_table(ThreadPool& pool, const int32_t* positions, const float* frequencies,
+                  float amplitude, Matrix out) {
+  const int64_t half = out.columns / 2;
+  for_each_row(pool, out, [&](int64_t row) {
+    for (int64_t i = 0; i < half; ++i) {
+      // The angle is rounded to float32, as it was in training.
+      const float angle = static_cast<float>(positions[row]) * frequencies[i];
+      out.row(row)[i] = cosf(angle) * amplitude;
+      out.row(row)[half + i] = sinf(angle) * amplitude;
+    }
+  });
+}
+
+void add(const float* a, const float* b, int64_t size, float* out) {
+  for_each_vector(size, [&](int64_t i, int count) {
+    store(out + i, load(a + i, count) + load(b + i, count), count);
+  });
+}
+
+void normalize(const float* x, int64_t size, const float* weight, float epsilon, float* out) {
+  Floats squares{};
+  for_each_vector(size, [&](int64_t i, int count) {
+    const Floats v = load(x + i, count);
+    squares = multiply_add(v, v, squares);
+  });
+  const float scale = 1 / sqrtf(sum_lanes(squares) / static_cast<float>(size) + epsilon);
+  for_each_vector(size, [&](int64_t i, int count) {
+    store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
+  });
+}
+
+void rms_norm(ThreadPool& pool, Matrix x, const float* weight, float epsilon, Matrix out) {
+  for_each_row(pool, x, [&](int64_t row) {
+    normalize(x.row(row), x.columns, weight, epsilon, out.row(row));
+  });
+}
+
+void add_rms_norm(ThreadPool& pool, Matrix residual, Matrix x, const float* weight, float epsilon,
+                  Matrix out, Matrix sum) {
+  for_each_row(pool, x, [&](int64_t row) {
+    add(residual.row(row), x.row(row), x.columns, sum.row(row));
+    normalize(sum.row(row), x.columns, weight, epsilon, out.row(row));
+  });
+}
+
+void bias_add(ThreadPool& pool, Matrix x, const float* bias, Matrix out) {
+  for_each_row(pool, x, [&](int64_t row) { add(x.row(row), bias, x.columns, out.row(row)); });
+}
+
+void swiglu(ThreadPool& pool, Matrix gate_up, Matrix out) {
+  for_each_row(pool, out, [&](int64_t row) {
+    const float* gates = gate_up.row(row);
+    const float* ups = gates + out.columns;
+    float* to = out.row(row);
+    for_each_vector(out.columns, [&](int64_t i, int count) {
+      const Floats gate = load(gates + i, count);
+      const Floats decay = exp_nonpositive(gate < 0 ? gate : -gate);
+      const Floats sigmoid = (gate < 0 ? decay : splat(1)) / (1 + decay);
+      store(to + i, gate * sigmoid * load(ups + i, count), count);
+    });
+  });
+}
+
+void gather_rows(ThreadPool& pool, Matrix x, const int32_t* rows, Matrix out) {
+  for_each_row(pool, out, [&](int64_t row) {
+    std::memcpy(out.row(row), x.row(rows[row]), x.columns * sizeof(float));
+  });
+}
+
+float max(const float* x, int64_t size) {
+  Floats best = splat(-INFINITY);
+  for_each_vector(
+      size, [&](int64_t i, int count) { best = maximum(best, load(x + i, count, -INFINITY)); });
+  return max_lanes(best);
+}
+
+double exp_sum(const float* x, int64_t size, float shift, float scale, float* out) {
+  constexpr int64_t kRun = 1024;  // short float32 sums, so that the tail's mass is not rounded away
+  double total = 0;
+  for (int64_t first = 0; first < size; first += kRun) {
+    Floats sum{};
+    for_each_vector(least(kRun, size - first), [&](int64_t i, int count) {
+      const Floats value = exp_nonpositive((load(x + first + i, count, -INFINITY) - shift) * scale);
+      store(out + first + i, value, count);
+      sum += value;
+    });
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+}  // namespace
+}  // namespace mbuild

@@ -1,0 +1,100 @@
+// The register tile behind GEMM and attention: a few rows of activations times a few panels.
+//
+// Each output is one chain of multiply-adds over the inputs in order, whatever the tile's shape and
+// however the inputs are cut into blocks. That is what makes the kernels batch-invariant.
+//
+// An instruction set provides:
+//   Operand, OperandVector       what its multiplier takes: float, or pairs of BF16
+//   kSliceDepth                  the inputs that one dot_add consumes
+//   store_operands               float activations to operands
+//   broadcast_slice, load_slice  one slice of a row, and of kLanes outputs of a panel
+//   kFp8Gain                     what undoes the scaling in its load_slice of FP8
+//   kTileRows, tile_panels       the shapes that fit its registers
+#pragma once
+
+#include <type_traits>
+
+#include "ops/vector.h"
+
+namespace mbuild {
+namespace {
+
+constexpr int kPanelParts = kPanelWidth / kLanes;
+constexpr int kQuadSlices = kQuad / kSliceDepth;
+constexpr int kQuadElements = kQuad * kPanelWidth;
+constexpr int kCacheLine = 64;
+
+#define MBUILD_UNROLLED _Pragma("GCC unroll 16") for
+
+template <int Rows, int PanelCount>
+struct Tile {
+  static constexpr int kVectors = PanelCount * kPanelParts;
+  Floats sums[Rows][kVectors];
+
+  MBUILD_INLINE void start(const float* from, int64_t stride, bool resume) {
+    MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
+      MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
+        sums[r][v] = resume ? load(from + r * stride + v * kLanes) : Floats{};
+      }
+    }
+  }
+
+  MBUILD_INLINE void finish(float* to, int64_t stride) const {
+    MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
+      MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
+    }
+  }
+
+  // Adds rows[r * RowStride + i] * panel_at(p)[i] over `quads` quads of inputs i.
+  // `prefetch(quad)` runs once a quad, which spreads memory requests among the arithmetic.
+  template <int RowStride, class PanelAt, class Prefetch>
+  MBUILD_INLINE void accumulate(const Operand* rows, const PanelAt& panel_at, int64_t quads,
+                                const Prefetch& prefetch) {
+#pragma GCC unroll 1
+    for (int64_t quad = 0; quad < quads; ++quad) {
+      prefetch(quad);
+      MBUILD_UNROLLED(int slice = 0; slice < kQuadSlices; ++slice) {
+        OperandVector weights[kVectors];
+        MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
+          weights[v] =
+              load_slice(panel_at(v / kPanelParts) + quad * kQuadElements, slice, v % kPanelParts);
+        }
+        MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
+          const OperandVector x =
+              broadcast_slice(rows + r * RowStride + quad * kQuad + slice * kSliceDepth);
+          MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
+            sums[r][v] = dot_add(x, weights[v], sums[r][v]);
+          }
+        }
+        // A full tile leaves no register to carry a load over to the next slice: make it reload.
+        if constexpr (Rows > 4) asm volatile("" ::: "memory");
+      }
+    }
+  }
+};
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// Calls body(Count<rows>), for 1 <= rows <= kTileRows.
+template <int Rows = kTileRows, class Body>
+MBUILD_INLINE void with_rows(int64_t rows, const Body& body) {
+  if (rows == Rows) return body(Count<Rows>{});
+  if constexpr (Rows > 1) with_rows<Rows - 1>(rows, body);
+}
+
+// Covers [first, end) with calls of body(Count<width>, panel), in the widest tiles that fit.
+template <int Width, class Body>
+MBUILD_INLINE void for_each_tile(int64_t first, int64_t end, const Body& body) {
+  for (; first + Width <= end; first += Width) body(Count<Width>{}, first);
+  if constexpr (Width > 1) for_each_tile<Width / 2>(first, end, body);
+}
+
+MBUILD_INLINE void prefetch_line(const void* base, int64_t offset) {
+  // Integer arithmetic, since the address may lie past the allocation. Prefetches never fault.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     2);
+}
+
+}  // namespace
+}  // namespace mbuild

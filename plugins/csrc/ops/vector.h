@@ -1,0 +1,117 @@
+// Vector helpers at the width of the including instruction set, which defines MBUILD_LANES.
+//
+// All of ops/ has internal linkage and uses no containers, so that the linker can never hand one
+// instruction set's code to a caller from another.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels.h"
+
+#define MBUILD_INLINE inline __attribute__((always_inline))
+
+namespace mbuild {
+namespace {
+
+constexpr int kLanes = MBUILD_LANES;
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+// a * b + c. Nothing else is fused (-ffp-contract=off), so every instantiation rounds alike.
+MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+MBUILD_INLINE Floats splat(float x) { return x - Floats{}; }
+MBUILD_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+template <class Vector>
+MBUILD_INLINE Vector load_as(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+MBUILD_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+MBUILD_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+MBUILD_INLINE Floats load(const float* from, int count, float fill = 0) {
+  if (count == kLanes) return load(from);
+  Floats v = splat(fill);
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+MBUILD_INLINE void store(float* to, Floats v, int count) {
+  std::memcpy(to, &v, count * sizeof(float));
+}
+
+// Calls body(index, count) for whole vectors, then once for what remains.
+template <class Body>
+MBUILD_INLINE void for_each_vector(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, static_cast<int>(size - i));
+}
+
+template <class Combine>
+MBUILD_INLINE float reduce_lanes(Floats v, const Combine& combine) {
+  float lanes[kLanes];
+  store(lanes, v);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+MBUILD_INLINE float sum_lanes(Floats v) {
+  return reduce_lanes(v, [](float a, float b) { return a + b; });
+}
+
+MBUILD_INLINE float max_lanes(Floats v) {
+  return reduce_lanes(v, [](float a, float b) { return a > b ? a : b; });
+}
+
+// For x <= 0. Exactly 1 at 0 and exactly 0 below -87, which masked softmax relies on.
+MBUILD_INLINE Floats exp_nonpositive(Floats x) {
+  // Adding 1.5 * 2^23 leaves n = round(x / ln 2) in the low mantissa bits.
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(12582912.0f));
+  const Floats n = shifted - 12582912.0f;
+  // ln 2 in two parts, the first exact in few bits, so that r = x - n ln 2 loses nothing.
+  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, r, splat(term));
+  }
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}
+
+MBUILD_INLINE float to_float(Bf16 x) {
+  return __builtin_bit_cast(float, static_cast<uint32_t>(x) << 16);
+}
+
+// Rounds to nearest, ties to even.
+MBUILD_INLINE Bf16 to_bf16(float x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  return static_cast<Bf16>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+
+// Calls body(row) for every row, in tasks large enough to be worth handing to another thread.
+template <class Body>
+void for_each_row(ThreadPool& pool, Matrix shape, const Body& body) {
+  constexpr int64_t kElementsPerTask = 8192;
+  const int64_t rows_per_task = ceil_div(kElementsPerTask, shape.columns);
+  pool.parallel_for(ceil_div(shape.rows, rows_per_task), [&](int64_t task, int) {
+    const int64_t end = least(shape.rows, (task + 1) * rows_per_task);
+    for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
+  });
+}
+
+}  // namespace
+}  // namespace mbuild

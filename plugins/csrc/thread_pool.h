@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace mbuild {
+
+// Memory that keeps its allocation between steps. Growing it discards the contents.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  // At least `bytes`, aligned to a cache line.
+  void* reserve(size_t bytes);
+
+ private:
+  void* data_ = nullptr;
+  size_t capacity_ = 0;
+};
+
+// Runs parallel loops for one caller at a time, who works as thread 0.
+// Workers spin between the loops of a step, which are microseconds apart, and sleep when idle.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(lanes_.size()); }
+
+  // Calls body(task, thread) once for each task in [0, tasks). The body must not throw.
+  // A thread walks a contiguous share in order, so it can prefetch for task + 1, then helps others.
+  template <class Body>
+  void parallel_for(int64_t tasks, const Body& body) {
+    run(tasks, &body, [](const void* context, int64_t task, int thread) {
+      (*static_cast<const Body*>(context))(task, thread);
+    });
+  }
+
+  // Both are called outside a loop, and last for one kernel call.
+  void* shared_scratch(size_t bytes);
+  void reserve_thread_scratch(size_t bytes);
+
+  void* thread_scratch(int thread);
+
+ private:
+  using Call = void (*)(const void* context, int64_t task, int thread);
+
+  struct alignas(64) Lane {
+    std::atomic<int64_t> next{0};
+    int64_t end = 0;
+    Scratch scratch;
+  };
+
+  void run(int64_t tasks, const void* context, Call call);
+  void drain(int thread);
+  void work(int thread);
+  void stop();
+
+  std::vector<Lane> lanes_;
+  std::vector<std::thread> workers_;
+  Scratch shared_;
+  const void* context_ = nullptr;
+  Call call_ = nullptr;
+
+  // Odd while a loop is open. The caller waits only for workers that entered the loop, so one that
+  // the OS has descheduled delays nobody.
+  alignas(64) std::atomic<uint32_t> epoch_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int> inside_{0};
+};
+
+}  // namespace mbuild

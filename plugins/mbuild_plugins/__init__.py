@@ -1,0 +1,1 @@
+"""The plugin ops: their schemas, torch references and weight layouts."""

@@ -1,0 +1,76 @@
+"""What each plugin op computes, in float32 torch. Every kernel is tested against these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def embedding(table: Tensor, tokens: Tensor) -> Tensor:
+    return table[tokens].float()
+
+
+def rotary_table(frequencies: Tensor, positions: Tensor, amplitude: float) -> Tensor:
+    angles = positions.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1) * amplitude
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+def add_rms_norm(
+    residual: Tensor, x: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    return rms_norm(residual + x, weight, epsilon), residual + x
+
+
+def bf16_gemm(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ weight.float().T
+
+
+def fp8_gemm(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """Both FP8 ops, on a target that leaves activations unquantized (W8A16)."""
+    return x @ weight.float().T * scale
+
+
+def bias_add(x: Tensor, bias: Tensor) -> Tensor:
+    return x + bias
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def gather_rows(x: Tensor, sample_rows: Tensor) -> Tensor:
+    return x[sample_rows]
+
+
+def window_attention(
+    qkv: Tensor,
+    rotary: Tensor,
+    *,
+    heads: int,
+    kv_heads: int,
+    window: int,
+    query_scale_beta: float,
+    query_scale_length: int,
+) -> Tensor:
+    """One whole sequence from position 0. Paging and chunking must not change the result."""
+    positions = torch.arange(len(qkv))
+    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads, kv_heads, kv_heads], 1)
+    cos, sin = rotary[:, None].chunk(2, -1)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    def cached(x: Tensor) -> Tensor:
+        return x.bfloat16().float().repeat_interleave(heads // kv_heads, 1)
+
+    scale = 1 + query_scale_beta * torch.log(1.0 + positions // query_scale_length)
+    scores = torch.einsum("qhd,khd->hqk", rotate(q) * scale[:, None, None], cached(rotate(k)))
+    distance = positions[:, None] - positions
+    visible = (distance >= 0) & (distance < (window or len(qkv)))
+    weights = (scores / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, cached(v)).flatten(1)

@@ -1,0 +1,70 @@
+"""One fixed schema for each plugin op. `reference.py` says what each computes.
+
+Activations are matrices, with a row for each token of a step. The graph types them as float32; a
+target may hold them in a narrower type.
+"""
+
+from dataclasses import dataclass, field
+
+DOMAIN = "mbuild"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A node's inputs are its activations, then its weights, then its arrays of the step."""
+
+    name: str
+    activations: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
+    step: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ("out",)
+    attributes: dict[str, type[int] | type[float]] = field(default_factory=dict)
+
+
+EMBEDDING = Schema("Embedding", weights=("table",), step=("tokens",))
+ROTARY_TABLE = Schema(
+    "RotaryTable", weights=("frequencies",), step=("positions",), attributes={"amplitude": float}
+)
+RMS_NORM = Schema("RmsNorm", ("x",), ("weight",), attributes={"epsilon": float})
+ADD_RMS_NORM = Schema(
+    "AddRmsNorm", ("residual", "x"), ("weight",), (), ("out", "sum"), {"epsilon": float}
+)
+BF16_GEMM = Schema("Bf16Gemm", ("x",), ("weight",))
+FP8_GEMM = Schema("Fp8Gemm", ("x",), ("weight", "scale"))
+FP8_STATIC_GEMM = Schema("Fp8StaticGemm", ("x",), ("weight", "scale", "input_scale"))
+BIAS_ADD = Schema("BiasAdd", ("x",), ("bias",))
+SWIGLU = Schema("SwiGlu", ("gate_up",))
+GATHER_ROWS = Schema("GatherRows", ("x",), step=("sample_rows",))
+PAGED_WINDOW_ATTENTION = Schema(
+    "PagedWindowAttention",
+    ("qkv", "rotary"),
+    # runtime/csrc/step.h defines the arrays. `kv_pool` is the pool's address: the op writes there.
+    step=("positions", "sequence_offsets", "table_offsets", "page_table", "kv_pool"),
+    attributes={
+        "heads": int,
+        "kv_heads": int,
+        "window": int,
+        "query_scale_beta": float,
+        "query_scale_length": int,
+        "group": int,
+        "slot": int,
+    },
+)
+
+SCHEMAS = {
+    schema.name: schema
+    for schema in (
+        EMBEDDING,
+        ROTARY_TABLE,
+        RMS_NORM,
+        ADD_RMS_NORM,
+        BF16_GEMM,
+        FP8_GEMM,
+        FP8_STATIC_GEMM,
+        BIAS_ADD,
+        SWIGLU,
+        GATHER_ROWS,
+        PAGED_WINDOW_ATTENTION,
+    )
+}
