@@ -1,0 +1,138 @@
+// mbuild_runtime._core. Its types are in _core.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu_executor.h"
+#include "scheduler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace mbuild;
+
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ints = std::vector<int32_t>;
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Keeps the weights' arrays alive for as long as the program points into them.
+struct OwningExecutor : CpuExecutor {
+  using CpuExecutor::CpuExecutor;
+  std::vector<Bytes> arrays;
+};
+
+void bind_scheduler(nb::module_& m) {
+  m.def("pages_needed",
+        [](const Ints& windows, int64_t tokens) { return pages_needed(windows, tokens); });
+
+  nb::class_<Step>(m, "Step")
+      .def_ro("requests", &Step::requests)
+      .def_ro("sequence_offsets", &Step::sequence_offsets)
+      .def_ro("tokens", &Step::tokens)
+      .def_ro("positions", &Step::positions)
+      .def_ro("table_offsets", &Step::table_offsets)
+      .def_ro("page_table", &Step::page_table)
+      .def_ro("sample_rows", &Step::sample_rows)
+      .def_ro("sample_offsets", &Step::sample_offsets);
+
+  nb::class_<Scheduler>(m, "Scheduler")
+      .def(
+          "__init__",
+          [](Scheduler* self, int32_t pages, Ints windows, int64_t max_batch_tokens,
+             int64_t max_sequences, bool prefix_cache) {
+            new (self) Scheduler(
+                {pages, std::move(windows), max_batch_tokens, max_sequences, prefix_cache});
+          },
+          "pages"_a, "windows"_a, "max_batch_tokens"_a, "max_sequences"_a, "prefix_cache"_a)
+      .def("add", &Scheduler::add)
+      .def("remove", &Scheduler::remove)
+      .def("propose", &Scheduler::propose)
+      .def("plan", &Scheduler::plan)
+      .def("commit", &Scheduler::commit)
+      .def("cached_tokens", &Scheduler::cached_tokens)
+      .def("audit", &Scheduler::audit)
+      .def("stats", [](const Scheduler& self) {
+        const SchedulerStats stats = self.stats();
+        return std::map<std::string, int64_t>{
+            {"waiting", stats.waiting},         {"running", stats.running},
+            {"total_pages", stats.total_pages}, {"used_pages", stats.used_pages},
+            {"peak_pages", stats.peak_pages},   {"preemptions", stats.preemptions}};
+      });
+}
+
+void bind_sampler(nb::module_& m) {
+  m.attr("NO_TOKEN") = kNoToken;
+
+  nb::class_<Sample>(m, "Sample")
+      .def_ro("token", &Sample::token)
+      .def_ro("logprobs", &Sample::logprobs);
+
+  nb::class_<Sampler>(m, "Sampler")
+      .def(
+          "__init__",
+          [](Sampler* self, const Ints& prompt, double temperature, int64_t top_k, double top_p,
+             double min_p, float presence, float frequency, float repetition,
+             std::vector<std::pair<int32_t, float>> bias, uint64_t seed, int32_t logprobs) {
+            new (self) Sampler({temperature, top_k, top_p, min_p, presence, frequency, repetition,
+                                std::move(bias), seed, logprobs},
+                               prompt);
+          },
+          "prompt"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "presence_penalty"_a,
+          "frequency_penalty"_a, "repetition_penalty"_a, "logit_bias"_a, "seed"_a, "logprobs"_a);
+}
+
+void bind_executor(nb::module_& m) {
+  m.def("available_kernels", &available_kernels);
+
+  nb::class_<OwningExecutor>(m, "CpuExecutor")
+      .def(
+          "__init__",
+          [](OwningExecutor* self, const std::string& kernels, int threads, int32_t pages,
+             int32_t layers, int32_t kv_heads, int32_t head_dim, Ints windows, int32_t vocabulary) {
+            new (self)
+                OwningExecutor(kernels, threads,
+                               {pages, layers, kv_heads, head_dim, std::move(windows)}, vocabulary);
+          },
+          "kernels"_a, "threads"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "windows"_a,
+          "vocabulary"_a)
+      .def("add_buffer", &OwningExecutor::add_buffer)
+      .def(
+          "append",
+          [](OwningExecutor& self, std::string op, std::vector<int> buffers,
+             const std::vector<Bytes>& weights, std::map<std::string, double> attributes) {
+            Instruction instruction{std::move(op), std::move(buffers), {}, std::move(attributes)};
+            for (const Bytes& weight : weights) {
+              instruction.weights.push_back(std::as_bytes(std::span(weight.data(), weight.size())));
+              self.arrays.push_back(weight);
+            }
+            self.append(instruction);
+          })
+      .def("run", &OwningExecutor::run, ReleaseGil())
+      .def("resume", &OwningExecutor::resume, ReleaseGil())
+      .def("sample", &OwningExecutor::sample, ReleaseGil())
+      .def(
+          "buffer",
+          [](OwningExecutor& self, int number) {
+            const Matrix matrix = self.buffer(number);
+            return nb::ndarray<nb::numpy, float>(matrix.data,
+                                                 {size_t(matrix.rows), size_t(matrix.columns)});
+          },
+          nb::rv_policy::reference_internal);
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  // An engine that is still open at exit is no leak.
+  nb::set_leak_warnings(false);
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  bind_scheduler(m);
+  bind_sampler(m);
+  bind_executor(m);
+}

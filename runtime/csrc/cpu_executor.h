@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "sampler.h"
+#include "step.h"
+
+namespace mbuild {
+
+// The page pool's memory: [pages][layers][kv_heads][keys, values][kPageTokens * head_dim] of BF16.
+// A page belongs to one group at a time, and `layers` counts the layers of one group.
+struct CacheLayout {
+  int32_t pages, layers, kv_heads, head_dim;
+  std::vector<int32_t> windows;  // one per group
+
+  int64_t layer_elements() const { return int64_t{2} * kv_heads * kPageTokens * head_dim; }
+  int64_t page_elements() const { return layers * layer_elements(); }
+};
+
+// One plugin node. Its activations are buffer numbers, inputs first, in the schema's order.
+struct Instruction {
+  std::string op;
+  std::vector<int> buffers;
+  std::vector<std::span<const std::byte>> weights;  // must outlive the executor
+  std::map<std::string, double> attributes;
+};
+
+// Runs a step program on the CPU kernels. It knows ops, not models, and is used from one thread.
+class CpuExecutor {
+ public:
+  CpuExecutor(const std::string& kernels, int threads, CacheLayout cache, int32_t vocabulary);
+  CpuExecutor(const CpuExecutor&) = delete;
+  CpuExecutor& operator=(const CpuExecutor&) = delete;
+  ~CpuExecutor();
+
+  // Buffers are numbered from 0. One has a row for each of a step's tokens, or for each sample.
+  void add_buffer(int64_t width, bool per_sample);
+
+  // Throws std::invalid_argument if the instruction does not fit its buffers, weights or the cache.
+  // The op "Yield" stops the program so that the caller can read or change its one buffer.
+  void append(const Instruction& instruction);
+
+  // Both run until the program ends, or yields: then they return that instruction's buffer.
+  std::optional<int> run(Step step);
+  std::optional<int> resume();
+
+  // Valid until the next run().
+  Matrix buffer(int number);
+
+  std::vector<Sample> sample(int logits, const std::vector<Sampler*>& samplers);
+
+ private:
+  class Operands;
+
+  struct Buffer {
+    int64_t width;
+    bool per_sample;
+    Scratch memory;
+    Matrix matrix{};
+  };
+
+  struct Action {
+    std::function<void()> kernel;
+    std::optional<int> yields;
+  };
+
+  std::function<void()> bind(const Instruction& instruction);
+  std::function<void()> bind_attention(const Operands& operands);
+  void check(const Step& step) const;
+  size_t cache_bytes() const { return cache_.pages * cache_.page_elements() * sizeof(Bf16); }
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  CacheLayout cache_;
+  int32_t vocabulary_;
+  Bf16* cache_memory_;
+  std::deque<Buffer> buffers_;
+  std::vector<Action> program_;
+  Step step_;
+  size_t next_ = SIZE_MAX;
+};
+
+}  // namespace mbuild

@@ -1,0 +1,16 @@
+"""Runs compiled engines. The names exported here are the whole public Python interface."""
+
+from mbuild_runtime.engine import Engine
+from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.results import Delta, EngineStats, Result
+from mbuild_runtime.sampling import SamplingParams
+
+__all__ = [
+    "Delta",
+    "Engine",
+    "EngineStats",
+    "InputError",
+    "MbuildError",
+    "Result",
+    "SamplingParams",
+]

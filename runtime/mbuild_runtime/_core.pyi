@@ -1,0 +1,87 @@
+"""The C++ core. The headers in runtime/csrc document it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+MAX_HEAD_DIM: int
+NO_TOKEN: int
+
+def pages_needed(windows: Sequence[int], tokens: int, /) -> int: ...
+def available_kernels() -> list[str]: ...
+
+class Step:
+    requests: list[int]
+    sequence_offsets: list[int]
+    tokens: list[int]
+    positions: list[int]
+    table_offsets: list[int]
+    page_table: list[int]
+    sample_rows: list[int]
+    sample_offsets: list[int]
+
+class Scheduler:
+    def __init__(
+        self,
+        pages: int,
+        windows: Sequence[int],
+        max_batch_tokens: int,
+        max_sequences: int,
+        prefix_cache: bool,
+    ) -> None: ...
+    def add(self, request: int, prompt: Sequence[int], max_length: int, /) -> None: ...
+    def remove(self, request: int, /) -> None: ...
+    def propose(self, request: int, draft: Sequence[int], /) -> None: ...
+    def plan(self) -> Step: ...
+    def commit(self, tokens: Sequence[Sequence[int]], /) -> None: ...
+    def cached_tokens(self, request: int, /) -> int: ...
+    def audit(self) -> str: ...
+    def stats(self) -> dict[str, int]: ...
+
+class Sample:
+    token: int
+    logprobs: list[tuple[int, float]]
+
+class Sampler:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+        repetition_penalty: float,
+        logit_bias: Sequence[tuple[int, float]],
+        seed: int,
+        logprobs: int,
+    ) -> None: ...
+
+class CpuExecutor:
+    def __init__(
+        self,
+        kernels: str,
+        threads: int,
+        pages: int,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        windows: Sequence[int],
+        vocabulary: int,
+    ) -> None: ...
+    def add_buffer(self, width: int, per_sample: bool, /) -> None: ...
+    def append(
+        self,
+        op: str,
+        buffers: Sequence[int],
+        weights: Sequence[NDArray[np.uint8]],
+        attributes: Mapping[str, float],
+        /,
+    ) -> None: ...
+    def run(self, step: Step, /) -> int | None: ...
+    def resume(self) -> int | None: ...
+    def sample(self, logits: int, samplers: Sequence[Sampler], /) -> list[Sample]: ...
+    def buffer(self, number: int, /) -> NDArray[np.float32]: ...

@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, messages, and the reply as it is generated."""

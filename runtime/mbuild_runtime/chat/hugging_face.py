@@ -1,0 +1,96 @@
+"""A tokenizer.json with its chat template."""
+
+import re
+import secrets
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from mbuild_runtime.chat.messages import Message
+from mbuild_runtime.chat.template import ChatTemplate
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, path: Path, template: Path) -> None:
+        self._path = path
+        self._tokenizer = self._load()
+        self._template = ChatTemplate(template)
+        self.has_chat = self._template.source is not None
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._controls = {token.content: i for i, token in self._added.items() if token.special}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
+
+    def _load(self) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer.from_file(str(self._path))
+        # Fine-tuning often leaves these in the file, where they would silently cut a prompt.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """Reads the name of a control token as ordinary text."""
+        tokenizer = self._load()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return _encode(self._tokenizer, text, add_start=True)
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        # Control tokens that a message spells are disguised while the template runs, so that those
+        # which remain are the template's own.
+        mark = f"\ue000{secrets.token_hex(8)}"
+        disguised = [
+            {
+                **message,
+                "content": self._control_text.sub(
+                    lambda found: f"{mark}{self._controls[found[0]]}\ue000", message["content"]
+                ),
+            }
+            for message in messages
+        ]
+        prompt = self._template.render(disguised)
+        if mark not in prompt:
+            return _encode(self._tokenizer, prompt)
+        tokens = []
+        for piece in self._control_text.split(prompt):
+            if piece in self._controls:
+                tokens.append(self._controls[piece])
+            else:
+                text = re.sub(
+                    rf"{mark}(\d+)\ue000", lambda m: self._added[int(m[1])].content, piece
+                )
+                tokens += _encode(self._literal, text)
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        if added := self._added.get(token):
+            return b"" if added.special else str(added.content).encode()
+        piece = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if byte := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Such decoders drop a first token's leading space, so decode it in second place.
+        alone, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
+        return str(twice[len(alone) :]).encode()
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_start: bool = False) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=add_start).ids)

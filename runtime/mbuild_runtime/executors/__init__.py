@@ -1,0 +1,1 @@
+"""Executors run the scheduler's steps on one kind of hardware."""

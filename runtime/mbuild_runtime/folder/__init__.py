@@ -1,0 +1,1 @@
+"""The engine-folder format, which docs/engine-format.md describes."""

@@ -1,0 +1,81 @@
+"""An engine folder that has been opened and checked."""
+
+import shlex
+from pathlib import Path
+
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.folder.manifest import TARGETS, WEIGHTS, FileRecord, Manifest, file_sha256
+from mbuild_runtime.folder.tensor_file import TensorFile
+
+
+class EngineFolder:
+    """Opening checks the durable files. A target's own files are checked when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = Manifest.read(path)
+        self.spec = self.manifest.spec
+        for name in self.durable_files():
+            self.check(name)
+
+    def durable_files(self) -> list[str]:
+        return [name for name in self.manifest.files if not name.startswith(f"{TARGETS}/")]
+
+    def target_files(self, target: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{TARGETS}/{target}/")]
+
+    def target(self, target: str, version: int) -> Path:
+        """The folder of a target, whose files must be of the version that its executor reads."""
+        if target not in self.manifest.targets:
+            raise MbuildError(
+                f"{self.path} was built for {', '.join(self.manifest.targets)}, not for {target}: "
+                f"add that with `{self.retarget_command(target)}`"
+            )
+        if (built := self.manifest.targets[target]["version"]) != version:
+            raise MbuildError(
+                f"the {target} files of {self.path} are version {built}, and this mbuild runs "
+                f"version {version}: rebuild them with `{self.retarget_command(target)}`"
+            )
+        for name in self.target_files(target):
+            self.check(name)
+        return self.path / TARGETS / target
+
+    def weights(self) -> TensorFile:
+        if self.manifest.weights_layout is None:
+            raise MbuildError(
+                f"{self.path} was compiled with --no-weights, so it cannot run: "
+                f"build it whole with `{self.compile_command()}`"
+            )
+        return TensorFile(self.path / WEIGHTS)
+
+    def check(self, name: str, *, thorough: bool = False) -> None:
+        """Only a thorough check reads weights past their header."""
+        if fault := _fault(self.path / name, self.manifest.files[name], thorough):
+            match name.split("/"):
+                case ["targets", target, *_]:
+                    command = self.retarget_command(target)
+                case _:
+                    command = self.compile_command()
+            raise MbuildError(f"{self.path / name} {fault}: rebuild it with `{command}`")
+
+    def compile_command(self) -> str:
+        source = self.manifest.source
+        quantize = ["--quantize", source.quantize] if source.quantize else []
+        return shlex.join(["mbuild", "compile", source.model, "-o", str(self.path), *quantize])
+
+    def retarget_command(self, target: str) -> str:
+        return shlex.join(["mbuild", "compile", str(self.path), "--target", target])
+
+
+def _fault(path: Path, record: FileRecord, thorough: bool) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    if (size := path.stat().st_size) != record.size:
+        return f"has {size:,} bytes where {record.size:,} were written"
+    if record.header_sha256 is None or thorough:
+        return None if file_sha256(path) == record.sha256 else "does not match its checksum"
+    try:
+        intact = TensorFile(path).header_sha256 == record.header_sha256
+    except MbuildError:
+        intact = False
+    return None if intact else "has a damaged header"

@@ -1,0 +1,46 @@
+"""A step program: the plugin graph as a list of ops over a few reused buffers."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+PROGRAM = "program.json"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    width: int
+    per_sample: bool
+    """It has a row for each sampled row of a step, instead of for each token."""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: str
+    buffers: list[int]
+    """The activations that it reads, then those that it writes, in its schema's order."""
+    weights: list[str]
+    attributes: dict[str, float]
+    outputs: list[str]
+    """The graph's names for what it writes, by which `verify` finds each layer's result."""
+
+
+@dataclass(frozen=True)
+class Program:
+    buffers: list[Buffer]
+    instructions: list[Instruction]
+    logits: int
+    """The buffer that holds the result."""
+
+    def write(self, folder: Path) -> None:
+        (folder / PROGRAM).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        content = json.loads((folder / PROGRAM).read_bytes())
+        return cls(
+            [Buffer(**buffer) for buffer in content["buffers"]],
+            [Instruction(**instruction) for instruction in content["instructions"]],
+            content["logits"],
+        )

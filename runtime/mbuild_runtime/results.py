@@ -1,0 +1,43 @@
+"""What an engine gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    """Every generated token, the one that stopped it included."""
+    text: str
+    """Without control tokens or the stop. Empty if the engine has no tokenizer."""
+    logprobs: list[dict[int, float]] | None
+    """One per token if they were asked for, taken before bias, penalties and temperature."""
+    finish_reason: FinishReason
+    cached_tokens: int
+    """How much of the prompt came from the prefix cache."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """A piece of a stream. The pieces add up to the result, which the last one carries."""
+
+    token_ids: list[int]
+    text: str
+    logprobs: list[dict[int, float]] | None
+    result: Result | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    waiting: int
+    running: int
+    total_pages: int
+    used_pages: int
+    """Held by requests. A page that only the prefix cache remembers is free."""
+    peak_pages: int
+    preemptions: int
