@@ -1,0 +1,1 @@
+"""The compiler. Its public interface is the `mbuild` command."""

@@ -1,0 +1,3 @@
+from mbuild.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reads either checkpoint layout into one spec and a lazy stream of canonical weights."""

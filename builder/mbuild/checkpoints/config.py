@@ -1,0 +1,60 @@
+"""What the two layouts' configs have in common."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mbuild.checkpoints.fields import Fields
+from mbuild.checkpoints.quantization import Quantization
+from mbuild_runtime import _core
+from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
+
+DEFAULT_POSITIONS = 131_072
+_MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Config:
+    spec: DecoderSpec
+    """All BF16, and tied wherever that is allowed. The tensors settle both."""
+    quantization: Quantization | None
+    has_vision: bool
+
+
+def layer_count(fields: Fields, key: str, default: int | None = None) -> int:
+    if (layers := fields.count(key, default)) > _MAX_LAYERS:
+        fields.fail(key, f"is {layers}, and mbuild builds at most {_MAX_LAYERS} layers")
+    return layers
+
+
+def cycled_windows(fields: Fields, key: str, layers: int) -> tuple[LayerSpec, ...]:
+    """From null, a number, a list or a comma-separated string. Layer N takes entry N mod length."""
+    value = fields.get(key)
+    entries = value.split(",") if isinstance(value, str) else fields.items(key) or [None]
+    if layers % len(entries):
+        fields.fail(key, f"has {len(entries)} entries, which do not divide the {layers} layers")
+    cycle = tuple(LayerSpec(_window(fields, key, entry)) for entry in entries)
+    return cycle * (layers // len(cycle))
+
+
+def _window(fields: Fields, key: str, entry: Any) -> int:
+    if isinstance(entry, str):
+        text = entry.strip()
+        entry = (
+            None if text.lower() in ("null", "none") else int(text) if text.isdecimal() else text
+        )
+    return 0 if entry is None else fields.as_count(key, entry)
+
+
+def yarn_gain(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def check_heads(fields: Fields, spec: DecoderSpec, kv_heads_key: str) -> None:
+    if spec.heads % spec.kv_heads:
+        fields.fail(kv_heads_key, f"is {spec.kv_heads}, which does not divide {spec.heads} heads")
+    if spec.head_dim % 16 or spec.head_dim > _core.MAX_HEAD_DIM:
+        fields.fail(
+            "head_dim",
+            f"is {spec.head_dim}, and the kernels take multiples of 16 up to {_core.MAX_HEAD_DIM}",
+        )

@@ -1,0 +1,105 @@
+"""A block of a config file, in which every key is read, known to be harmless, or reported."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mbuild.report import note
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.json_file import read_json_object
+
+# Fine-tuning tools leave all sorts of keys in a config.json. One named like this may change the
+# maths, so it is refused unless its value turns it off.
+_MATHS = re.compile(
+    r"rope|rotary|scal(e|ar|ing)|cap(ping)?$|window|norm|bias|expert|moe|lora|mult|clip|alibi|sink"
+    r"|chunk|gat(e|ing)|head|residual|parallel|causal|bidirection|attention|attn|logit|layer|embed"
+    r"|quant|sparsi|_act$|activation|_dim$"
+)
+
+
+class Fields:
+    def __init__(self, content: dict[str, Any], path: Path, prefix: str = "") -> None:
+        self._content, self._path, self._prefix = content, path, prefix
+        self._unread = dict.fromkeys(content)
+
+    @classmethod
+    def read(cls, path: Path) -> "Fields":
+        return cls(read_json_object(path), path)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._content
+
+    def keys(self) -> list[str]:
+        return list(self._content)
+
+    def fail(self, key: str, fault: str) -> NoReturn:
+        raise MbuildError(f"{self._path}: {self._prefix}{key} {fault}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Null counts as absent."""
+        self._unread.pop(key, None)
+        return default if self._content.get(key) is None else self._content[key]
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        return self.as_count(key, self._needed(key, default), least=least)
+
+    def as_count(self, key: str, value: Any, *, least: int = 1) -> int:
+        if not _is_number(value) or value != int(value) or not least <= value < 2**31:
+            self.fail(key, f"must be a whole number from {least} to 2^31, not {json.dumps(value)}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        value = self._needed(key, default)
+        if not _is_number(value) or value < 0 or (value == 0 and not zero):
+            self.fail(key, f"must be a positive number, not {json.dumps(value)}")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            self.fail(key, f"must be true or false, not {json.dumps(value)}")
+        return value
+
+    def items(self, key: str) -> list[Any]:
+        """A single value counts as a list of one."""
+        value = self.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+    def block(self, key: str) -> "Fields | None":
+        if (value := self.get(key)) is None:
+            return None
+        if not isinstance(value, dict):
+            self.fail(key, f"must be an object, not {json.dumps(value)}")
+        return Fields(value, self._path, f"{self._prefix}{key}.")
+
+    def choice(self, key: str, *implemented: Any) -> Any:
+        """The first is the default."""
+        if (value := self.get(key, implemented[0])) not in implemented:
+            known = ", ".join(map(json.dumps, implemented))
+            self.fail(key, f"is {json.dumps(value)}, and mbuild implements only {known}")
+        return value
+
+    def ignore(self, *keys: str) -> None:
+        for key in keys:
+            self._unread.pop(key, None)
+
+    def finish(self, *, all_maths: bool = True) -> None:
+        """Accounts for the keys that nobody has read."""
+        unknown = [key for key in self._unread if self._content[key] not in (None, False, [], {})]
+        for key in unknown:
+            if all_maths or (_MATHS.search(key) and not key.startswith("_")):
+                self.fail(
+                    key, f"is {json.dumps(self._content[key])}, which mbuild doesn't implement"
+                )
+        if unknown:
+            note(f"{self._path.name}: not using {', '.join(self._prefix + key for key in unknown)}")
+
+    def _needed(self, key: str, default: Any) -> Any:
+        if (value := self.get(key, default)) is None:
+            self.fail(key, "is missing")
+        return value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))

@@ -1,0 +1,140 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and picks one layout."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from mbuild.checkpoints.layouts import LAYOUTS, Layout
+from mbuild.report import note
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.folder.tensor_file import StoredTensor, TensorFile
+from mbuild_runtime.json_file import read_json_object
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SMALL_FILES = [
+    *(name for layout in LAYOUTS for name in (layout.config_file, layout.index_file)),
+    "generation_config.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+]
+
+
+@dataclass(frozen=True)
+class Location:
+    model: str
+    """A hub name or an absolute path."""
+    revision: str | None
+    folder: Path
+    layout: Layout
+    tensors: dict[str, StoredTensor] | None
+    """None if the weights were not asked for."""
+
+
+def locate(
+    model: str, *, weights: bool, revision: str | None = None, only: Layout | None = None
+) -> Location:
+    folder = Path(model).expanduser()
+    on_hub = not folder.exists() and bool(_HUB_NAME.fullmatch(model)) and not folder.parent.is_dir()
+    if on_hub:
+        folder = _download(model, revision, _SMALL_FILES)
+        revision = folder.name
+    elif folder.is_dir():
+        model, revision = str(folder.resolve()), None
+    elif folder.exists():
+        raise MbuildError(f"{model} is a file: give the checkpoint's folder")
+    else:
+        raise MbuildError(f"there is no folder {model}, and it is not a hub name like owner/model")
+
+    candidates = [only] if only else LAYOUTS
+    layouts = [layout for layout in candidates if (folder / layout.config_file).is_file()]
+    if not layouts:
+        configs = " or ".join(layout.config_file for layout in candidates)
+        raise MbuildError(f"{model} is not a checkpoint: it has no {configs}")
+    if not weights:
+        names = _hub_files(model, revision) if on_hub and len(layouts) > 1 else _files(folder)
+        stocked = [layout for layout in layouts if _weight_names(layout, names)]
+        return Location(model, revision, folder, (stocked or layouts)[0], None)
+
+    faults: list[str] = []
+    for layout in layouts:
+        if on_hub:
+            layout.read_config(folder / layout.config_file)  # refuse it before the long download
+            _download(model, revision, [f"{layout.weights_stem}*.safetensors"])
+        try:
+            if tensors := _read_tensors(folder, layout):
+                for fault in faults:
+                    note(f"passing over the incomplete native layout: {fault}")
+                return Location(model, revision, folder, layout, tensors)
+        except MbuildError as error:
+            faults.append(str(error))
+    wanted = " or ".join(f"{layout.weights_stem}.safetensors" for layout in layouts)
+    raise MbuildError(
+        "; and ".join(faults) or f"{model} has no weights: it needs {wanted}, or shards"
+    )
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
+
+
+def _weight_names(layout: Layout, names: Collection[str]) -> list[str]:
+    pattern = re.compile(rf"{layout.weights_stem}([-.]\d+(-of-\d+)?)?\.safetensors")
+    return [name for name in names if pattern.fullmatch(name)]
+
+
+def _shards(folder: Path, layout: Layout) -> list[str]:
+    present = _weight_names(layout, _files(folder))
+    if (whole := f"{layout.weights_stem}.safetensors") in present:
+        return [whole]  # as transformers does: saving over a sharded model can leave its index
+    if (index := folder / layout.index_file).is_file():
+        weight_map = read_json_object(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise MbuildError(f"{index} has no weight_map")
+        names = sorted(set(map(str, weight_map.values())))
+        for name in names:
+            if Path(name).name != name:
+                raise MbuildError(f"{index} names {name}, which is outside its folder")
+        return names
+    if present and (found := re.search(r"(\d+)-of-(\d+)", present[0])):
+        first = min(int(found[1]), 1)
+        numbers = (f"{n:0{len(found[1])}}" for n in range(first, first + int(found[2])))
+        return [present[0].replace(found[0], f"{number}-of-{found[2]}") for number in numbers]
+    return present
+
+
+def _read_tensors(folder: Path, layout: Layout) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in _shards(folder, layout):
+        if not (folder / shard).is_file():
+            raise MbuildError(f"the shard {folder / shard} is missing")
+        for name, tensor in TensorFile(folder / shard).tensors.items():
+            if (first := tensors.setdefault(name, tensor)) is not tensor:
+                raise MbuildError(f"{name} is stored twice, in {first.path} and {shard}")
+    return tensors
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # its HTTP client's errors share no base class with its own
+        raise _hub_error(model, error) from None
+
+
+def _hub_files(model: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(model, revision=revision)
+    except Exception as error:
+        raise _hub_error(model, error) from None
+
+
+def _hub_error(model: str, error: Exception) -> MbuildError:
+    cause = " ".join(str(error).split())
+    return MbuildError(f"{model} is not a folder here, and the hub did not supply it: {cause}")

@@ -1,0 +1,85 @@
+"""params.json, the config of Mistral's own layout."""
+
+from pathlib import Path
+
+from mbuild.checkpoints.config import (
+    DEFAULT_POSITIONS,
+    Config,
+    check_heads,
+    cycled_windows,
+    layer_count,
+    yarn_gain,
+)
+from mbuild.checkpoints.fields import Fields
+from mbuild.checkpoints.quantization import read_quantization
+from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, QueryScaling, Yarn
+
+_WINDOW_KEYS = (
+    "sliding_window",
+    "_sliding_window",
+    "ragged_attention",
+    "interleaved_sliding_window",
+)
+_EOS = 2
+
+
+def read_native_config(path: Path) -> Config:
+    fields = Fields.read(path)
+    hidden, heads = fields.count("dim"), fields.count("n_heads")
+    spec = DecoderSpec(
+        vocab_size=fields.count("vocab_size"),
+        hidden_size=hidden,
+        mlp_size=fields.count("hidden_dim"),
+        heads=heads,
+        kv_heads=fields.count("n_kv_heads", heads),
+        head_dim=fields.count("head_dim", hidden // heads),
+        norm_epsilon=fields.number("norm_eps"),
+        rope_theta=fields.number("rope_theta", 1e6),
+        yarn=_yarn(fields.block("yarn")),
+        query_scaling=_query_scaling(fields.block("llama_4_scaling")),
+        qkv_bias=False,
+        tied_head=fields.flag("tied_embeddings"),
+        max_positions=fields.count(
+            "max_position_embeddings", fields.count("max_seq_len", DEFAULT_POSITIONS)
+        ),
+        eos_token_ids=(_EOS,),
+        layers=_layers(fields),
+    )
+    check_heads(fields, spec, "n_kv_heads")
+    config = Config(spec, read_quantization(fields), fields.block("vision_encoder") is not None)
+    fields.choice("model_type", "transformer", "mistral")
+    fields.choice("causal", True)
+    fields.choice("activation", "silu")
+    fields.ignore("max_batch_size", "dtype")
+    fields.finish()
+    return config
+
+
+def _layers(fields: Fields) -> tuple[LayerSpec, ...]:
+    stated = [key for key in _WINDOW_KEYS if fields.get(key) is not None]
+    if len(stated) > 1:
+        fields.fail(stated[0], f"and {stated[1]} both give the windows: keep one")
+    return cycled_windows(fields, (*stated, "sliding_window")[0], layer_count(fields, "n_layers"))
+
+
+def _yarn(block: Fields | None) -> Yarn | None:
+    if block is None:
+        return None
+    factor = block.number("factor")
+    yarn = Yarn(
+        factor=factor,
+        original_length=block.count("original_max_position_embeddings"),
+        beta_fast=block.number("beta", 32),
+        beta_slow=block.number("alpha", 1),
+        amplitude=yarn_gain(factor) if block.flag("apply_scale", True) else 1.0,
+    )
+    block.finish()
+    return yarn
+
+
+def _query_scaling(block: Fields | None) -> QueryScaling | None:
+    if block is None:
+        return None
+    beta, length = block.number("beta", zero=True), block.count("original_max_position_embeddings")
+    block.finish()
+    return QueryScaling(beta, length) if beta else None

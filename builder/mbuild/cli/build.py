@@ -1,0 +1,93 @@
+"""The commands that read checkpoints."""
+
+import time
+from pathlib import Path
+
+import click
+
+from mbuild_runtime.folder.manifest import is_engine
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="The engine folder to write.")
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    type=click.Choice(["cpu"], case_sensitive=False),
+    help="The hardware to build for.  [default: cpu]",
+)
+@click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
+@click.option("--no-weights", is_flag=True, help="Build from the config alone.")
+def compile_command(
+    model: str,
+    output: Path | None,
+    targets: tuple[str, ...],
+    quantize: str | None,
+    no_weights: bool,
+) -> None:
+    """Compile MODEL into an engine folder.
+
+    MODEL is a hub name or a checkpoint folder. Given an engine folder, it builds that engine's
+    targets again, with no checkpoint.
+    """
+    start = time.monotonic()
+    rebuilding = is_engine(Path(model))
+    if rebuilding and (quantize or no_weights):
+        raise click.UsageError(
+            f"{model} is an engine: to change its weights, compile its checkpoint"
+        )
+    if output is None and not rebuilding:
+        raise click.UsageError("say where the engine goes, with -o DIR")
+    destination = output or Path(model)
+
+    from mbuild.compile import compile_checkpoint, rebuild_targets
+
+    if rebuilding:
+        rebuild_targets(Path(model), destination, targets)
+    else:
+        compile_checkpoint(
+            model,
+            destination,
+            targets=targets or ["cpu"],
+            quantize=quantize,
+            weights=not no_weights,
+        )
+    click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
+
+
+@click.command("inspect")
+@click.argument("model", metavar="DIR|MODEL")
+@click.option("--target", type=click.Choice(["cpu"], case_sensitive=False), default="cpu")
+def inspect_command(model: str, target: str) -> None:
+    """Show a model's layers, windows, plugins and bytes, and how much context fits."""
+    from mbuild.inspection import describe
+
+    click.echo(describe(model))
+
+
+@click.command("verify")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option(
+    "--against",
+    type=click.Choice(["onnxruntime", "transformers"]),
+    default="onnxruntime",
+    show_default=True,
+    help="transformers also checks how the checkpoint was read, and holds all of it in memory.",
+)
+@click.option("--checkpoint", metavar="MODEL", help="Where the checkpoint is, if it has moved.")
+@click.option(
+    "--tokens",
+    type=click.IntRange(min=1),
+    help="The length of the test prompt.  [default: 256, or the context if that is shorter]",
+)
+@click.option("--executor", help="The kernels to check.  [default: the fastest]")
+def verify_command(
+    folder: Path, against: str, checkpoint: str | None, tokens: int | None, executor: str | None
+) -> None:
+    """Check an engine's files, and its log-probabilities against its checkpoint's."""
+    from mbuild.verify.compare import verify
+
+    for line in verify(folder, against=against, model=checkpoint, length=tokens, executor=executor):
+        click.echo(line)

@@ -1,0 +1,34 @@
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from mbuild.cli.build import compile_command, inspect_command, verify_command
+from mbuild.cli.run import run_command
+from mbuild_runtime import MbuildError
+
+
+class _Commands(click.Group):
+    """Turns every expected failure into one message."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click exits quietly
+        except (MbuildError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+        except MemoryError:
+            raise click.ClickException("there is not enough memory") from None
+
+
+@click.group(
+    cls=_Commands, commands=[compile_command, inspect_command, run_command, verify_command]
+)
+@click.version_option(package_name="mbuild-engines")
+def main() -> None:
+    """Compile Mistral-family checkpoints into engines, and run them."""

@@ -1,0 +1,82 @@
+"""`mbuild run`."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import click
+
+from mbuild.cli.engine_options import engine_options, open_engine
+from mbuild_runtime import Delta, Engine, InputError, SamplingParams
+
+
+@click.command("run")
+@click.argument("folder", metavar="DIR")
+@click.argument("prompt", required=False)
+@click.option("--system", help="A system prompt.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as plain text, not as a chat.")
+@click.option("--max-tokens", type=int, help="[default: until the model stops]")
+@click.option("--temperature", type=float, default=0.0, show_default=True)
+@click.option("--top-k", type=int, default=0)
+@click.option("--top-p", type=float, default=1.0)
+@click.option("--min-p", type=float, default=0.0)
+@click.option("--seed", type=int)
+@click.option("--stop", multiple=True, help="End the answer at this text.")
+@engine_options
+def run_command(
+    folder: str, prompt: str | None, system: str | None, raw: bool, **flags: Any
+) -> None:
+    """Stream the answer to PROMPT, which may be - for standard input. With none, start a chat.
+
+    An engine with no tokenizer takes and prints token ids.
+    """
+    sampling = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+    params = SamplingParams(**{name: flags.pop(name) for name in sampling})
+    with open_engine(folder, flags) as engine:
+        chatting = engine.takes_messages and not raw
+        if system is not None and not chatting:
+            raise click.UsageError("--system needs a chat template, and no --raw")
+        history = [] if system is None else [{"role": "system", "content": system}]
+
+        def answer(text: str) -> None:
+            if not chatting:
+                asyncio.run(_show(engine.stream(_plain(engine, text), params), engine.takes_text))
+                return
+            question = {"role": "user", "content": text}
+            reply = asyncio.run(_show(engine.stream_chat([*history, question], params), True))
+            history.extend([question, {"role": "assistant", "content": reply}] if reply else [])
+
+        if prompt is not None:
+            answer(sys.stdin.read() if prompt == "-" else prompt)
+            return
+        while (line := _next_line()) is not None:
+            if line.strip():
+                answer(line)
+
+
+def _next_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _plain(engine: Engine, text: str) -> str | list[int]:
+    if engine.takes_text:
+        return text
+    try:
+        return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+    except ValueError:
+        raise InputError("this engine has no tokenizer: give token ids, such as '1 20 7'") from None
+
+
+async def _show(stream: AsyncIterator[Delta], as_text: bool) -> str:
+    async for delta in stream:
+        ids = "".join(f"{token} " for token in delta.token_ids)
+        print(delta.text if as_text else ids, end="", flush=True)
+    print()
+    assert delta.result is not None
+    if delta.result.finish_reason == "length":
+        click.echo(f"(cut off after {len(delta.result.token_ids)} tokens)", err=True)
+    return delta.result.text

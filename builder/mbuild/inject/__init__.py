@@ -1,0 +1,1 @@
+"""Rewrites the standard graph into plugin nodes."""

@@ -1,0 +1,177 @@
+"""The patterns of standard ops that become plugin nodes. They match structure, never names.
+
+onnxscript passes a pattern's variables to its check and its rewrite by keyword.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import pattern
+
+from mbuild.models.decoder import FP8_MAX, SMALLEST_SCALE
+from mbuild_plugins import schemas
+from mbuild_plugins.schemas import Schema
+
+Op = Any  # onnxscript's builder, of patterns or of nodes
+Value = Any  # a value's pattern, or the value that it matched
+
+_FLOAT = int(ir.DataType.FLOAT)
+
+
+def plugin_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
+    """In the order to apply them: a pattern comes before those that match a piece of it."""
+    attention = [
+        _Attention.rule(step, windowed=windowed, scaled=scaled)
+        for windowed, scaled in itertools.product((True, False), repeat=2)
+    ]
+    return [
+        *attention,
+        _rule(schemas.EMBEDDING, _embedding),
+        _rule(schemas.ROTARY_TABLE, _amplified_rotary_table),
+        _rule(schemas.ROTARY_TABLE, _rotary_table, amplitude=1.0),
+        _rule(schemas.FP8_STATIC_GEMM, _fp8_static_gemm),
+        _rule(schemas.FP8_GEMM, _fp8_gemm),
+        _rule(schemas.BF16_GEMM, _gemm, lambda weight, **_: weight.dtype == ir.DataType.BFLOAT16),
+        _rule(schemas.ADD_RMS_NORM, _add_rms_norm),
+        _rule(schemas.RMS_NORM, _rms_norm),
+        _rule(schemas.BIAS_ADD, _bias_add, lambda bias, **_: bias.is_graph_input()),
+        _rule(schemas.SWIGLU, _swiglu, _halves_of_gate_up),
+        _rule(schemas.GATHER_ROWS, _gather_rows),
+    ]
+
+
+def _rule(
+    schema: Schema,
+    target: Callable[..., Value],
+    check: Callable[..., bool] = lambda **_: True,
+    **fixed: float,
+) -> pattern.RewriteRule:
+    """For a pattern whose variables are named as the schema's inputs and attributes."""
+    return pattern.RewriteRule(
+        target,
+        lambda op, **bound: _plugin(op, schema, bound | fixed),
+        lambda _context, **bound: check(**bound),
+    )
+
+
+def _plugin(op: Op, schema: Schema, bound: Mapping[str, Any]) -> Value:
+    inputs = [bound[name] for name in (*schema.activations, *schema.weights, *schema.step)]
+    attributes = {name: kind(_number(bound[name])) for name, kind in schema.attributes.items()}
+    build = getattr(op, schema.name)
+    return build(*inputs, **attributes, _domain=schemas.DOMAIN, _outputs=len(schema.outputs))
+
+
+def _number(source: Any) -> Any:
+    if isinstance(source, ir.Value):
+        return None if source.const_value is None else source.const_value.numpy().item()
+    return source.value if isinstance(source, ir.Attr) else source
+
+
+def _embedding(op: Op, table: Value, tokens: Value) -> Value:
+    return op.Cast(op.Gather(table, tokens, axis=0), to=_FLOAT)
+
+
+def _gather_rows(op: Op, x: Value, sample_rows: Value) -> Value:
+    return op.Gather(x, sample_rows, axis=0)
+
+
+def _column(op: Op, positions: Value) -> Value:
+    return op.Unsqueeze(op.Cast(positions, to=_FLOAT), [1])
+
+
+def _rotary_table(op: Op, frequencies: Value, positions: Value) -> Value:
+    angles = op.Mul(_column(op, positions), frequencies)
+    return op.Concat(op.Cos(angles), op.Sin(angles), axis=-1)
+
+
+def _amplified_rotary_table(
+    op: Op, frequencies: Value, positions: Value, amplitude: Value
+) -> Value:
+    return op.Mul(_rotary_table(op, frequencies, positions), amplitude)
+
+
+def _gemm(op: Op, x: Value, weight: Value) -> Value:
+    return op.Gemm(x, op.Cast(weight, to=_FLOAT), transB=1)
+
+
+def _quantized_gemm(op: Op, x: Value, x_scale: Value, weight: Value, scale: Value) -> Value:
+    codes = op.Cast(
+        op.Clip(op.Div(x, x_scale), -FP8_MAX, FP8_MAX), to=int(ir.DataType.FLOAT8E4M3FN)
+    )
+    return op.Mul(_gemm(op, op.Mul(op.Cast(codes, to=_FLOAT), x_scale), weight), scale)
+
+
+def _fp8_gemm(op: Op, x: Value, weight: Value, scale: Value) -> Value:
+    largest = op.ReduceMax(op.Abs(x), [-1], keepdims=1)
+    return _quantized_gemm(op, x, op.Clip(op.Div(largest, FP8_MAX), SMALLEST_SCALE), weight, scale)
+
+
+def _fp8_static_gemm(op: Op, x: Value, weight: Value, scale: Value, input_scale: Value) -> Value:
+    return _quantized_gemm(op, x, op.ReduceMax(input_scale, [0], keepdims=0), weight, scale)
+
+
+def _rms_norm(op: Op, x: Value, weight: Value, epsilon: Value) -> Value:
+    return op.RMSNormalization(x, weight, epsilon=epsilon, axis=-1)
+
+
+def _add_rms_norm(op: Op, residual: Value, x: Value, weight: Value, epsilon: Value) -> Value:
+    total = op.Add(residual, x)
+    return _rms_norm(op, total, weight, epsilon), total
+
+
+def _bias_add(op: Op, x: Value, bias: Value) -> Value:
+    return op.Add(x, bias)
+
+
+def _slices(op: Op, x: Value, axis: int, *bounds: Value) -> list[Value]:
+    """Adjacent slices of `x`, from 0 to each bound in turn."""
+    return [op.Slice(x, a, b, [axis], [1]) for a, b in itertools.pairwise(([0], *bounds))]
+
+
+def _swiglu(op: Op, gate_up: Value, middle: Value, end: Value) -> Value:
+    gate, up = _slices(op, gate_up, 1, middle, end)
+    return op.Mul(op.Mul(gate, op.Sigmoid(gate)), up)
+
+
+def _halves_of_gate_up(gate_up: Value, middle: Value, end: Value) -> bool:
+    return bool(2 * _number(middle) == _number(end) == gate_up.shape[1])
+
+
+class _Attention(pattern.RewriteRuleClassBase):
+    """RoPE, query scaling and masked attention over a fused QKV."""
+
+    def __init__(self, step: Mapping[str, ir.Value], *, windowed: bool, scaled: bool) -> None:
+        super().__init__()
+        self.step, self.windowed, self.scaled = step, windowed, scaled
+
+    def pattern(self, op: Op, qkv: Value, rotary: Value, positions: Value) -> Value:
+        var, attribute = pattern.Var, pattern.AttrVar
+        exact = {"_allow_other_attributes": False}
+        q, k, v = _slices(op, op.Unsqueeze(qkv, [0]), 2, var("q_end"), var("k_end"), var("v_end"))
+        cos, sin = _slices(op, op.Unsqueeze(rotary, [0]), 2, var("half"), var("dim"))
+        q = op.RotaryEmbedding(q, cos, sin, num_heads=attribute("rotated_heads"), **exact)
+        k = op.RotaryEmbedding(k, cos, sin, num_heads=attribute("rotated_kv_heads"), **exact)
+        if self.scaled:
+            laps = op.Floor(op.Div(_column(op, positions), var("query_scale_length")))
+            q = op.Mul(q, op.Add(op.Mul(op.Log(op.Add(laps, 1)), var("query_scale_beta")), 1))
+        distance = op.Sub(op.Unsqueeze(positions, [1]), positions)
+        visible = op.GreaterOrEqual(distance, 0)
+        if self.windowed:
+            visible = op.And(visible, op.Less(distance, var("window")))
+        heads = {"q_num_heads": attribute("heads"), "kv_num_heads": attribute("kv_heads")}
+        attended = op.Attention(q, k, v, visible, **heads, **exact)
+        return op.Squeeze(attended, [0])
+
+    def check(self, context: Any, **bound: Value) -> Any:
+        heads, kv_heads, dim = (_number(bound[name]) for name in ("heads", "kv_heads", "dim"))
+        ends = [_number(bound[name]) for name in ("half", "q_end", "k_end", "v_end")]
+        rotated = [_number(bound[name]) for name in ("rotated_heads", "rotated_kv_heads")]
+        fused = [dim // 2, *(dim * (heads + i * kv_heads) for i in range(3))]
+        return ends == fused and rotated == [heads, kv_heads]
+
+    def rewrite(self, op: Op, **bound: Value) -> Value:
+        # A layer's place in the cache depends on the other layers, so `inject` sets it afterwards.
+        plain = {"window": 0, "query_scale_beta": 0, "query_scale_length": 1, "group": 0, "slot": 0}
+        return _plugin(op, schemas.PAGED_WINDOW_ATTENTION, {**plain, **self.step, **bound})

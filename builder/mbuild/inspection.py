@@ -1,0 +1,89 @@
+"""`mbuild inspect`: layers, windows, plugins, bytes, and how much context fits."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.checkpoints.locate import locate
+from mbuild.inject.plugins import expected_plugins
+from mbuild.models.decoder import declared_weights
+from mbuild_runtime import host
+from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.folder.manifest import TOKENIZER, is_engine
+from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.units import format_bytes
+
+Rows = list[tuple[str, str]]
+_128K = 131_072
+
+
+def describe(model: str) -> str:
+    if is_engine(Path(model)):
+        engine = EngineFolder(Path(model))
+        spec, rows = engine.spec, _engine_rows(engine)
+    else:
+        checkpoint = Checkpoint(locate(model, weights=False))
+        source = checkpoint.source
+        spec, rows = checkpoint.spec, [("checkpoint", f"{source.model} ({source.layout} layout)")]
+    rows += _model_rows(spec) + _memory_rows(spec)
+    return "\n".join(f"{label:<12}{text}" for label, text in rows)
+
+
+def _engine_rows(engine: EngineFolder) -> Rows:
+    manifest = engine.manifest
+    size = format_bytes(sum(record.size for record in manifest.files.values()))
+    hollow = "" if manifest.weights_layout else ", compiled without weights"
+    tokenizer = [Path(name).name for name in manifest.files if name.startswith(f"{TOKENIZER}/")]
+    return [
+        ("engine", f"{engine.path} ({size}{hollow})"),
+        ("source", f"{manifest.source.model} ({manifest.source.layout} layout)"),
+        ("targets", ", ".join(manifest.targets)),
+        ("tokenizer", ", ".join(tokenizer) or "none: it takes token ids"),
+    ]
+
+
+def _model_rows(spec: DecoderSpec) -> Rows:
+    positions = f"{spec.max_positions:,}, RoPE theta {spec.rope_theta:g}"
+    if yarn := spec.yarn:
+        positions += (
+            f", YaRN x{yarn.factor:g} from {yarn.original_length:,} (amplitude {yarn.amplitude:g})"
+        )
+    if scaling := spec.query_scaling:
+        positions += f", queries scaled by {scaling.beta:g} from {scaling.length:,}"
+    windows = (f"window {la.window:,}" if la.window else "full attention" for la in spec.layers)
+    return [
+        ("layers", f"{len(spec.layers)}: hidden size {spec.hidden_size}, MLP {spec.mlp_size}"),
+        ("heads", f"{spec.heads} query and {spec.kv_heads} KV, of size {spec.head_dim}"),
+        ("vocabulary", f"{spec.vocab_size:,}{', with a tied head' if spec.tied_head else ''}"),
+        ("positions", positions),
+        ("windows", _counted(windows)),
+        ("plugins", _counted(expected_plugins(spec).elements())),
+    ]
+
+
+def _memory_rows(spec: DecoderSpec) -> Rows:
+    weights = declared_weights(spec)
+    size = sum(weight.nbytes for weight in weights.values())
+    parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
+    rows = [("weights", f"{parameters:,} parameters in {format_bytes(size)}")]
+
+    geometry = KvGeometry(spec)
+    for tokens in sorted({min(spec.max_positions, _128K), spec.max_positions}):
+        cache = f"{format_bytes(geometry.bytes_for(tokens))} for {tokens:,} tokens"
+        share = f"{geometry.share_of_full_attention(tokens):.0%} of what full attention would hold"
+        rows.append(("KV cache", f"{cache}, {share}" if any(geometry.windows) else cache))
+
+    memory = host.available_memory()
+    where = f"in this machine's {format_bytes(memory)} of free memory"
+    if size >= memory:
+        return [*rows, ("fits", f"nothing: the weights alone do not fit {where}")]
+    pages = (memory - size) // geometry.page_bytes
+    tokens = geometry.tokens_that_fit(pages, spec.max_positions)
+    sequences = pages // geometry.pages_for(tokens) if tokens else 0
+    return [*rows, ("fits", f"{sequences:,} x {tokens:,} tokens of context {where}")]
+
+
+def _counted(items: Iterable[str]) -> str:
+    return ", ".join(f"{count} x {item}" for item, count in Counter(items).items())

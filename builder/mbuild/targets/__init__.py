@@ -1,0 +1,1 @@
+"""Lowers the plugin graph for one kind of hardware."""

@@ -1,0 +1,1 @@
+"""Checks an engine against a reference that runs the source checkpoint."""

@@ -1,0 +1,68 @@
+"""The standard graph under ONNX Runtime, in float32, with one part's weights in memory at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.trace import Part
+from mbuild.verify.engine_run import Floats
+
+_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+
+
+class OnnxOracle:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._sessions: dict[int, Any] = {}
+
+    def load(self, part: Part, step: dict[str, Any]) -> Callable[..., list[Floats]]:
+        """A function of the part's other inputs. `step` holds arrays that any part may take."""
+        if id(part.model) not in self._sessions:
+            self._sessions[id(part.model)] = _session(_weight_only_fp8(part.model))
+        session = self._sessions[id(part.model)]
+
+        fixed = {v.name: step[v.name] for v in part.model.graph.input if v.name in step}
+        wanted = {part.names[v.name]: v for v in part.model.graph.input if v.name not in step}
+        for name, weight in self._weights(list(wanted)).items():
+            fixed[wanted[name].name] = _ort_value(weight, wanted[name].type.tensor_type.elem_type)
+        return lambda **inputs: list(session.run(None, fixed | inputs))
+
+    def _weights(self, names: list[str]) -> dict[str, torch.Tensor]:
+        slabs = defaultdict(list)
+        for module in dict.fromkeys(name.rpartition(".")[0] or name for name in names):
+            for name, rows in self._checkpoint.stream(module):
+                slabs[name].append(rows)
+        return {name: torch.cat(slabs.pop(name)) for name in list(slabs)}
+
+
+def _session(model: onnx.ModelProto) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.enable_cpu_mem_arena = False  # an arena would keep the head's weights to the end
+    providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+
+
+def _ort_value(weight: torch.Tensor, element_type: int) -> Any:
+    bits = {1: torch.uint8, 2: torch.uint16, 4: torch.float32}[weight.element_size()]
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        weight.view(bits).numpy(), element_type
+    )
+
+
+def _weight_only_fp8(traced: onnx.ModelProto) -> onnx.ModelProto:
+    """Without the rounding of activations to FP8, which the CPU target does not do."""
+    model = onnx.ModelProto()
+    model.CopyFrom(traced)
+    model.graph.ClearField("value_info")
+    producers = {node.output[0]: node for node in model.graph.node}
+    for node in model.graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT8E4M3FN:
+            node.input[0] = producers[node.input[0]].input[0]  # from before the clip
+            node.attribute[0].i = onnx.TensorProto.FLOAT
+    return model

@@ -1,0 +1,38 @@
+"""transformers in float32. It reads the checkpoint for itself, so it also checks our reading."""
+
+from typing import Any
+
+import torch
+
+from mbuild.checkpoints.layouts import HUGGING_FACE
+from mbuild.checkpoints.locate import Location, locate
+from mbuild.verify.engine_run import Floats
+from mbuild_runtime.errors import MbuildError
+
+
+def transformers_logits(location: Location, tokens: list[int], samples: int) -> Floats:
+    try:
+        import transformers
+    except ImportError:
+        raise MbuildError("transformers is not installed: pip install '.[all]' adds it") from None
+    if not (location.folder / HUGGING_FACE.config_file).is_file():
+        raise MbuildError(
+            f"transformers reads only the Hugging Face layout, which {location.model} lacks"
+        )
+    location = locate(location.model, weights=True, revision=location.revision, only=HUGGING_FACE)
+
+    config = transformers.AutoConfig.from_pretrained(location.folder, trust_remote_code=False)
+    loader: Any = transformers.AutoModelForCausalLM
+    if hasattr(config, "text_config"):
+        loader = transformers.AutoModelForImageTextToText
+    try:
+        model = loader.from_pretrained(
+            location.folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True
+        )
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
+    with torch.inference_mode():
+        logits: Floats = (
+            model(torch.tensor([tokens]), logits_to_keep=samples).logits[0].float().numpy()
+        )
+    return logits
