@@ -13,7 +13,7 @@ The residual stream is named `hidden.N` where it enters layer N, and once more a
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import onnx
@@ -116,7 +116,7 @@ class _WeightsAsInputs(nn.Module):
         super().__init__()
         names = [name for name, _ in module.named_buffers()]
         # A closure, so that the exporter does not take the module's buffers for constants.
-        self.call = lambda inputs, weights: torch.func.functional_call(
+        self.call: Callable[..., object] = lambda inputs, weights: torch.func.functional_call(
             module, dict(zip(names, weights, strict=True)), tuple(inputs)
         )
 

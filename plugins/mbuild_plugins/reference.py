@@ -58,7 +58,7 @@ def window_attention(
 ) -> Tensor:
     """One whole sequence from position 0. Paging and chunking must not change the result."""
     positions = torch.arange(len(qkv))
-    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads, kv_heads, kv_heads], 1)
+    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).tensor_split([heads, -kv_heads], 1)
     cos, sin = rotary[:, None].chunk(2, -1)
 
     def rotate(x: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ class Admission:
     def _token_ids(self, name: str, values: Iterable[object]) -> list[int]:
         tokens = []
         for value in values:
-            if type(value) is not int and (not isinstance(value, Integral) or type(value) is bool):
+            if type(value) is not int and (
+                isinstance(value, bool) or not isinstance(value, Integral)
+            ):
                 raise InputError(f"{name} holds {value!r}, which is not a token id")
             if not 0 <= (token := int(value)) < self.spec.vocab_size:
                 raise InputError(

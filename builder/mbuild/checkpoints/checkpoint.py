@@ -64,7 +64,7 @@ class Checkpoint:
         )
 
     def stream(self, only: str | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Pairs of a name that models/decoder.py declares and its next rows, for all or one module."""
+        """Pairs of a declared weight's name and its next rows, for all modules or one."""
         if only in (None, "frequencies"):
             yield "frequencies", rotary_frequencies(self.spec)
         for module, parts in self._modules.items():

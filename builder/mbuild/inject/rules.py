@@ -23,7 +23,7 @@ _FLOAT = int(ir.DataType.FLOAT)
 def plugin_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
     """In the order to apply them: a pattern comes before those that match a piece of it."""
     attention = [
-        _Attention.rule(step, windowed=windowed, scaled=scaled)
+        _Attention.rule(step, windowed=windowed, scaled=scaled)  # type: ignore[no-untyped-call]
         for windowed, scaled in itertools.product((True, False), repeat=2)
     ]
     return [
@@ -164,7 +164,7 @@ class _Attention(pattern.RewriteRuleClassBase):
         attended = op.Attention(q, k, v, visible, **heads, **exact)
         return op.Squeeze(attended, [0])
 
-    def check(self, context: Any, **bound: Value) -> Any:
+    def check(self, op: Op, *_: Any, **bound: Value) -> Any:
         heads, kv_heads, dim = (_number(bound[name]) for name in ("heads", "kv_heads", "dim"))
         ends = [_number(bound[name]) for name in ("half", "q_end", "k_end", "v_end")]
         rotated = [_number(bound[name]) for name in ("rotated_heads", "rotated_kv_heads")]

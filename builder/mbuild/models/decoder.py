@@ -102,12 +102,10 @@ class Layer(nn.Module):
         self.down = Linear(spec.mlp_size, [hidden], layer.down)
 
     def forward(self, hidden: Tensor, rotary: Tensor, positions: Tensor) -> Tensor:
-        hidden = hidden + self.out(
-            self.attend(self.qkv(self.attention_norm(hidden)), rotary, positions)
-        )
+        attended = self.attend(self.qkv(self.attention_norm(hidden)), rotary, positions)
+        hidden = torch.add(hidden, self.out(attended))
         gate, up = _slices(self.gate_up(self.mlp_norm(hidden)), self.gate_up.parts)
-        update: Tensor = self.down(functional.silu(gate) * up)
-        return hidden + update
+        return torch.add(hidden, self.down(functional.silu(gate) * up))
 
     def attend(self, qkv: Tensor, rotary: Tensor, positions: Tensor) -> Tensor:
         spec = self.spec

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,8 @@ _DEFAULT_TOKENS = _MAX_SAMPLES = 256
 _TOP = 5
 _TEXT = (
     "The lighthouse keeper counted 42 steps to the lamp, trimmed the wick, and wrote in the log: "
-    "wind from the west, two ships passing. def mean(values):\n    return sum(values) / len(values)\n"
+    "wind from the west, two ships passing. "
+    "def mean(values):\n    return sum(values) / len(values)\n"
     "Le matin, la mer était calme et les bateaux rentraient au port. "
 )
 
@@ -105,7 +107,7 @@ def _follow_layers(
     oracle = OnnxOracle(checkpoint)
     stem, *layers, head = trace_parts(checkpoint.spec)
     positions = np.arange(len(tokens), dtype=np.int32)
-    step = {
+    step: dict[str, Any] = {
         "tokens": np.array(tokens, np.int32),
         "positions": positions,
         "sample_rows": positions[-len(ours.logits) :],

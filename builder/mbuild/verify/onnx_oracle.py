@@ -1,4 +1,4 @@
-"""The standard graph under ONNX Runtime, in float32, with one part's weights in memory at a time."""
+"""The standard graph under ONNX Runtime, in float32, holding one part's weights at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -25,10 +25,12 @@ def transformers_logits(location: Location, tokens: list[int], samples: int) -> 
     loader: Any = transformers.AutoModelForCausalLM
     if hasattr(config, "text_config"):
         loader = transformers.AutoModelForImageTextToText
+    if quantization := getattr(config, "quantization_config", None):
+        quantization["dequantize"] = True  # its FP8 layers need a GPU
     try:
         model = loader.from_pretrained(
-            location.folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True
-        )
+            location.folder, config=config, dtype=torch.float32, use_safetensors=True
+        ).float()
     except (ImportError, ValueError, RuntimeError) as error:
         raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
     with torch.inference_mode():

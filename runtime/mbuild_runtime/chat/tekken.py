@@ -3,7 +3,7 @@
 import base64
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mbuild_runtime.chat.messages import Message
 from mbuild_runtime.errors import InputError
@@ -36,7 +36,7 @@ class TekkenTokenizer:
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         try:
-            request = ChatCompletionRequest.from_openai([dict(message) for message in messages])
+            request = ChatCompletionRequest.from_openai(cast(Any, messages))
             return list(self._mistral.encode_chat_completion(request).tokens)
         except MistralCommonException as error:
             raise InputError(f"messages cannot be encoded: {error}") from None

@@ -81,7 +81,7 @@ class DecoderSpec:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        nested = {
+        nested: dict[str, Any] = {
             "yarn": fields["yarn"] and Yarn(**fields["yarn"]),
             "query_scaling": fields["query_scaling"] and QueryScaling(**fields["query_scaling"]),
             "eos_token_ids": tuple(fields["eos_token_ids"]),

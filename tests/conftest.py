@@ -1,0 +1,51 @@
+import shutil
+
+import pytest
+
+from mbuild_runtime import _core
+from support.cli import compile_engine
+from support.layouts import save_hugging_face
+from support.miniature import Miniature
+
+_KERNELS = ["avx512_bf16", "avx2", "portable"]
+
+
+@pytest.fixture(params=_KERNELS)
+def kernels(request):
+    """Each version in turn. A processor without AVX-512 runs that one's source on an emulation."""
+    for name in (request.param, f"{request.param}_emulated"):
+        if name in _core.available_kernels():
+            return name
+    pytest.skip(f"this processor cannot run {request.param}")
+
+
+@pytest.fixture(scope="session")
+def windowed():
+    """Ministral-8B in miniature: one full layer, then three with a window."""
+    return Miniature("ministral-8b")
+
+
+@pytest.fixture(scope="session")
+def windowed_checkpoint(windowed, tmp_path_factory):
+    return save_hugging_face(windowed, tmp_path_factory.mktemp("windowed"))
+
+
+@pytest.fixture(scope="session")
+def windowed_engine(windowed_checkpoint, tmp_path_factory):
+    return compile_engine(windowed_checkpoint, tmp_path_factory.mktemp("windowed-engine"))
+
+
+@pytest.fixture
+def checkpoint_copy(windowed_checkpoint, tmp_path):
+    return shutil.copytree(windowed_checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def engine_copy(windowed_engine, tmp_path):
+    return shutil.copytree(windowed_engine, tmp_path / "engine")
+
+
+@pytest.fixture(scope="session")
+def smollm(tmp_path_factory):
+    """SmolLM2-135M-Instruct, with its real weights."""
+    return compile_engine("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("smollm"))

@@ -1,0 +1,153 @@
+"""Each CPU kernel against its torch reference, in each instruction set."""
+
+import itertools
+
+import pytest
+import torch
+
+from mbuild_plugins import panels, reference
+from mbuild_runtime import _core
+
+VOCABULARY = 50
+
+
+def as_bytes(tensor):
+    stored = panels.pack(tensor) if tensor.ndim == 2 else tensor
+    return stored.contiguous().flatten().view(torch.uint8).numpy()
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+class OneOp:
+    """A program that yields for each input, and then runs one op."""
+
+    def __init__(self, kernels, op, inputs, outputs, weights=(), threads=2, cache=(), **attributes):
+        cache = {"pages": 256, "kv_heads": 1, "head_dim": 16, "windows": [0]} | dict(cache)
+        self.core = _core.CpuExecutor(kernels, threads, layers=1, vocabulary=VOCABULARY, **cache)
+        self.buffers = range(len(inputs) + len(outputs))
+        for number, width in enumerate([*inputs, *outputs]):
+            self.core.add_buffer(width, op == "GatherRows" and number == 1)
+        for number in range(len(inputs)):
+            self.core.append("Yield", [number], [], {})
+        self.core.append(op, self.buffers, list(map(as_bytes, weights)), attributes)
+
+    def __call__(self, step, *inputs):
+        buffer = self.core.run(step)
+        for values in inputs:
+            self.core.buffer(buffer)[:] = values
+            buffer = self.core.resume()
+        return [torch.tensor(self.core.buffer(n)) for n in self.buffers[len(inputs) :]]
+
+
+def step_of(*lengths):
+    scheduler = _core.Scheduler(256, [0], 4096, 16, False)
+    for request, length in enumerate(lengths):
+        scheduler.add(request, [(7 * i + request) % VOCABULARY for i in range(length)], length + 1)
+    return scheduler.plan()
+
+
+def assert_close(ours, expected, tolerance=1e-5):
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+
+
+# Every tile height, either side of the widening threshold, and past one block of rows or inputs.
+GEMM_SHAPES = [(rows, 37, 50) for rows in range(1, 9)]
+GEMM_SHAPES += [(1, 1, 1), (16, 64, 1024), (47, 130, 1030), (49, 83, 2051), (530, 70, 66)]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_gemm(kernels, fp8):
+    for rows, outputs, inputs in GEMM_SHAPES:
+        x = noise(rows, inputs).bfloat16().float()  # exact in every version's operands
+        weight = noise(outputs, inputs, seed=1) / inputs**0.5
+        if fp8:
+            weights = [(weight * 64).to(torch.float8_e4m3fn), noise(outputs).abs() / 64]
+            op, expected = "Fp8Gemm", reference.fp8_gemm(x, *weights)
+        else:
+            weights = [weight.bfloat16()]
+            op, expected = "Bf16Gemm", reference.bf16_gemm(x, *weights)
+        [ours] = OneOp(kernels, op, [inputs], [outputs], weights)(step_of(rows), x)
+        assert_close(ours, expected)
+        [last] = OneOp(kernels, op, [inputs], [outputs], weights, threads=1)(step_of(1), x[-1:])
+        assert torch.equal(last, ours[-1:]), (rows, outputs, inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_fp8_code_has_its_exact_value(kernels, rows):
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    weight = codes.view(torch.float8_e4m3fn)[:, None]
+    gemm = OneOp(kernels, "Fp8Gemm", [1], [len(codes)], [weight, torch.ones(len(codes))])
+    assert torch.equal(gemm(step_of(rows), torch.ones(rows, 1))[0][-1], weight.float().flatten())
+
+
+@pytest.mark.parametrize("width", [1, 37, 960])
+def test_rowwise_ops(kernels, width):
+    step = step_of(3, 20)
+    x, other, vector = noise(23, width), noise(23, width, seed=1), noise(width, seed=2)
+
+    [out] = OneOp(kernels, "RmsNorm", [width], [width], [vector], epsilon=0.1)(step, x)
+    assert_close(out, reference.rms_norm(x, vector, 0.1))
+    both = OneOp(kernels, "AddRmsNorm", [width] * 2, [width] * 2, [vector], epsilon=0.1)
+    assert_close(both(step, x, other), reference.add_rms_norm(x, other, vector, 0.1))
+    [out] = OneOp(kernels, "BiasAdd", [width], [width], [vector])(step, x)
+    assert_close(out, reference.bias_add(x, vector))
+    gate_up = torch.cat([x * 40, other], 1)  # far enough out that a naive sigmoid overflows
+    [out] = OneOp(kernels, "SwiGlu", [2 * width], [width])(step, gate_up)
+    assert_close(out, reference.swiglu(gate_up))
+    [out] = OneOp(kernels, "GatherRows", [width], [width])(step, x)
+    assert torch.equal(out, reference.gather_rows(x, torch.tensor([2, 22])))
+    table = noise(VOCABULARY, width).bfloat16()
+    [out] = OneOp(kernels, "Embedding", [], [width], [table])(step)
+    assert torch.equal(out, reference.embedding(table, torch.tensor(step.tokens)))
+
+
+def test_rotary_table(kernels):
+    step, frequencies = step_of(900, 5), noise(8).abs()
+    [out] = OneOp(kernels, "RotaryTable", [], [16], [frequencies], amplitude=1.4)(step)
+    assert_close(out, reference.rotary_table(frequencies, torch.tensor(step.positions), 1.4))
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "group", "window"),
+    [(16, 1, 1), (64, 3, 0), (64, 7, 15), (128, 4, 16), (48, 2, 17), (128, 12, 130)],
+)
+def test_attention_over_ragged_chunks(kernels, head_dim, group, window):
+    shape = {"heads": 2 * group, "kv_heads": 2, "window": window}
+    shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
+    lengths, width = [1, 16, 17, 33, 290], (2 * group + 4) * head_dim
+    qkv = [noise(length, width, seed=length) for length in lengths]
+    rotary = reference.rotary_table(noise(head_dim // 2).abs(), torch.arange(max(lengths)), 1.0)
+
+    def attend(budget):
+        cache = {"kv_heads": 2, "head_dim": head_dim, "windows": [window]}
+        op = OneOp(
+            kernels,
+            "PagedWindowAttention",
+            [width, head_dim],
+            [2 * group * head_dim],
+            cache=cache,
+            **shape | {"group": 0, "slot": 0},
+        )
+        scheduler = _core.Scheduler(256, [window], budget, 16, False)
+        for request, length in enumerate(lengths):
+            scheduler.add(request, [0] * length, length + 1)
+        outputs = []
+        while (step := scheduler.plan()).requests:
+            spans = zip(step.requests, itertools.pairwise(step.sequence_offsets), strict=True)
+            rows = torch.cat([qkv[request][step.positions[a:b]] for request, (a, b) in spans])
+            outputs += op(step, rows, rotary[step.positions])
+            scheduler.commit([[0] * (b - a) for a, b in itertools.pairwise(step.sample_offsets)])
+        return torch.cat(outputs)
+
+    ours = attend(41)
+    expected = torch.cat([reference.window_attention(x, rotary[: len(x)], **shape) for x in qkv])
+    # AVX-512 rounds queries and softmax weights to BF16, and a key may round the other way.
+    assert_close(ours, expected, 0.03 if "avx512" in kernels else 0.003)
+    assert torch.equal(ours, attend(1))
+
+
+def test_a_program_that_does_not_fit_its_weights_is_refused():
+    with pytest.raises(ValueError, match="Bf16Gemm: a weight is missing or has the wrong size"):
+        OneOp("portable", "Bf16Gemm", [32], [32], [noise(16, 32).bfloat16()])

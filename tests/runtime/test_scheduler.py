@@ -1,0 +1,170 @@
+"""The scheduler, against a model of what each page really holds. No weights are loaded."""
+
+import itertools
+import random
+from collections import deque
+
+import pytest
+
+from mbuild_runtime import _core
+
+PAGE = _core.PAGE_TOKENS
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Simulation:
+    """Runs steps as an executor would. A cache slot holds the whole prefix that was written."""
+
+    def __init__(self, windows, expected):
+        self.windows = windows
+        self.slots = {}
+        self.expected = expected
+        self.sampled = []
+
+    def run(self, step):
+        """Returns the tokens to commit."""
+        rows, tokens, positions = [], step.tokens, step.positions
+        for s, (start, end) in enumerate(itertools.pairwise(step.sequence_offsets)):
+            text = list(self.expected[step.requests[s]])
+            for row in range(start, end):
+                token = tokens[row] if tokens[row] >= 0 else self.sampled[-1 - tokens[row]]
+                text[positions[row] :] = [token]
+                rows.append((s, tuple(text)))
+        self._check_cache(step, rows)
+
+        self.sampled = [next_token(rows[row][1]) for row in step.sample_rows]
+        accepted = []
+        for start, end in itertools.pairwise(step.sample_offsets):
+            drafts = [tokens[row] for row in step.sample_rows[start + 1 : end]]
+            right = [a == b for a, b in zip(drafts, self.sampled[start:end], strict=False)]
+            accepted.append(self.sampled[start:end][: [*right, False].index(False) + 1])
+        return accepted
+
+    def _check_cache(self, step, rows):
+        table, offsets = step.page_table, step.table_offsets
+
+        def slot(group, s, position):
+            return table[
+                offsets[group * len(step.requests) + s] + position // PAGE
+            ], position % PAGE
+
+        written = {
+            slot(group, s, len(text) - 1): (group, text)
+            for s, text in rows
+            for group in range(len(self.windows))
+        }
+        assert len(written) == len(rows) * len(self.windows), "two rows write one slot"
+        self.slots |= written
+        for s, texts in itertools.groupby(rows, lambda row: row[0]):
+            texts = [text for _, text in texts]
+            for group, window in enumerate(self.windows):
+                oldest = max(0, len(texts[0]) - window) if window else 0
+                for position in range(oldest, len(texts[-1])):
+                    assert self.slots[slot(group, s, position)] == (
+                        group,
+                        texts[-1][: position + 1],
+                    )
+
+
+def continuation(prompt, length):
+    tokens = list(prompt)
+    while len(tokens) < length:
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_loses_no_page_and_ends_every_request(seed):
+    rng = random.Random(seed)
+    windows = rng.choice([[0], [0, 20, 20, 20], [5], [0, 16, 33]])
+    pages = _core.pages_needed(windows, 100) + rng.randrange(8)
+    budget, depth = rng.choice([1, 7, 16, 64, 500]), rng.choice([1, 2])
+    scheduler = _core.Scheduler(pages, windows, budget, rng.choice([2, 8]), seed % 4 > 0)
+    stems = [[rng.randrange(3) for _ in range(70)] for _ in range(2)]
+    expected, texts, cancelled, in_flight = {}, {}, set(), deque()
+    simulation = Simulation(windows, expected)
+
+    def live():
+        return [r for r in texts if r not in cancelled and len(texts[r]) < len(expected[r])]
+
+    for _ in range(20_000):
+        if len(texts) < 14 and rng.random() < 0.3:
+            prompt = [*rng.choice(stems)[: rng.randrange(70)], rng.randrange(3)]
+            request, length = len(texts), rng.randint(len(prompt) + 1, 100)
+            texts[request], expected[request] = prompt, continuation(prompt, length)
+            scheduler.add(request, prompt, length)
+        if live() and rng.random() < 0.01:
+            cancelled.add(request := rng.choice(live()))
+            scheduler.remove(request)
+        if live() and not in_flight and rng.random() < 0.2:
+            request = rng.choice(live())
+            right = expected[request][len(texts[request]) :][: rng.randrange(4)]
+            scheduler.propose(request, [*right, rng.randrange(3)])
+
+        step = scheduler.plan()
+        assert len(step.tokens) <= budget
+        if step.requests:
+            in_flight.append((step.requests, simulation.run(step)))
+        if in_flight and (len(in_flight) == depth or not step.requests):
+            requests, tokens = in_flight.popleft()
+            scheduler.commit(tokens)
+            for request, new in zip(requests, tokens, strict=True):
+                texts[request] = texts[request] + new
+        assert scheduler.audit() == ""
+        if len(texts) == 14 and not live() and not in_flight:
+            break
+
+    assert not live()
+    assert all(texts[request] == expected[request] for request in texts.keys() - cancelled)
+    stats = scheduler.stats()
+    assert stats["used_pages"] == stats["waiting"] == stats["running"] == 0
+
+
+def finish(scheduler):
+    while (step := scheduler.plan()).requests:
+        scheduler.commit([[0] * (b - a) for a, b in itertools.pairwise(step.sample_offsets)])
+
+
+def test_decodes_go_before_prefill():
+    scheduler = _core.Scheduler(64, [0], 8, 4, False)
+    scheduler.add(0, [1, 2], 10)
+    scheduler.plan()
+    scheduler.commit([[3]])
+    scheduler.add(1, [4] * 100, 101)
+    step = scheduler.plan()
+    assert (step.requests, step.sequence_offsets, step.sample_rows) == ([0, 1], [0, 1, 8], [0])
+
+
+def test_the_newest_request_is_the_one_preempted():
+    scheduler = _core.Scheduler(2, [0], 64, 4, False)
+    for request in (0, 1):
+        scheduler.add(request, [1] * PAGE, 2 * PAGE)
+    assert scheduler.plan().requests == [0, 1]
+    scheduler.commit([[1], [1]])
+    assert scheduler.plan().requests == [0]
+    assert scheduler.stats()["preemptions"] == 1
+
+
+def test_a_window_group_hits_a_long_prefix_after_its_start_is_gone():
+    scheduler = _core.Scheduler(4, [PAGE], PAGE, 4, True)
+    prompt = list(range(10 * PAGE + 1))
+    for request, (length, cached) in enumerate([(161, 0), (161, 160), (3 * PAGE + 1, 0)]):
+        scheduler.add(request, prompt[:length], length + 1)
+        step = scheduler.plan()
+        assert scheduler.cached_tokens(request) == cached
+        scheduler.commit([[0] * len(step.sample_rows)])
+        finish(scheduler)
+
+
+def test_a_wrong_commit_changes_nothing():
+    scheduler = _core.Scheduler(8, [0], 64, 4, False)
+    scheduler.add(0, [1], 4)
+    scheduler.add(1, [1], 4)
+    scheduler.plan()
+    with pytest.raises(ValueError, match="wrong number of tokens"):
+        scheduler.commit([[5], [5, 6]])
+    scheduler.commit([[7], [8]])
+    assert scheduler.plan().tokens == [7, 8]

@@ -1,0 +1,81 @@
+"""Writes a miniature in each file layout and FP8 format. It shares no code with the builder."""
+
+import copy
+import json
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.miniature import text_of
+
+_NATIVE_NAMES = {
+    r"^(language_model\.)?model\.": "",
+    r"^(language_model\.)?lm_head": "output",
+    r"^embed_tokens": "tok_embeddings",
+    r"(self_attn|attention)\.([qkvo])_proj": r"attention.w\2",
+    r"(mlp|feed_forward)\.gate_proj": "feed_forward.w1",
+    r"(mlp|feed_forward)\.down_proj": "feed_forward.w2",
+    r"(mlp|feed_forward)\.up_proj": "feed_forward.w3",
+    r"input_layernorm": "attention_norm",
+    r"post_attention_layernorm": "ffn_norm",
+    r"^vision_tower": "vision_encoder",
+    r"^multi_modal_projector\.norm": "pre_mm_projector_norm",
+    r"^multi_modal_projector\.patch_merger": "patch_merger",
+    r"^multi_modal_projector\.linear_1": "vision_language_adapter.w_in",
+    r"^multi_modal_projector\.linear_2": "vision_language_adapter.w_out",
+    r"weight_scale_inv$": "qscale_weight",
+    r"activation_scale$": "qscale_act",
+}
+_PROJECTION = re.compile(r".*layers\.\d+\.(self_attn|mlp)\.\w+_proj\.weight")
+_LARGEST_ACTIVATION = 24
+
+
+def save_hugging_face(miniature, folder, *, shard_size="1GB"):
+    """In FP8 if the published config says so."""
+    copy.deepcopy(miniature.model).bfloat16().save_pretrained(folder, max_shard_size=shard_size)
+    (folder / "config.json").write_text(json.dumps(miniature.config))
+    if quantization := miniature.config.get("quantization_config"):
+        edit_tensors(folder, lambda tensors: _quantize(tensors, quantization["quant_method"]))
+    return folder
+
+
+def save_native(miniature, folder):
+    source = save_hugging_face(miniature, folder.with_name(f"{folder.name}-twin"))
+    head_dim = text_of(miniature.config)["head_dim"]
+    tensors = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if re.search(r"[qk]_proj\.weight$", name):
+            order = torch.arange(len(tensor)).view(-1, 2, head_dim // 2).transpose(1, 2)
+            tensor = tensor[order.flatten()]
+        for pattern, replacement in _NATIVE_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = tensor
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text(json.dumps(miniature.params))
+    return folder
+
+
+def edit_tensors(folder, edit, file="model.safetensors"):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / file).items()}
+    edit(tensors)
+    save_file(tensors, folder / file, metadata={"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def _quantize(tensors, method):
+    for name in filter(_PROJECTION.fullmatch, list(tensors)):
+        weight, module = tensors[name].float(), name.removesuffix(".weight")
+        if method == "fp8":
+            scale = tensors[f"{module}.weight_scale_inv"] = (weight.abs().max() / 448).bfloat16()
+            tensors[f"{module}.activation_scale"] = torch.tensor(
+                _LARGEST_ACTIVATION / 448
+            ).bfloat16()
+        else:
+            scale = (weight.abs().amax(1, keepdim=True) / 448).bfloat16()
+            tensors[f"{module}.weight_scale"] = scale
+        tensors[name] = (weight / scale.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
