@@ -67,7 +67,7 @@ def test_the_trace_is_standard_onnx_and_injection_leaves_only_plugins(windowed_e
     assert {node.domain for node in inject_plugins(standard, spec).graph.node} == {"mbuild"}
 
     next(node for node in standard.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
-    with pytest.raises(MbuildError, match="missed {'SwiGlu': 1}"):
+    with pytest.raises(MbuildError, match=r"missed {'SwiGlu': 1}"):
         inject_plugins(standard, spec)
 
 

@@ -136,7 +136,7 @@ def _read_decoder(text: Fields, outer: Fields) -> DecoderSpec:
         qkv_bias=kind == "qwen2",
         tied_head=text.flag("tie_word_embeddings") | outer.flag("tie_word_embeddings"),
         max_positions=positions,
-        eos_token_ids=tuple(text.as_count("eos_token_id", token, least=0) for token in eos),
+        eos_token_ids=tuple(sorted({text.as_count("eos_token_id", t, least=0) for t in eos})),
         layers=_layers(text, kind, layer_count(text, "num_hidden_layers", family.layers)),
     )
     check_heads(text, spec, "num_key_value_heads")

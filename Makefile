@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+CXX_SOURCES := $(shell find plugins runtime tests -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint format
+
+demo: .venv/.built
+	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
+	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
+
+test: .venv/.built
+	$(BIN)/pytest -q
+
+lint: .venv/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/lint-imports
+
+format: .venv/.built
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+.venv/.tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
+	touch $@
+
+# Editable, with a lasting build folder: a change to the C++ recompiles only what it touches.
+.venv/.built: .venv/.tools pyproject.toml constraints.txt CMakeLists.txt $(CXX_SOURCES)
+	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e '.[dev]' \
+		--config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.MBUILD_DEVELOPMENT=ON
+	touch $@
