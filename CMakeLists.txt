@@ -50,6 +50,6 @@ add_library(runtime STATIC
   runtime/csrc/scheduler.cpp)
 target_link_libraries(runtime PUBLIC kernels)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS runtime/csrc/bindings.cpp)
+nanobind_add_module(_core NOSTRIP NB_SUPPRESS_WARNINGS runtime/csrc/bindings.cpp)
 target_link_libraries(_core PRIVATE runtime)
 install(TARGETS _core LIBRARY DESTINATION mbuild_runtime)

@@ -14,6 +14,12 @@ constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows 
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// Given the intrinsic, GCC 12 moves a full tile's sums between registers and spills two of them.
+MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 // Moved into a float16's sign, exponent and mantissa, an FP8 code reads as its value / 256,
 // subnormals included.
 constexpr float kFp8Gain = 256;

@@ -11,6 +11,7 @@ constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 2 : 1; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
 MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int part) {
   using Pairs = uint16_t __attribute__((vector_size(kLanes * 2)));

@@ -178,7 +178,7 @@ class Attention {
       tile.template accumulate<kQueryOperands>(
           queries->operands, [&](int i) { return panels[i]; }, dim_ / kQuad,
           [&](int64_t quad) {
-            MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_quad(panels[i] + values, quad);
+            MBUILD_UNROLLED(int i = 0; i < Width; ++i) request(panels[i] + values, quad);
           });
       tile.finish(scores + page * kPageTokens, kBlockKeys);
     });
@@ -198,16 +198,15 @@ class Attention {
             weights + page * kPageTokens,
             [=](int i) { return first + i * kPageQuads * kQuadElements; }, kPageQuads,
             [=](int64_t quad) {
-              MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_quad(next, quad * Width + i);
+              MBUILD_UNROLLED(int i = 0; i < Width; ++i) request(next, quad * Width + i);
             });
       }
       tile.finish(queries->weighted + panel * kPanelWidth, kQueryFloats);
     });
   }
 
-  static MBUILD_INLINE void prefetch_quad(const Bf16* panel, int64_t quad) {
-    prefetch_line(panel, quad * 2 * kCacheLine);
-    prefetch_line(panel, (quad * 2 + 1) * kCacheLine);
+  static MBUILD_INLINE void request(const Bf16* panel, int64_t quad) {
+    prefetch_quad<Bf16, kL2>(panel, quad * kQuadElements * sizeof(Bf16));
   }
 
   // Turns a block's scores into weights, and rescales what the query has summed so far.

@@ -12,7 +12,6 @@ constexpr int kSliceDepth = 1;
 
 MBUILD_INLINE void store_operands(float* to, Floats v) { store(to, v); }
 MBUILD_INLINE Floats broadcast_slice(const float* from) { return splat(*from); }
-MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
 
 MBUILD_INLINE Floats load_slice(const Bf16* quad, int slice, int part) {
   const Words pairs = load_as<Words>(quad + (slice / 2 * kPanelWidth + part * kLanes) * 2);

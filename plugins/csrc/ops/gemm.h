@@ -16,6 +16,8 @@ constexpr int kBlockDepth = 2048 / sizeof(Operand);
 // The extra cache line keeps a tile's rows out of each other's L1 sets.
 constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
 constexpr int kMaxBlockRows = 516;
+// Zen 5's own prefetcher loses track of several panels at once. 2 KiB and more were no faster.
+constexpr int kNearBytes = 1024;
 
 template <class Weight>
 class Gemm {
@@ -53,8 +55,9 @@ class Gemm {
     int64_t first_row, rows, first_panel, panels;
   };
 
-  // From this many rows, converting a block of weights once beats converting it in every tile.
-  static constexpr int kWidenFromRows = std::is_same_v<Weight, Fp8> ? kTileRows + 1 : 48;
+  // From this many rows, converting a block of weights once beats converting it in every tile
+  // (measured on Zen 5).
+  static constexpr int kWidenFromRows = std::is_same_v<Weight, Fp8> ? 40 : 256;
 
   // Equal blocks whose operands stay in L3, since every column block reads them again.
   int64_t rows_per_block() const {
@@ -139,7 +142,8 @@ class Gemm {
       with_rows(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
         for_each_tile<kWidest>(0, block.panels, [&]<int Width>(Count<Width>, int64_t panel) {
-          const Lookahead ahead{next, panel * next_stride + t * quads * step, next_stride, step};
+          const Lookahead ahead{next, panel * next_stride + t * quads * step, next_stride, step,
+                                tiles == 1};
           run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
                                 sums + row * kBlockWidth + panel * kPanelWidth);
         });
@@ -152,6 +156,7 @@ class Gemm {
   struct Lookahead {
     const void* base;
     int64_t offset, stride, step;
+    bool alone;
   };
 
   template <int Rows, int Width, class Source>
@@ -164,9 +169,14 @@ class Gemm {
         x, [=](int panel) { return weights + panel * stride; }, quads,
         [=](int64_t quad) {
           MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
-            const int64_t offset = ahead.offset + panel * ahead.stride + quad * ahead.step;
-            prefetch_line(ahead.base, offset);
-            if constexpr (sizeof(Weight) == 2) prefetch_line(ahead.base, offset + kCacheLine);
+            // A lone tile that spans the block only waits for memory, and has no time to fill.
+            if (Width == kBlockPanels && ahead.alone) {
+              prefetch_quad<Weight, kL1>(weights + panel * stride + quad * kQuadElements,
+                                         kNearBytes);
+            } else {
+              prefetch_quad<Weight, kL2>(ahead.base,
+                                         ahead.offset + panel * ahead.stride + quad * ahead.step);
+            }
           }
         });
     tile.finish(sums, kBlockWidth);

@@ -90,10 +90,18 @@ MBUILD_INLINE void for_each_tile(int64_t first, int64_t end, const Body& body) {
   if constexpr (Width > 1) for_each_tile<Width / 2>(first, end, body);
 }
 
-MBUILD_INLINE void prefetch_line(const void* base, int64_t offset) {
+constexpr int kL1 = 3, kL2 = 2;
+
+// Requests the quad of a panel that starts `offset` bytes past `base`.
+template <class Weight, int Level>
+MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
   // Integer arithmetic, since the address may lie past the allocation. Prefetches never fault.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
-                     2);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  MBUILD_UNROLLED(size_t line = 0; line < kQuadElements * sizeof(Weight); line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
+  }
+  asm volatile(
+      "");  // or GCC takes a lambda that only prefetches for dead code, and drops its calls
 }
 
 }  // namespace
