@@ -17,24 +17,33 @@ from mbuild.checkpoints.tokenizer import copy_tokenizer
 from mbuild.inject.plugins import inject_plugins
 from mbuild.report import note, progress
 from mbuild.staging import check_destination, staged
-from mbuild.targets import cpu
+from mbuild.targets import gpu
+from mbuild.targets.lowering import lower
 from mbuild.trace import join, trace_parts
 from mbuild.weights import write_weights
 from mbuild_plugins import panels
+from mbuild_runtime.executors import cpu
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import GRAPH, TARGETS, TOKENIZER, WEIGHTS, FileRecord, Manifest
+from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.folder.tensor_file import TensorFile
 
 _TOOLS = ("mbuild-engines", "torch", "onnx", "onnxscript")
 
 
 def compile_checkpoint(
-    model: str, destination: Path, *, targets: Sequence[str], quantize: str | None, weights: bool
+    model: str,
+    destination: Path,
+    *,
+    targets: Sequence[str],
+    quantize: str | None,
+    fp8_cache: bool,
+    weights: bool,
 ) -> None:
     check_destination(destination)
     location = locate(model, weights=weights)
     checkpoint = Checkpoint(location, quantize)
-    spec = checkpoint.spec
+    spec = replace(checkpoint.spec, kv_dtype="fp8" if fp8_cache else "bf16")
     note(f"reading the {location.layout.name} layout ({location.layout.config_file}) of {model}")
 
     with staged(destination) as folder:
@@ -43,7 +52,7 @@ def compile_checkpoint(
         note(f"tracing {len(spec.layers)} layers")
         graph = inject_plugins(join(trace_parts(spec)), spec)
         onnx.save(graph, folder / GRAPH)
-        built = _build_targets(graph, folder, targets)
+        built = _build_targets(graph, spec, folder, targets)
         if weights:
             write_weights(checkpoint, folder / WEIGHTS)
         Manifest(
@@ -71,19 +80,23 @@ def rebuild_targets(source: Path, destination: Path, targets: Sequence[str]) -> 
             engine.check(name)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             _link_or_copy(source / name, folder / name)
-        built = _build_targets(onnx.load(folder / GRAPH), folder, targets)
+        built = _build_targets(onnx.load(folder / GRAPH), manifest.spec, folder, targets)
         files = _records(folder, known={name: manifest.files[name] for name in kept})
         replace(manifest, targets=manifest.targets | built, files=files).write(folder)
 
 
 def _build_targets(
-    graph: onnx.ModelProto, folder: Path, targets: Sequence[str]
+    graph: onnx.ModelProto, spec: DecoderSpec, folder: Path, targets: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
-    built = {}
+    built: dict[str, dict[str, Any]] = {}
     for target in dict.fromkeys(targets):
         note(f"building for {target}")
-        (folder / TARGETS / target).mkdir(parents=True)
-        built[target] = cpu.build(graph, folder / TARGETS / target)
+        (files := folder / TARGETS / target).mkdir(parents=True)
+        if target == cpu.TARGET:
+            lower(graph.graph).write(files)
+            built[target] = {"version": cpu.TARGET_VERSION}
+        else:
+            built[target] = gpu.build(graph, spec, files)
     return built
 
 

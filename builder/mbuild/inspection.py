@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.inject.plugins import expected_plugins
-from mbuild.models.decoder import declared_weights
+from mbuild.models.decoder import declared_weights, weight_bytes
+from mbuild.targets.fit import usable_bytes
+from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER, is_engine
@@ -19,15 +22,18 @@ Rows = list[tuple[str, str]]
 _128K = 131_072
 
 
-def describe(model: str) -> str:
+def describe(model: str, target: str | None) -> str:
     if is_engine(Path(model)):
         engine = EngineFolder(Path(model))
         spec, rows = engine.spec, _engine_rows(engine)
+        targets = list(engine.manifest.targets)
     else:
         checkpoint = Checkpoint(locate(model, weights=False))
         source = checkpoint.source
         spec, rows = checkpoint.spec, [("checkpoint", f"{source.model} ({source.layout} layout)")]
+        targets = ["cpu"]
     rows += _model_rows(spec) + _memory_rows(spec)
+    rows += [("fits", _fit(spec, name)) for name in ([target] if target else targets)]
     return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
 
@@ -39,9 +45,17 @@ def _engine_rows(engine: EngineFolder) -> Rows:
     return [
         ("engine", f"{engine.path} ({size}{hollow})"),
         ("source", f"{manifest.source.model} ({manifest.source.layout} layout)"),
-        ("targets", ", ".join(manifest.targets)),
+        ("targets", ", ".join(_target(*item) for item in manifest.targets.items())),
         ("tokenizer", ", ".join(tokenizer) or "none: it takes token ids"),
     ]
+
+
+def _target(name: str, entry: dict[str, Any]) -> str:
+    if name not in SKUS:
+        return name
+    if plan := entry["plan"]:
+        return f"{name} (cubins, and a plan by {plan['library']} {plan['version']})"
+    return f"{name} (cubins)"
 
 
 def _model_rows(spec: DecoderSpec) -> Rows:
@@ -65,24 +79,30 @@ def _model_rows(spec: DecoderSpec) -> Rows:
 
 def _memory_rows(spec: DecoderSpec) -> Rows:
     weights = declared_weights(spec)
-    size = sum(weight.nbytes for weight in weights.values())
     parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
-    rows = [("weights", f"{parameters:,} parameters in {format_bytes(size)}")]
+    rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
 
     geometry = KvGeometry(spec)
     for tokens in sorted({min(spec.max_positions, _128K), spec.max_positions}):
         cache = f"{format_bytes(geometry.bytes_for(tokens))} for {tokens:,} tokens"
         share = f"{geometry.share_of_full_attention(tokens):.0%} of what full attention would hold"
         rows.append(("KV cache", f"{cache}, {share}" if any(geometry.windows) else cache))
+    return rows
 
+
+def _fit(spec: DecoderSpec, target: str) -> str:
+    geometry, size = KvGeometry(spec), weight_bytes(spec)
     memory = host.available_memory()
     where = f"in this machine's {format_bytes(memory)} of free memory"
+    if sku := SKUS.get(target):
+        memory = usable_bytes(sku)
+        where = f"in the {format_bytes(memory)} that one {target} leaves for weights and cache"
     if size >= memory:
-        return [*rows, ("fits", f"nothing: the weights alone do not fit {where}")]
+        return f"nothing: the weights alone do not fit {where}"
     pages = (memory - size) // geometry.page_bytes
     tokens = geometry.tokens_that_fit(pages, spec.max_positions)
     sequences = pages // geometry.pages_for(tokens) if tokens else 0
-    return [*rows, ("fits", f"{sequences:,} x {tokens:,} tokens of context {where}")]
+    return f"{sequences:,} x {tokens:,} tokens of context {where}"
 
 
 def _counted(items: Iterable[str]) -> str:

@@ -21,10 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from mbuild.models.decoder import Head, Layer, Stem
+from mbuild_plugins.schemas import SAMPLES, TOKENS
 from mbuild_runtime.folder.spec import DecoderSpec
 
 OPSET = 23
-TOKENS, SAMPLES = "tokens", "samples"
 _EXAMPLE_ROWS = {TOKENS: 7, SAMPLES: 3}
 
 

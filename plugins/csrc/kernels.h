@@ -54,8 +54,10 @@ struct AttentionLayer {
   int window;  // includes the current token; 0 is full attention
   float query_scale_beta;
   int query_scale_length;
-  Bf16* cache;  // this layer's part of page 0: [kv_heads][keys, values][kPageTokens * head_dim]
-  int64_t page_stride;  // in elements
+  std::byte*
+      cache;  // this layer's part of page 0: [kv_heads][keys, values][kPageTokens * head_dim]
+  int64_t page_bytes;
+  bool fp8;  // or else BF16
 };
 
 struct Kernels {

@@ -33,6 +33,22 @@ def fp8_gemm(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return x @ weight.float().T * scale
 
 
+def to_fp8(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def quantize(x: Tensor, input_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """What a quantizing op does to its plain form's `out`: codes, and a scale for each row."""
+    scale = (x.abs().amax(1, keepdim=True) / 448).clamp(min=1e-12)
+    if input_scale is not None:
+        scale = input_scale.max().expand_as(scale)
+    return to_fp8(x / scale), scale
+
+
+def w8a8_gemm(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return fp8_gemm(x.float(), weight, scale) * x_scale
+
+
 def bias_add(x: Tensor, bias: Tensor) -> Tensor:
     return x + bias
 
@@ -55,6 +71,7 @@ def window_attention(
     window: int,
     query_scale_beta: float,
     query_scale_length: int,
+    fp8_cache: bool = False,
 ) -> Tensor:
     """One whole sequence from position 0. Paging and chunking must not change the result."""
     positions = torch.arange(len(qkv))
@@ -66,7 +83,11 @@ def window_attention(
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
     def cached(x: Tensor) -> Tensor:
-        return x.bfloat16().float().repeat_interleave(heads // kv_heads, 1)
+        return (
+            (to_fp8(x) if fp8_cache else x.bfloat16())
+            .float()
+            .repeat_interleave(heads // kv_heads, 1)
+        )
 
     scale = 1 + query_scale_beta * torch.log(1.0 + positions // query_scale_length)
     scores = torch.einsum("qhd,khd->hqk", rotate(q) * scale[:, None, None], cached(rotate(k)))

@@ -4,10 +4,12 @@ Activations are matrices, with a row for each token of a step. The graph types t
 target may hold them in a narrower type.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 DOMAIN = "mbuild"
 VERSION = 1
+TOKENS, SAMPLES = "tokens", "samples"
+"""The names of the two row axes."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Schema:
     step: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ("out",)
     attributes: dict[str, type[int] | type[float]] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*self.activations, *self.weights, *self.step)
 
 
 EMBEDDING = Schema("Embedding", weights=("table",), step=("tokens",))
@@ -52,6 +58,21 @@ PAGED_WINDOW_ATTENTION = Schema(
     },
 )
 
+# A GPU with FP8 tensor cores splits each FP8 GEMM in two: the op before it also quantizes, and
+# writes a scale for each row. QUANTIZING has that op, by its plain name and whether it is static.
+W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"))
+COPY = Schema("Copy", ("x",))
+QUANTIZING = {
+    (plain.name, static): replace(
+        plain,
+        name=f"{plain.name}To{'Static' * static}Fp8",
+        weights=plain.weights + ("input_scale",) * static,
+        outputs=(*plain.outputs, "out_scale"),
+    )
+    for plain in (RMS_NORM, ADD_RMS_NORM, SWIGLU, COPY)
+    for static in (False, True)
+}
+
 SCHEMAS = {
     schema.name: schema
     for schema in (
@@ -66,5 +87,8 @@ SCHEMAS = {
         SWIGLU,
         GATHER_ROWS,
         PAGED_WINDOW_ATTENTION,
+        W8A8_GEMM,
+        COPY,
+        *QUANTIZING.values(),
     )
 }

@@ -17,6 +17,7 @@ using namespace mbuild;
 namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ints = std::vector<int32_t>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -36,7 +37,11 @@ void bind_scheduler(nb::module_& m) {
       .def_ro("tokens", &Step::tokens)
       .def_ro("positions", &Step::positions)
       .def_ro("table_offsets", &Step::table_offsets)
-      .def_ro("page_table", &Step::page_table)
+      .def_prop_ro("page_table",
+                   [](const Step& self) {
+                     return nb::ndarray<nb::numpy, const int32_t>(self.page_table.data(),
+                                                                  {self.page_table.size()});
+                   })
       .def_ro("sample_rows", &Step::sample_rows)
       .def_ro("sample_offsets", &Step::sample_offsets);
 
@@ -93,13 +98,14 @@ void bind_executor(nb::module_& m) {
       .def(
           "__init__",
           [](OwningExecutor* self, const std::string& kernels, int threads, int32_t pages,
-             int32_t layers, int32_t kv_heads, int32_t head_dim, Ints windows, int32_t vocabulary) {
-            new (self)
-                OwningExecutor(kernels, threads,
-                               {pages, layers, kv_heads, head_dim, std::move(windows)}, vocabulary);
+             int32_t layers, int32_t kv_heads, int32_t head_dim, bool fp8, Ints windows,
+             int32_t vocabulary) {
+            new (self) OwningExecutor(kernels, threads,
+                                      {pages, layers, kv_heads, head_dim, fp8, std::move(windows)},
+                                      vocabulary);
           },
-          "kernels"_a, "threads"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "windows"_a,
-          "vocabulary"_a)
+          "kernels"_a, "threads"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "fp8"_a,
+          "windows"_a, "vocabulary"_a)
       .def("add_buffer", &OwningExecutor::add_buffer)
       .def(
           "append",
@@ -114,7 +120,19 @@ void bind_executor(nb::module_& m) {
           })
       .def("run", &OwningExecutor::run, ReleaseGil())
       .def("resume", &OwningExecutor::resume, ReleaseGil())
-      .def("sample", &OwningExecutor::sample, ReleaseGil())
+      .def("sample",
+           [](OwningExecutor& self, int logits, const std::vector<Sampler*>& samplers,
+              const std::vector<std::optional<Mask>>& masks) {
+             std::vector<const int32_t*> words;
+             for (const std::optional<Mask>& mask : masks) {
+               if (mask && int64_t(mask->size()) * 32 < self.buffer(logits).columns) {
+                 throw std::invalid_argument("a mask is shorter than the vocabulary");
+               }
+               words.push_back(mask ? mask->data() : nullptr);
+             }
+             nb::gil_scoped_release release;
+             return self.sample(logits, samplers, words);
+           })
       .def(
           "buffer",
           [](OwningExecutor& self, int number) {

@@ -19,7 +19,7 @@ CpuExecutor::CpuExecutor(const std::string& kernels, int threads, CacheLayout ca
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   madvise(memory, cache_bytes(), MADV_HUGEPAGE);
-  cache_memory_ = static_cast<Bf16*>(memory);
+  cache_memory_ = static_cast<std::byte*>(memory);
 }
 
 CpuExecutor::~CpuExecutor() { munmap(cache_memory_, cache_bytes()); }
@@ -75,9 +75,10 @@ std::optional<int> CpuExecutor::resume() {
 
 Matrix CpuExecutor::buffer(int number) { return buffers_.at(number).matrix; }
 
-std::vector<Sample> CpuExecutor::sample(int logits, const std::vector<Sampler*>& samplers) {
+std::vector<Sample> CpuExecutor::sample(int logits, const std::vector<Sampler*>& samplers,
+                                        const std::vector<const int32_t*>& masks) {
   if (buffer(logits).columns != vocabulary_) throw std::invalid_argument("those are not logits");
-  return Sampler::sample(kernels_, pool_, buffer(logits), samplers);
+  return Sampler::sample(kernels_, pool_, buffer(logits), samplers, masks);
 }
 
 }  // namespace mbuild

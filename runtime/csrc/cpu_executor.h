@@ -16,14 +16,17 @@
 
 namespace mbuild {
 
-// The page pool's memory: [pages][layers][kv_heads][keys, values][kPageTokens * head_dim] of BF16.
+// The page pool's memory: [pages][layers][kv_heads][keys, values][kPageTokens * head_dim].
 // A page belongs to one group at a time, and `layers` counts the layers of one group.
 struct CacheLayout {
   int32_t pages, layers, kv_heads, head_dim;
+  bool fp8;                      // or else BF16
   std::vector<int32_t> windows;  // one per group
 
-  int64_t layer_elements() const { return int64_t{2} * kv_heads * kPageTokens * head_dim; }
-  int64_t page_elements() const { return layers * layer_elements(); }
+  int64_t layer_bytes() const {
+    return int64_t{2} * kv_heads * kPageTokens * head_dim * (fp8 ? 1 : 2);
+  }
+  int64_t page_bytes() const { return layers * layer_bytes(); }
 };
 
 // One plugin node. Its activations are buffer numbers, inputs first, in the schema's order.
@@ -56,7 +59,8 @@ class CpuExecutor {
   // Valid until the next run().
   Matrix buffer(int number);
 
-  std::vector<Sample> sample(int logits, const std::vector<Sampler*>& samplers);
+  std::vector<Sample> sample(int logits, const std::vector<Sampler*>& samplers,
+                             const std::vector<const int32_t*>& masks);
 
  private:
   class Operands;
@@ -76,13 +80,13 @@ class CpuExecutor {
   std::function<void()> bind(const Instruction& instruction);
   std::function<void()> bind_attention(const Operands& operands);
   void check(const Step& step) const;
-  size_t cache_bytes() const { return cache_.pages * cache_.page_elements() * sizeof(Bf16); }
+  size_t cache_bytes() const { return cache_.pages * cache_.page_bytes(); }
 
   const Kernels& kernels_;
   ThreadPool pool_;
   CacheLayout cache_;
   int32_t vocabulary_;
-  Bf16* cache_memory_;
+  std::byte* cache_memory_;
   std::deque<Buffer> buffers_;
   std::vector<Action> program_;
   Step step_;

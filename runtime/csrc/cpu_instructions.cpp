@@ -127,8 +127,9 @@ std::function<void()> CpuExecutor::bind_attention(const Operands& in) {
                              in.attribute<int>("window"),
                              in.attribute<float>("query_scale_beta"),
                              in.attribute<int>("query_scale_length"),
-                             cache_memory_ + slot * cache_.layer_elements(),
-                             cache_.page_elements()};
+                             cache_memory_ + slot * cache_.layer_bytes(),
+                             cache_.page_bytes(),
+                             cache_.fp8};
   in.require(layer.kv_heads == cache_.kv_heads && layer.window == cache_.windows[group],
              "the layer does not match its group");
   in.require(layer.heads > 0 && layer.heads % layer.kv_heads == 0 &&

@@ -50,8 +50,11 @@ Sampler::Sampler(SamplingOptions options, std::span<const int32_t> prompt)
 }
 
 std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Matrix logits,
-                                    const std::vector<Sampler*>& samplers) {
-  if (std::ssize(samplers) != logits.rows) throw std::invalid_argument("each row needs a sampler");
+                                    const std::vector<Sampler*>& samplers,
+                                    const std::vector<const int32_t*>& masks) {
+  if (std::ssize(samplers) != logits.rows || masks.size() != samplers.size()) {
+    throw std::invalid_argument("each row needs a sampler and a mask");
+  }
   const size_t vocabulary = logits.columns;
   std::vector<Sample> samples(samplers.size());
   for (size_t i = 0; i < samples.size(); ++i) {
@@ -63,7 +66,8 @@ std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Ma
     const Row row{kernels,
                   {logits.row(i), vocabulary},
                   {scratch, vocabulary},
-                  {scratch + vocabulary, vocabulary}};
+                  {scratch + vocabulary, vocabulary},
+                  masks[i]};
     samples[i].token = samplers[i]->choose(row);
     if (samples[i].token != kNoToken && !samples[i].logprobs.empty()) {
       samplers[i]->report(row, samples[i]);
@@ -78,15 +82,26 @@ std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Ma
   return samples;
 }
 
-// The logits after bias and penalties.
+// The logits after bias, penalties and the mask.
 std::span<const float> Sampler::adjust(const Row& row) const {
-  if (options_.logit_bias.empty() && counts_.empty()) return row.logits;
+  if (options_.logit_bias.empty() && counts_.empty() && !row.mask) return row.logits;
   std::ranges::copy(row.logits, row.spare.begin());
   for (const auto& [token, bias] : options_.logit_bias) row.spare[token] += bias;
   for (const auto& [token, count] : counts_) {
     float& logit = row.spare[token];
     logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
     if (count > 0) logit -= options_.presence_penalty + options_.frequency_penalty * count;
+  }
+  for (size_t first = 0; row.mask && first < row.spare.size(); first += 32) {
+    const uint32_t allowed = row.mask[first / 32];
+    if (allowed == UINT32_MAX) continue;
+    const std::span word = row.spare.subspan(first, std::min<size_t>(32, row.spare.size() - first));
+    if (allowed == 0) {
+      std::ranges::fill(word, -INFINITY);
+      continue;
+    }
+    for (size_t bit = 0; bit < word.size(); ++bit)
+      word[bit] = allowed >> bit & 1 ? word[bit] : -INFINITY;
   }
   return row.spare;
 }

@@ -35,14 +35,17 @@ class Sampler {
   Sampler(SamplingOptions options, std::span<const int32_t> prompt);
 
   // Draws one token for each sampler from its row of `logits`, and adds it to that one's history.
+  // A row's mask has a bit for each token that it allows, or is null.
   static std::vector<Sample> sample(const Kernels& kernels, ThreadPool& pool, Matrix logits,
-                                    const std::vector<Sampler*>& samplers);
+                                    const std::vector<Sampler*>& samplers,
+                                    const std::vector<const int32_t*>& masks);
 
  private:
   struct Row {
     const Kernels& kernels;
     std::span<const float> logits;
     std::span<float> weights, spare;
+    const int32_t* mask;
   };
 
   int32_t choose(const Row& row) const;

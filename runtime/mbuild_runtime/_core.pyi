@@ -18,7 +18,7 @@ class Step:
     tokens: list[int]
     positions: list[int]
     table_offsets: list[int]
-    page_table: list[int]
+    page_table: NDArray[np.int32]
     sample_rows: list[int]
     sample_offsets: list[int]
 
@@ -69,6 +69,7 @@ class CpuExecutor:
         layers: int,
         kv_heads: int,
         head_dim: int,
+        fp8: bool,
         windows: Sequence[int],
         vocabulary: int,
     ) -> None: ...
@@ -83,5 +84,7 @@ class CpuExecutor:
     ) -> None: ...
     def run(self, step: Step, /) -> int | None: ...
     def resume(self) -> int | None: ...
-    def sample(self, logits: int, samplers: Sequence[Sampler], /) -> list[Sample]: ...
+    def sample(
+        self, logits: int, samplers: Sequence[Sampler], masks: Sequence[NDArray[np.int32] | None], /
+    ) -> list[Sample]: ...
     def buffer(self, number: int, /) -> NDArray[np.float32]: ...

@@ -11,15 +11,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, cast
 
-from mbuild_runtime import _core, host
+from mbuild_runtime import _core
 from mbuild_runtime.admission import Admission
 from mbuild_runtime.chat.messages import read_messages
 from mbuild_runtime.chat.tokenizer import Tokenizer, open_tokenizer
 from mbuild_runtime.errors import InputError, MbuildError, require_integer, require_text
-from mbuild_runtime.executors import cpu
+from mbuild_runtime.executors.choose import open_executor
+from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER
-from mbuild_runtime.folder.program import Program
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.loop import StepLoop
 from mbuild_runtime.request import Event, Job, Request, is_last
@@ -31,7 +31,6 @@ Messages = Sequence[Mapping[str, Any]]
 
 _MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
 _MAX_STEP_ROWS = 2**31 - 1
-_MAX_THREADS = 1024
 
 
 class Engine:
@@ -59,29 +58,22 @@ class Engine:
             raise InputError(f"prefix_cache must be true or false, not {prefix_cache!r}")
         if speculate != "off":
             raise InputError(f"speculate must be 'off', not {speculate!r}")
-        if device not in (None, "cpu"):
-            raise InputError(f"device must be 'cpu', not {device!r}")
-        threads = host.usable_threads() if threads is None else threads
-        threads = require_integer("threads", threads, 1, _MAX_THREADS)
-        kernels = cpu.choose_kernels(executor)
 
         opened = EngineFolder(Path(folder))
         spec = opened.spec
         context = _context(max_model_len, spec.max_positions)
-        program = Program.read(opened.target(cpu.TARGET, cpu.TARGET_VERSION))
-        weights = opened.weights().map()
-        geometry = KvGeometry(spec)
-        if kv_cache_bytes is None:
-            free = host.available_memory() - sum(weight.nbytes for weight in weights.values())
-            pages = geometry.default_pages(free, context, sequences)
-        else:
-            pages = geometry.pages_in(kv_cache_bytes)
-
         self._tokenizer = open_tokenizer(opened.path / TOKENIZER)
-        self._admission = Admission(spec, context, geometry, pages)
+        limits = Limits(
+            context=context, sequences=sequences, step_rows=step_rows, kv_cache_bytes=kv_cache_bytes
+        )
+        runner = open_executor(opened, limits, device=device, executor=executor, threads=threads)
+        geometry = KvGeometry(spec)
+        self._admission = Admission(spec, context, geometry, runner.pages)
         self._loop = StepLoop(
-            _core.Scheduler(pages, geometry.windows, step_rows, sequences, prefix_cache),
-            cpu.CpuExecutor(spec, program, weights, kernels=kernels, threads=threads, pages=pages),
+            _core.Scheduler(
+                runner.pages, geometry.windows, runner.step_rows, sequences, prefix_cache
+            ),
+            runner,
         )
         self._close = weakref.finalize(self, self._loop.close)
 

@@ -4,6 +4,7 @@ import bisect
 
 from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError, require_integer
+from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.units import format_bytes
 
@@ -14,22 +15,26 @@ class KvGeometry:
     def __init__(self, spec: DecoderSpec) -> None:
         groups = spec.groups
         self.windows = groups.windows
-        token_bytes = 2 * spec.kv_heads * spec.head_dim * 2  # keys and values, in BF16
+        token_bytes = 2 * spec.kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
         self.page_bytes = groups.layers_per_group * _core.PAGE_TOKENS * token_bytes
 
     def pages_for(self, tokens: int) -> int:
         return _core.pages_needed(self.windows, tokens)
 
+    def most_pages(self, tokens: int) -> int:
+        """With no page freed. A windowed group holds this many during one long prefill chunk."""
+        return _core.pages_needed([0] * len(self.windows), tokens)
+
     def bytes_for(self, tokens: int) -> int:
         return self.pages_for(tokens) * self.page_bytes
 
     def share_of_full_attention(self, tokens: int) -> float:
-        return self.pages_for(tokens) / _core.pages_needed([0] * len(self.windows), tokens)
+        return self.pages_for(tokens) / self.most_pages(tokens)
 
     def tokens_that_fit(self, pages: int, limit: int) -> int:
         return bisect.bisect_right(range(1, limit + 1), pages, key=self.pages_for)
 
-    def pages_in(self, kv_cache_bytes: int) -> int:
+    def _pages_in(self, kv_cache_bytes: int) -> int:
         size = require_integer("kv_cache_bytes", kv_cache_bytes, 1, _MAX_PAGES * self.page_bytes)
         if size < self.bytes_for(1):
             raise InputError(
@@ -38,13 +43,9 @@ class KvGeometry:
             )
         return size // self.page_bytes
 
-    def default_pages(self, free_bytes: int, context: int, sequences: int) -> int:
-        """A quarter of the free memory, or up to 80% where one whole context needs it.
-
-        The prefix cache fills whatever it is given in time, and a host has other tenants.
-        """
-        wanted = max(self.bytes_for(context), free_bytes // 4)
-        pages = min(wanted, free_bytes * 4 // 5) // self.page_bytes
-        # Windowed groups take more than their window during a long prefill chunk.
-        useful = _core.pages_needed([0] * len(self.windows), context) * sequences
-        return max(self.pages_for(1), min(pages, useful, _MAX_PAGES))
+    def pages(self, limits: Limits, spare_bytes: int) -> int:
+        """The pool's size: what the user asked for, or as much of `spare_bytes` as can be used."""
+        if limits.kv_cache_bytes is not None:
+            return self._pages_in(limits.kv_cache_bytes)
+        useful = self.most_pages(limits.context) * limits.sequences
+        return max(self.pages_for(1), min(spare_bytes // self.page_bytes, useful, _MAX_PAGES))

@@ -8,7 +8,7 @@ from functools import partial
 
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.cpu import CpuExecutor
+from mbuild_runtime.executors.interface import Executor
 from mbuild_runtime.request import Event, Request, is_last
 from mbuild_runtime.results import EngineStats
 
@@ -16,10 +16,11 @@ from mbuild_runtime.results import EngineStats
 class StepLoop:
     """Owns the scheduler and the executor. Other threads reach them only through its inbox."""
 
-    def __init__(self, scheduler: _core.Scheduler, executor: CpuExecutor) -> None:
+    def __init__(self, scheduler: _core.Scheduler, executor: Executor) -> None:
         self._scheduler = scheduler
         self._executor = executor
-        self._samplers: dict[int, _core.Sampler] = {}
+        self._samplers: dict[int, object] = {}
+        self._unfinished: tuple[list[tuple[int, int]], list[int]] | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._ids = itertools.count()
         self._stopping = False
@@ -60,19 +61,22 @@ class StepLoop:
         try:
             while not self._stopping:
                 self._receive()
-                if self._samplers:
+                if self._busy():
                     self._step()
         except Exception as error:
             end = MbuildError(f"the engine has failed: {type(error).__name__}: {error}")
             end.__cause__ = error
         with self._lock:
             self._end = end
-        del self._executor  # frees the pool and unmaps the weights
         while self._requests:
             self._requests.popitem()[1].listener(end)
+        self._executor.close()
+
+    def _busy(self) -> bool:
+        return bool(self._samplers or self._unfinished)
 
     def _receive(self) -> None:
-        while not self._stopping and not (self._samplers and self._inbox.empty()):
+        while not self._stopping and not (self._busy() and self._inbox.empty()):
             self._inbox.get()()
             self.stats = EngineStats(**self._scheduler.stats())
 
@@ -88,23 +92,37 @@ class StepLoop:
         self._requests.pop(request_id, None)
 
     def _step(self) -> None:
+        """On a GPU, a step is queued while the last one runs, and is finished next time."""
         step = self._scheduler.plan()
         spans = list(itertools.pairwise(step.sample_offsets))
         sampled = [i for i, (start, end) in zip(step.requests, spans, strict=True) if end > start]
-        samples = self._executor.run(step, [self._samplers[i] for i in sampled])
+        samplers = [self._samplers[i] for i in sampled]
+        if spans:
+            self._executor.forward(step)
+        self._finish()
+        if spans:
+            self._executor.sample(samplers, [None] * len(samplers))
+            self._unfinished = spans, sampled
+        if not self._executor.runs_ahead:
+            self._finish()
 
-        events: list[tuple[Request, Event]] = []
+    def _finish(self) -> None:
+        if self._unfinished is None:
+            return
+        (spans, sampled), self._unfinished = self._unfinished, None
+        samples = self._executor.collect()
+        events: dict[int, tuple[Request, Event]] = {}
         for request_id, sample in zip(sampled, samples, strict=True):
-            request = self._requests[request_id]
-            if not request.tokens:
-                request.cached_tokens = self._scheduler.cached_tokens(request_id)
-            events.append((request, request.advance(sample)))
+            if request := self._requests.get(request_id):  # it may have ended since the plan
+                if not request.tokens:
+                    request.cached_tokens = self._scheduler.cached_tokens(request_id)
+                events[request_id] = request, request.advance(sample)
         self._scheduler.commit([[s.token for s in samples[start:end]] for start, end in spans])
-        for request_id, (_, event) in zip(sampled, events, strict=True):
+        for request_id, (_, event) in events.items():
             if is_last(event):
                 self._remove(request_id)
 
         # Listeners hear last, so that whoever has a result sees its pages free.
         self.stats = EngineStats(**self._scheduler.stats())
-        for request, event in events:
+        for request, event in events.values():
             request.listener(event)

@@ -7,6 +7,7 @@ from mbuild_runtime import _core
 from mbuild_runtime.chat.reply_text import ReplyText
 from mbuild_runtime.chat.tokenizer import Tokenizer
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.executors.interface import Sample
 from mbuild_runtime.results import Delta, FinishReason, Result
 from mbuild_runtime.sampling import SamplingParams
 
@@ -36,7 +37,7 @@ class Request:
         self._texts: list[str] = []
         self._logprobs: list[dict[int, float]] | None = None if job.params.logprobs is None else []
 
-    def advance(self, sample: _core.Sample) -> Event:
+    def advance(self, sample: Sample) -> Event:
         token = sample.token
         if token == _core.NO_TOKEN:
             return MbuildError("no token can be sampled: the logits are not finite")

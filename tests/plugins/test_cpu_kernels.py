@@ -24,7 +24,9 @@ class OneOp:
     """A program that yields for each input, and then runs one op."""
 
     def __init__(self, kernels, op, inputs, outputs, weights=(), threads=2, cache=(), **attributes):
-        cache = {"pages": 256, "kv_heads": 1, "head_dim": 16, "windows": [0]} | dict(cache)
+        cache = {"pages": 256, "kv_heads": 1, "head_dim": 16, "fp8": False, "windows": [0]} | dict(
+            cache
+        )
         self.core = _core.CpuExecutor(kernels, threads, layers=1, vocabulary=VOCABULARY, **cache)
         self.buffers = range(len(inputs) + len(outputs))
         for number, width in enumerate([*inputs, *outputs]):
@@ -113,7 +115,8 @@ def test_rotary_table(kernels):
     ("head_dim", "group", "window"),
     [(16, 1, 1), (64, 3, 0), (64, 7, 15), (128, 4, 16), (48, 2, 17), (128, 12, 130)],
 )
-def test_attention_over_ragged_chunks(kernels, head_dim, group, window):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_attention_over_ragged_chunks(kernels, head_dim, group, window, fp8):
     shape = {"heads": 2 * group, "kv_heads": 2, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
     lengths, width = [1, 16, 17, 33, 290], (2 * group + 4) * head_dim
@@ -121,7 +124,7 @@ def test_attention_over_ragged_chunks(kernels, head_dim, group, window):
     rotary = reference.rotary_table(noise(head_dim // 2).abs(), torch.arange(max(lengths)), 1.0)
 
     def attend(budget):
-        cache = {"kv_heads": 2, "head_dim": head_dim, "windows": [window]}
+        cache = {"kv_heads": 2, "head_dim": head_dim, "fp8": fp8, "windows": [window]}
         op = OneOp(
             kernels,
             "PagedWindowAttention",
@@ -142,7 +145,9 @@ def test_attention_over_ragged_chunks(kernels, head_dim, group, window):
         return torch.cat(outputs)
 
     ours = attend(41)
-    expected = torch.cat([reference.window_attention(x, rotary[: len(x)], **shape) for x in qkv])
+    expected = torch.cat(
+        [reference.window_attention(x, rotary[: len(x)], **shape, fp8_cache=fp8) for x in qkv]
+    )
     # AVX-512 rounds queries and softmax weights to BF16, and a key may round the other way.
     assert_close(ours, expected, 0.03 if "avx512" in kernels else 0.003)
     assert torch.equal(ours, attend(1))

@@ -44,7 +44,7 @@ class Simulation:
         return accepted
 
     def _check_cache(self, step, rows):
-        table, offsets = step.page_table, step.table_offsets
+        table, offsets = step.page_table.tolist(), step.table_offsets
 
         def slot(group, s, position):
             return table[

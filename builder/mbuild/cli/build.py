@@ -5,7 +5,10 @@ from pathlib import Path
 
 import click
 
+from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.folder.manifest import is_engine
+
+_TARGET = click.Choice(["cpu", *SKUS], case_sensitive=False)
 
 
 @click.command("compile")
@@ -15,16 +18,18 @@ from mbuild_runtime.folder.manifest import is_engine
     "--target",
     "targets",
     multiple=True,
-    type=click.Choice(["cpu"], case_sensitive=False),
-    help="The hardware to build for.  [default: cpu]",
+    type=_TARGET,
+    help="The hardware to build for; give it again for more.  [default: cpu]",
 )
 @click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
+@click.option("--kv-dtype", type=click.Choice(["bf16", "fp8"]), help="[default: bf16]")
 @click.option("--no-weights", is_flag=True, help="Build from the config alone.")
 def compile_command(
     model: str,
     output: Path | None,
     targets: tuple[str, ...],
     quantize: str | None,
+    kv_dtype: str | None,
     no_weights: bool,
 ) -> None:
     """Compile MODEL into an engine folder.
@@ -34,9 +39,9 @@ def compile_command(
     """
     start = time.monotonic()
     rebuilding = is_engine(Path(model))
-    if rebuilding and (quantize or no_weights):
+    if rebuilding and (quantize or kv_dtype or no_weights):
         raise click.UsageError(
-            f"{model} is an engine: to change its weights, compile its checkpoint"
+            f"{model} is an engine: to change its weights or cache, compile its checkpoint"
         )
     if output is None and not rebuilding:
         raise click.UsageError("say where the engine goes, with -o DIR")
@@ -52,6 +57,7 @@ def compile_command(
             destination,
             targets=targets or ["cpu"],
             quantize=quantize,
+            fp8_cache=kv_dtype == "fp8",
             weights=not no_weights,
         )
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
@@ -59,12 +65,14 @@ def compile_command(
 
 @click.command("inspect")
 @click.argument("model", metavar="DIR|MODEL")
-@click.option("--target", type=click.Choice(["cpu"], case_sensitive=False), default="cpu")
-def inspect_command(model: str, target: str) -> None:
+@click.option(
+    "--target", type=_TARGET, help="Where it must fit.  [default: the engine's targets, or cpu]"
+)
+def inspect_command(model: str, target: str | None) -> None:
     """Show a model's layers, windows, plugins and bytes, and how much context fits."""
     from mbuild.inspection import describe
 
-    click.echo(describe(model))
+    click.echo(describe(model, target))
 
 
 @click.command("verify")
@@ -82,7 +90,7 @@ def inspect_command(model: str, target: str) -> None:
     type=click.IntRange(min=1),
     help="The length of the test prompt.  [default: 256, or the context if that is shorter]",
 )
-@click.option("--executor", help="The kernels to check.  [default: the fastest]")
+@click.option("--executor", help="A CPU kernel version, or direct.  [default: the fastest]")
 def verify_command(
     folder: Path, against: str, checkpoint: str | None, tokens: int | None, executor: str | None
 ) -> None:

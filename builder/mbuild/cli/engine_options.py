@@ -25,8 +25,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--prefix-cache/--no-prefix-cache": {"help": "Reuse prompts' pages.  [default: on]"},
     "--speculate": {"help": "Only 'off'."},
     "--threads": {"type": int, "help": "[default: the cores that this process may use]"},
-    "--device": {"help": "Only 'cpu'."},
-    "--executor": {"help": "avx512_bf16, avx2 or portable.  [default: the fastest]"},
+    "--device": {"help": "cpu, cuda or cuda:N.  [default: the GPU, if the engine is built for it]"},
+    "--executor": {"help": "CPU: avx512_bf16, avx2 or portable. GPU: direct or tensorrt."},
 }
 
 

@@ -57,7 +57,7 @@ def _rule(
 
 
 def _plugin(op: Op, schema: Schema, bound: Mapping[str, Any]) -> Value:
-    inputs = [bound[name] for name in (*schema.activations, *schema.weights, *schema.step)]
+    inputs = [bound[name] for name in schema.inputs]
     attributes = {name: kind(_number(bound[name])) for name, kind in schema.attributes.items()}
     build = getattr(op, schema.name)
     return build(*inputs, **attributes, _domain=schemas.DOMAIN, _outputs=len(schema.outputs))

@@ -146,6 +146,10 @@ def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:
     return weights
 
 
+def weight_bytes(spec: DecoderSpec) -> int:
+    return sum(weight.nbytes for weight in declared_weights(spec).values())
+
+
 def _slices(x: Tensor, widths: list[int]) -> list[Tensor]:
     """As `split`, which would export as a sequence that TensorRT cannot parse."""
     return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]

@@ -19,14 +19,14 @@ from mbuild.verify.onnx_oracle import OnnxOracle
 from mbuild.verify.transformers_oracle import transformers_logits
 from mbuild_runtime.chat.tokenizer import open_tokenizer
 from mbuild_runtime.errors import MbuildError, require_integer
-from mbuild_runtime.executors.cpu import choose_kernels
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER
 
 # BF16 rounding moves a layer's output by under 1%, and a wrong window or scale by over 10%.
 _LAYER_LIMIT = 0.03
 _GAP_LIMIT = 0.08
-# transformers rounds FP8 weights its own way, and knows nothing of --quantize.
+# An FP8 activation or key has three bits of mantissa, and transformers knows nothing of --quantize.
+_FP8_LAYER_LIMIT = 0.1
 _FP8_GAP_LIMIT = 0.15
 _DEFAULT_TOKENS = _MAX_SAMPLES = 256
 _TOP = 5
@@ -42,7 +42,6 @@ def verify(
     folder: Path, *, against: str, model: str | None, length: int | None, executor: str | None
 ) -> Iterator[str]:
     """Yields a line for each check that passes, and raises at the first that fails."""
-    kernels = choose_kernels(executor)
     engine = EngineFolder(folder)
     engine.weights()
     tokens = _prompt(engine, length)
@@ -52,20 +51,22 @@ def verify(
 
     checkpoint = _source(engine, model)
     samples = min(len(tokens), _MAX_SAMPLES)
-    ours = run_engine(engine, tokens, samples, kernels)
+    ours = run_engine(engine, tokens, samples, executor)
     errors, logits = _follow_layers(checkpoint, tokens, ours)
+    coarse = ours.w8a8 or engine.spec.kv_dtype == "fp8"
+    limit = _FP8_LAYER_LIMIT if coarse else _LAYER_LIMIT
     for name, error in errors.items():
-        if not error <= _LAYER_LIMIT:
+        if not error <= limit:
             raise MbuildError(
                 f"{name} is the first to differ from ONNX Runtime: by {error:.1%}, "
-                f"where the limit is {_LAYER_LIMIT:.0%}"
+                f"where the limit is {limit:.0%}"
             )
     worst = max(errors, key=errors.__getitem__)
     yield f"layers: all agree on {len(tokens)} tokens; the worst is {worst}, at {errors[worst]:.2%}"
-    yield _check_gap("ONNX Runtime", ours.logits, logits, _GAP_LIMIT)
+    yield _check_gap("ONNX Runtime", ours.logits, logits, _FP8_GAP_LIMIT if coarse else _GAP_LIMIT)
 
     if against == "transformers":
-        fp8 = any("fp8" in str(layer) for layer in engine.spec.layers)
+        fp8 = coarse or any("fp8" in str(layer) for layer in engine.spec.layers)
         logits = transformers_logits(checkpoint.location, tokens, samples)
         yield _check_gap("transformers", ours.logits, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
 
@@ -93,7 +94,7 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
     checkpoint = Checkpoint(location, source.quantize)
     theirs = asdict(checkpoint.spec)
     for field, value in asdict(engine.spec).items():
-        if value != theirs[field] and field not in ("eos_token_ids", "max_positions"):
+        if value != theirs[field] and field not in ("eos_token_ids", "max_positions", "kv_dtype"):
             raise MbuildError(
                 f"{location.model} is not this engine's model: they differ in {field}"
             )
@@ -104,7 +105,7 @@ def _follow_layers(
     checkpoint: Checkpoint, tokens: list[int], ours: Activations
 ) -> tuple[dict[str, float], Floats]:
     """Each part's error when it is given the engine's own input, and the reference's logits."""
-    oracle = OnnxOracle(checkpoint)
+    oracle = OnnxOracle(checkpoint, w8a8=ours.w8a8)
     stem, *layers, head = trace_parts(checkpoint.spec)
     positions = np.arange(len(tokens), dtype=np.int32)
     step: dict[str, Any] = {

@@ -16,14 +16,15 @@ _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
 class OnnxOracle:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, *, w8a8: bool) -> None:
+        self._checkpoint, self._w8a8 = checkpoint, w8a8
         self._sessions: dict[int, Any] = {}
 
     def load(self, part: Part, step: dict[str, Any]) -> Callable[..., list[Floats]]:
         """A function of the part's other inputs. `step` holds arrays that any part may take."""
         if id(part.model) not in self._sessions:
-            self._sessions[id(part.model)] = _session(_weight_only_fp8(part.model))
+            model = part.model if self._w8a8 else _weight_only_fp8(part.model)
+            self._sessions[id(part.model)] = _session(model)
         session = self._sessions[id(part.model)]
 
         fixed = {v.name: step[v.name] for v in part.model.graph.input if v.name in step}
@@ -56,7 +57,7 @@ def _ort_value(weight: torch.Tensor, element_type: int) -> Any:
 
 
 def _weight_only_fp8(traced: onnx.ModelProto) -> onnx.ModelProto:
-    """Without the rounding of activations to FP8, which the CPU target does not do."""
+    """Without the rounding of activations to FP8, which a W8A16 target does not do."""
     model = onnx.ModelProto()
     model.CopyFrom(traced)
     model.graph.ClearField("value_info")

@@ -15,6 +15,7 @@ constexpr int kBlockPages = 8;
 constexpr int kBlockKeys = kBlockPages * kPageTokens;
 constexpr int kQueryStride = kMaxHeadDim + kCacheLine / sizeof(Operand);
 
+template <class Cache>
 class Attention {
  public:
   Attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const PagedBatch& batch,
@@ -41,6 +42,17 @@ class Attention {
   }
 
  private:
+  static constexpr bool kFp8 = std::is_same_v<Cache, Fp8>;
+  static constexpr float kGain = kFp8 ? kFp8Gain : 1;
+
+  static MBUILD_INLINE Cache narrow(float x) {
+    if constexpr (kFp8) {
+      return to_fp8(x);
+    } else {
+      return to_bf16(x);
+    }
+  }
+
   // The rows of one sequence that fall in one page.
   struct Span {
     int32_t row, tokens, position, table_offset;
@@ -74,9 +86,10 @@ class Attention {
   int64_t head_elements() const { return kPageTokens * dim_; }
 
   // A head's keys in a page. Its values follow them.
-  Bf16* keys(const Span& span, int64_t page, int64_t kv_head) const {
-    return layer_.cache + batch_.page_table[span.table_offset + page] * layer_.page_stride +
-           kv_head * 2 * head_elements();
+  Cache* keys(const Span& span, int64_t page, int64_t kv_head) const {
+    std::byte* layer =
+        layer_.cache + batch_.page_table[span.table_offset + page] * layer_.page_bytes;
+    return reinterpret_cast<Cache*>(layer) + kv_head * 2 * head_elements();
   }
 
   void rotate(int64_t row, int64_t head, float* out) const {
@@ -92,29 +105,29 @@ class Attention {
   }
 
   void write_cache(const Span& span, int64_t kv_head) const {
-    Bf16* page_keys = keys(span, span.position / kPageTokens, kv_head);
-    Bf16* page_values = page_keys + head_elements();
+    Cache* page_keys = keys(span, span.position / kPageTokens, kv_head);
+    Cache* page_values = page_keys + head_elements();
     // Unwritten values are multiplied by zero, which would not cancel a former owner's infinity.
     if (span.position % kPageTokens == 0)
-      std::memset(page_values, 0, head_elements() * sizeof(Bf16));
+      std::memset(page_values, 0, head_elements() * sizeof(Cache));
     for (int token = 0; token < span.tokens; ++token) {
       const int64_t row = span.row + token, slot = span.position % kPageTokens + token;
       float key[kMaxHeadDim];
       rotate(row, layer_.heads + kv_head, key);
       for (int64_t i = 0; i < dim_; i += 2) {
-        page_keys[i * kPanelWidth + slot * 2] = to_bf16(key[i]);
-        page_keys[i * kPanelWidth + slot * 2 + 1] = to_bf16(key[i + 1]);
+        page_keys[i * kPanelWidth + slot * 2] = narrow(key[i]);
+        page_keys[i * kPanelWidth + slot * 2 + 1] = narrow(key[i + 1]);
       }
       const float* value = qkv_.row(row) + (layer_.heads + layer_.kv_heads + kv_head) * dim_;
       for (int64_t channel = 0; channel < dim_; channel += kPanelWidth) {
-        Bf16* to = page_values + channel * kPageTokens + slot / 2 * 2 * kPanelWidth + slot % 2;
-        for (int i = 0; i < kPanelWidth; ++i) to[2 * i] = to_bf16(value[channel + i]);
+        Cache* to = page_values + channel * kPageTokens + slot / 2 * 2 * kPanelWidth + slot % 2;
+        for (int i = 0; i < kPanelWidth; ++i) to[2 * i] = narrow(value[channel + i]);
       }
     }
   }
 
   void start_query(int64_t row, int32_t position, int64_t head, Query& query) const {
-    float scale = 1 / sqrtf(static_cast<float>(dim_));
+    float scale = kGain / sqrtf(static_cast<float>(dim_));
     if (layer_.query_scale_beta != 0) {
       scale *= 1 + layer_.query_scale_beta * logf(1.0f + position / layer_.query_scale_length);
     }
@@ -140,7 +153,7 @@ class Attention {
     for (int64_t page = queries[0].first_key / kPageTokens; page < end_page;) {
       const int64_t pages = least(end_page, round_up(page + 1, kBlockPages)) - page;
       // The second half is the next block, to prefetch. Past the end, the last page stands in.
-      const Bf16* block[2 * kBlockPages];
+      const Cache* block[2 * kBlockPages];
       for (int64_t i = 0; i < 2 * pages; ++i) {
         block[i] = keys(span, least(page + i, end_page - 1), kv_head);
       }
@@ -153,16 +166,16 @@ class Attention {
     }
     for (int64_t q = 0; q < count; ++q) {
       float* to = out_.row(span.row + q / group_) + (kv_head * group_ + q % group_) * dim_;
-      const float scale = 1 / sum_lanes(queries[q].total);
+      const float scale = kGain / sum_lanes(queries[q].total);
       for (int64_t i = 0; i < dim_; i += kLanes)
         store(to + i, load(queries[q].weighted + i) * scale);
     }
   }
 
   template <int Rows>
-  __attribute__((noinline)) void attend_block(Query* queries, const Bf16* const* block,
+  __attribute__((noinline)) void attend_block(Query* queries, const Cache* const* block,
                                               int64_t pages, int32_t first_key) const {
-    constexpr int kWidest = tile_panels(Rows, false);
+    constexpr int kWidest = tile_panels(Rows, kFp8);
     constexpr int64_t kPageQuads = kPageTokens / kQuad;
     alignas(kCacheLine) float scores[Rows * kBlockKeys];
     alignas(kCacheLine) Operand weights[Rows * kBlockKeys];
@@ -171,7 +184,7 @@ class Attention {
     // Pages are scattered, which defeats the hardware's prefetcher. So reading a page's keys
     // requests its values, and reading its values requests the keys of a page in the next block.
     for_each_tile<kWidest>(0, pages, [&]<int Width>(Count<Width>, int64_t page) {
-      const Bf16* panels[Width];
+      const Cache* panels[Width];
       MBUILD_UNROLLED(int i = 0; i < Width; ++i) panels[i] = block[page + i];
       Tile<Rows, Width> tile;
       tile.start(nullptr, 0, false);
@@ -192,8 +205,8 @@ class Attention {
       Tile<Rows, Width> tile;
       tile.start(queries->weighted + panel * kPanelWidth, kQueryFloats, true);
       for (int64_t page = 0; page < pages; ++page) {
-        const Bf16* first = block[page] + values + panel * kPageQuads * kQuadElements;
-        const Bf16* next = block[pages + page] + panel * kPageQuads * kQuadElements;
+        const Cache* first = block[page] + values + panel * kPageQuads * kQuadElements;
+        const Cache* next = block[pages + page] + panel * kPageQuads * kQuadElements;
         tile.template accumulate<kBlockKeys>(
             weights + page * kPageTokens,
             [=](int i) { return first + i * kPageQuads * kQuadElements; }, kPageQuads,
@@ -205,8 +218,8 @@ class Attention {
     });
   }
 
-  static MBUILD_INLINE void request(const Bf16* panel, int64_t quad) {
-    prefetch_quad<Bf16, kL2>(panel, quad * kQuadElements * sizeof(Bf16));
+  static MBUILD_INLINE void request(const Cache* panel, int64_t quad) {
+    prefetch_quad<Cache, kL2>(panel, quad * kQuadElements * sizeof(Cache));
   }
 
   // Turns a block's scores into weights, and rescales what the query has summed so far.
@@ -245,7 +258,8 @@ class Attention {
 
 void attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const PagedBatch& batch,
                const AttentionLayer& layer, Matrix out) {
-  Attention(pool, qkv, rotary, batch, layer, out).run();
+  if (layer.fp8) return Attention<Fp8>(pool, qkv, rotary, batch, layer, out).run();
+  Attention<Bf16>(pool, qkv, rotary, batch, layer, out).run();
 }
 
 }  // namespace

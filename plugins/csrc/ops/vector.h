@@ -102,6 +102,16 @@ MBUILD_INLINE Bf16 to_bf16(float x) {
   return static_cast<Bf16>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
+// Rounds to nearest, ties to even, and saturates.
+MBUILD_INLINE Fp8 to_fp8(float x) {
+  const float magnitude = fabsf(x) < 448 ? fabsf(x) : 448;
+  const uint32_t bits = __builtin_bit_cast(uint32_t, magnitude);
+  const uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  // At 2^14, float32 counts in FP8's subnormal steps of 2^-9.
+  const uint32_t subnormal = __builtin_bit_cast(uint32_t, magnitude + 0x1p14f) - 0x46800000;
+  return static_cast<Fp8>((magnitude < 0x1p-6f ? subnormal : normal) | (x < 0 ? 0x80 : 0));
+}
+
 // Calls body(row) for every row, in tasks large enough to be worth handing to another thread.
 template <class Body>
 void for_each_row(ThreadPool& pool, Matrix shape, const Body& body) {

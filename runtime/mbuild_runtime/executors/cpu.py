@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_runtime import _core
+from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError
+from mbuild_runtime.executors.interface import Limits, Mask
+from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.program import Program
 from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.sampling import SamplingParams
 
 TARGET = "cpu"
@@ -24,7 +27,30 @@ def choose_kernels(name: str | None) -> str:
     return name or available[0]
 
 
+def open_cpu_executor(
+    folder: EngineFolder, limits: Limits, kernels: str, threads: int
+) -> "CpuExecutor":
+    program = Program.read(folder.target(TARGET, TARGET_VERSION))
+    weights, geometry = folder.weights().map(), KvGeometry(folder.spec)
+    free = host.available_memory() - sum(weight.nbytes for weight in weights.values())
+    # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
+    # fills whatever it is given in time, and a host has other tenants.
+    spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
+    pages = geometry.pages(limits, spare)
+    return CpuExecutor(
+        folder.spec,
+        program,
+        weights,
+        kernels=kernels,
+        threads=threads,
+        pages=pages,
+        step_rows=limits.step_rows,
+    )
+
+
 class CpuExecutor:
+    runs_ahead = False
+
     def __init__(
         self,
         spec: DecoderSpec,
@@ -34,8 +60,11 @@ class CpuExecutor:
         kernels: str,
         threads: int,
         pages: int,
+        step_rows: int,
     ) -> None:
         groups = spec.groups
+        self.pages, self.step_rows = pages, step_rows
+        self._samples: list[_core.Sample] = []
         self._logits = program.logits
         self._vocab_size = spec.vocab_size
         self.core = _core.CpuExecutor(
@@ -45,6 +74,7 @@ class CpuExecutor:
             layers=groups.layers_per_group,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
+            fp8=spec.kv_dtype == "fp8",
             windows=groups.windows,
             vocabulary=spec.vocab_size,
         )
@@ -69,7 +99,15 @@ class CpuExecutor:
             logprobs=-1 if params.logprobs is None else params.logprobs,
         )
 
-    def run(self, step: _core.Step, samplers: Sequence[_core.Sampler]) -> list[_core.Sample]:
-        """The forward pass, then a token for each sampled row. Both release the GIL."""
+    def forward(self, step: _core.Step) -> None:
+        """One C++ call, with the GIL released."""
         self.core.run(step)
-        return self.core.sample(self._logits, samplers)
+
+    def sample(self, samplers: Sequence[_core.Sampler], masks: Sequence[Mask]) -> None:
+        self._samples = self.core.sample(self._logits, samplers, masks)
+
+    def collect(self) -> list[_core.Sample]:
+        return self._samples
+
+    def close(self) -> None:
+        del self.core  # frees the pool and unmaps the weights

@@ -60,8 +60,11 @@ class EngineFolder:
 
     def compile_command(self) -> str:
         source = self.manifest.source
-        quantize = ["--quantize", source.quantize] if source.quantize else []
-        return shlex.join(["mbuild", "compile", source.model, "-o", str(self.path), *quantize])
+        flags = ["--quantize", source.quantize] if source.quantize else []
+        flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []
+        if list(self.manifest.targets) != ["cpu"]:
+            flags += [word for target in self.manifest.targets for word in ("--target", target)]
+        return shlex.join(["mbuild", "compile", source.model, "-o", str(self.path), *flags])
 
     def retarget_command(self, target: str) -> str:
         return shlex.join(["mbuild", "compile", str(self.path), "--target", target])

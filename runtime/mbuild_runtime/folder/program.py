@@ -5,11 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from mbuild_runtime.folder.tensor_file import TensorType
+
 PROGRAM = "program.json"
 
 
 @dataclass(frozen=True)
 class Buffer:
+    dtype: str
     width: int
     per_sample: bool
     """It has a row for each sampled row of a step, instead of for each token."""
@@ -29,6 +32,8 @@ class Instruction:
 @dataclass(frozen=True)
 class Program:
     buffers: list[Buffer]
+    weights: dict[str, TensorType]
+    """As the graph has them, whatever the layout in which they are stored."""
     instructions: list[Instruction]
     logits: int
     """The buffer that holds the result."""
@@ -41,6 +46,7 @@ class Program:
         content = json.loads((folder / PROGRAM).read_bytes())
         return cls(
             [Buffer(**buffer) for buffer in content["buffers"]],
+            {n: TensorType(w["dtype"], tuple(w["shape"])) for n, w in content["weights"].items()},
             [Instruction(**instruction) for instruction in content["instructions"]],
             content["logits"],
         )

@@ -74,6 +74,8 @@ class DecoderSpec:
     max_positions: int
     eos_token_ids: tuple[int, ...]
     layers: tuple[LayerSpec, ...]
+    kv_dtype: Literal["bf16", "fp8"] = "bf16"
+    """Of the KV cache. FP8 is e4m3 with no scale, and saturates."""
 
     @property
     def groups(self) -> LayerGroups:

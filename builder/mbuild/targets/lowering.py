@@ -1,26 +1,26 @@
-"""Lowers the plugin graph to the CPU's step program."""
+"""Lowers the plugin graph to a step program."""
 
 from collections import defaultdict
-from pathlib import Path
-from typing import Any
 
 import onnx
 
-from mbuild.trace import SAMPLES
-from mbuild_plugins.schemas import SCHEMAS
-from mbuild_runtime.executors.cpu import TARGET_VERSION
+from mbuild_plugins.schemas import SAMPLES, SCHEMAS
 from mbuild_runtime.folder.program import Buffer, Instruction, Program
+from mbuild_runtime.folder.tensor_file import TensorType
 
-
-def build(model: onnx.ModelProto, folder: Path) -> dict[str, Any]:
-    """Writes the target's files, and returns its entry in the manifest."""
-    lower(model.graph).write(folder)
-    return {"version": TARGET_VERSION}
+DTYPE_NAMES: dict[int, str] = {
+    onnx.TensorProto.FLOAT8E4M3FN: "F8_E4M3",
+    onnx.TensorProto.BFLOAT16: "BF16",
+    onnx.TensorProto.FLOAT: "F32",
+    onnx.TensorProto.INT32: "I32",
+    onnx.TensorProto.INT64: "I64",
+}
 
 
 def lower(graph: onnx.GraphProto) -> Program:
     """One instruction a node. A buffer is reused after its last reader, so steps stay in cache."""
-    types = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
+    values = (*graph.input, *graph.value_info, *graph.output)
+    types = {value.name: value.type.tensor_type for value in values}
     last_reader = {name: index for index, node in enumerate(graph.node) for name in node.input}
     result = graph.output[0].name
 
@@ -31,7 +31,11 @@ def lower(graph: onnx.GraphProto) -> Program:
     for index, node in enumerate(graph.node):
         for name in node.output:
             rows, width = types[name].shape.dim
-            shape = Buffer(width.dim_value, per_sample=rows.dim_param == SAMPLES)
+            shape = Buffer(
+                DTYPE_NAMES[types[name].elem_type],
+                width.dim_value,
+                per_sample=rows.dim_param == SAMPLES,
+            )
             if not free[shape]:
                 free[shape].append(len(buffers))
                 buffers.append(shape)
@@ -51,4 +55,11 @@ def lower(graph: onnx.GraphProto) -> Program:
         for name in dict.fromkeys([*reads, *node.output]):
             if name != result and last_reader.get(name, index) == index:
                 free[buffers[homes[name]]].append(homes[name])
-    return Program(buffers, instructions, logits=homes[result])
+    weights = {
+        name: TensorType(
+            DTYPE_NAMES[types[name].elem_type], tuple(d.dim_value for d in types[name].shape.dim)
+        )
+        for instruction in instructions
+        for name in instruction.weights
+    }
+    return Program(buffers, weights, instructions, logits=homes[result])

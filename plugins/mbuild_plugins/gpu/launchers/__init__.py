@@ -1,0 +1,28 @@
+"""Turns a plugin node into launches. These depend on shapes and addresses, never on values, so a
+CUDA graph can replay them.
+"""
+
+from collections.abc import Callable
+
+from mbuild_plugins import schemas
+from mbuild_plugins.gpu.launch import Call, Launch
+from mbuild_plugins.gpu.launchers import attention, gemm, rowwise
+
+_BY_SCHEMA = [
+    (schemas.EMBEDDING, rowwise.embedding),
+    (schemas.ROTARY_TABLE, rowwise.rotary_table),
+    (schemas.RMS_NORM, rowwise.rms_norm),
+    (schemas.ADD_RMS_NORM, rowwise.rms_norm),
+    (schemas.BIAS_ADD, rowwise.bias_add),
+    (schemas.SWIGLU, rowwise.activate),
+    (schemas.COPY, rowwise.activate),
+    (schemas.GATHER_ROWS, rowwise.gather_rows),
+    (schemas.BF16_GEMM, gemm.gemm),
+    (schemas.FP8_GEMM, gemm.gemm),
+    (schemas.W8A8_GEMM, gemm.gemm),
+    (schemas.PAGED_WINDOW_ATTENTION, attention.attention),
+]
+LAUNCHERS: dict[str, Callable[[Call], list[Launch]]] = {
+    schema.name: launcher for schema, launcher in _BY_SCHEMA
+}
+LAUNCHERS |= {fused.name: LAUNCHERS[name] for (name, _), fused in schemas.QUANTIZING.items()}

@@ -1,0 +1,99 @@
+"""The direct forward pass: the step program's launches, in order."""
+
+from collections.abc import Mapping
+
+from mbuild_plugins.gpu.launch import Arena, Array, Call, Launch, Setup
+from mbuild_plugins.gpu.launchers import LAUNCHERS
+from mbuild_plugins.schemas import SCHEMAS
+from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_runtime.executors.gpu.step_inputs import StepLayout
+from mbuild_runtime.folder.program import Instruction, Program
+
+
+class LaunchList:
+    """Lays a program's buffers out in `arena`. The workspace is whatever follows them."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        program: Program,
+        weights: Mapping[str, Array],
+        step: StepLayout,
+        largest: Bucket,
+        arena: Arena,
+    ) -> None:
+        self._setup, self.program, self._weights, self._step = setup, program, weights, step
+        self._largest = largest
+        self._addresses = [
+            arena.take(
+                b.dtype, largest.sequences if b.per_sample else largest.rows, b.width
+            ).address
+            for b in program.buffers
+        ]
+        self._workspace = arena.address + arena.used
+
+    def buffer(self, number: int, bucket: Bucket) -> Array:
+        buffer = self.program.buffers[number]
+        rows = bucket.sequences if buffer.per_sample else bucket.rows
+        return Array(self._addresses[number], buffer.dtype, (rows, buffer.width))
+
+    def _call(self, instruction: Instruction, bucket: Bucket) -> Call:
+        schema = SCHEMAS[instruction.op]
+        buffers = zip((*schema.activations, *schema.outputs), instruction.buffers, strict=True)
+        weights = zip(schema.weights, instruction.weights, strict=True)
+        arrays = {name: self.buffer(number, bucket) for name, number in buffers}
+        arrays |= {name: self._weights[weight] for name, weight in weights}
+        if schema.step:
+            arrays |= self._step.arrays(bucket)
+        return Call(self._setup, arrays, instruction.attributes, Arena(self._workspace))
+
+    def launches(self, instruction: Instruction, bucket: Bucket) -> list[Launch]:
+        return LAUNCHERS[instruction.op](self._call(instruction, bucket))
+
+    def survey(self) -> tuple[list[Launch], int]:
+        """The launches of each kind of instruction in every bucket, and the workspace's bytes."""
+        program = self.program
+        kinds = {
+            (
+                i.op,
+                *(program.buffers[n] for n in i.buffers),
+                *map(program.weights.get, i.weights),
+            ): i
+            for i in program.instructions
+        }
+        launches, workspace = [], 0
+        for bucket in self._largest.and_smaller():
+            for instruction in kinds.values():
+                launches += LAUNCHERS[instruction.op](call := self._call(instruction, bucket))
+                workspace = max(workspace, call.workspace.used)
+        return launches, workspace
+
+
+class DirectForward:
+    warms_up = False
+
+    def __init__(
+        self,
+        device: Device,
+        setup: Setup,
+        program: Program,
+        weights: Mapping[str, Array],
+        step: StepLayout,
+        largest: Bucket,
+    ) -> None:
+        _, workspace = LaunchList(
+            setup, program, weights, step, largest, measure := Arena()
+        ).survey()
+        arena = Arena(device.allocate(measure.used + workspace, "a step's activations"))
+        self._device = device
+        self.list = LaunchList(setup, program, weights, step, largest, arena)
+        self.logits = self.list.buffer(program.logits, largest).address
+
+    def enqueue(self, bucket: Bucket) -> None:
+        for instruction in self.list.program.instructions:
+            for launch in self.list.launches(instruction, bucket):
+                self._device.launch(launch)
+
+    def close(self) -> None:
+        """The device owns all of its memory."""

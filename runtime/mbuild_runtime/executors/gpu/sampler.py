@@ -1,0 +1,161 @@
+"""Sampling on the GPU. The host keeps each request's history, and only tokens come back."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mbuild_plugins.gpu.launch import Arena, Array, Setup, ceil_div, power_of_two
+from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, sample
+from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_runtime.executors.interface import Mask
+from mbuild_runtime.sampling import SamplingParams
+
+_SMALLEST, _LARGEST = 1.2e-38, 3e38
+
+
+@dataclass(frozen=True)
+class Drawn:
+    token: int
+    logprobs: list[tuple[int, float]]
+
+
+class History:
+    """One request's sampling state."""
+
+    def __init__(self, prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
+        self._params, self._vocabulary = params, vocabulary
+        self.reported = 0 if params.logprobs is None else params.logprobs + 1
+        self._random = random.Random(None if params.seed is None else int(params.seed) % 2**64)
+        self._counts: Counter[int] = Counter()
+        self._entries: dict[int, int] = {}
+        self._tokens, self._changes = np.empty(0, np.int32), np.empty((0, 3), np.float32)
+        for token, bias in params.logit_bias.items():
+            self._entry(token)[0] = bias
+        for token in set(prompt) if params.repetition_penalty != 1 else ():
+            self._entry(token)[1] = params.repetition_penalty
+
+    def _entry(self, token: int) -> NDArray[np.float32]:
+        if (index := self._entries.get(token)) is None:
+            index = self._entries[token] = len(self._entries)
+            if index == len(self._tokens):
+                self._tokens = np.resize(self._tokens, 2 * index + 16)
+                self._changes = np.resize(self._changes, (2 * index + 16, 3))
+            self._tokens[index], self._changes[index] = token, (0, 1, 0)
+        return self._changes[index]  # type: ignore[no-any-return]
+
+    def changes(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        return self._tokens[: len(self._entries)], self._changes[: len(self._entries)]
+
+    def next_settings(self) -> tuple[float, ...]:
+        params = self._params
+        scale = params.temperature and min(max(1 / params.temperature, _SMALLEST), _LARGEST)
+        top_k = params.top_k if 0 < params.top_k < self._vocabulary else 0
+        return scale, top_k, params.top_p, params.min_p, self._random.getrandbits(24) / 2**24
+
+    def record(self, token: int) -> None:
+        params = self._params
+        if params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1:
+            self._counts[token] += 1
+            amount = params.presence_penalty + params.frequency_penalty * self._counts[token]
+            self._entry(token)[1:] = params.repetition_penalty, amount
+
+
+class _Mirror:
+    """GPU memory with a pinned twin. One that is outgrown stays until the device closes."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._host, self._address = device, np.empty(0, np.uint8), 0
+
+    def lay_out(self, shapes: dict[str, tuple[str, tuple[int, ...]]]) -> dict[str, Array]:
+        measure = Arena()
+        for dtype, shape in shapes.values():
+            measure.take(dtype, *shape)
+        if measure.used > len(self._host):
+            size = max(power_of_two(measure.used), 2**16)
+            self._host = self._device.pinned(size)
+            self._address = self._device.allocate(size, "sampling")
+        arena, self._used = Arena(self._address), measure.used
+        return {name: arena.take(dtype, *shape) for name, (dtype, shape) in shapes.items()}
+
+    def view(self, array: Array) -> NDArray[Any]:
+        raw = self._host[array.address - self._address :][: array.nbytes]
+        return raw.view(np.int32 if array.dtype == "I32" else np.float32).reshape(array.shape)
+
+    def upload(self) -> None:
+        self._device.upload(self._address, self._host[: self._used])
+
+    def download(self) -> None:
+        self._device.download(self._host[: self._used], self._address)
+
+
+class GpuSampler:
+    def __init__(self, device: Device, setup: Setup, rows: int, vocabulary: int) -> None:
+        self._device, self._setup, self._vocabulary = device, setup, vocabulary
+        self._scores = device.allocate(4 * rows * vocabulary, "sampling")
+        self._inputs, self._outputs = _Mirror(device), _Mirror(device)
+        self._histories: Sequence[History] = ()
+        self._results: dict[str, Array] = {}
+        self.tokens = Array(self._scores, "I32", (0,))
+        """Where the last step's tokens are."""
+
+    def start(self, logits: int, histories: Sequence[History], masks: Sequence[Mask]) -> None:
+        """The step before must have been collected."""
+        self._histories = histories
+        if histories:
+            inputs = self._upload(histories, masks)
+            rows, reported = len(histories), sum(history.reported for history in histories)
+            self._results = self._outputs.lay_out(
+                {
+                    "tokens": ("I32", (rows,)),
+                    "ids": ("I32", (reported,)),
+                    "logprobs": ("F32", (reported,)),
+                }
+            )
+            self.tokens = self._results["tokens"]
+            arrays = SamplingArrays(
+                logits=Array(logits, "F32", (rows, self._vocabulary)),
+                scores=Array(self._scores, "F32", (rows, self._vocabulary)),
+                **inputs,
+                **self._results,
+            )
+            for launch in sample(self._setup, arrays):
+                self._device.launch(launch)
+            self._outputs.download()
+        self._device.mark()
+
+    def _upload(self, histories: Sequence[History], masks: Sequence[Mask]) -> dict[str, Array]:
+        tokens, changes = zip(*(history.changes() for history in histories), strict=True)
+        given = [mask for mask in masks if mask is not None]
+        masked = np.array([mask is not None for mask in masks])
+        values = {
+            "masks": np.array(given, np.int32).reshape(-1, ceil_div(self._vocabulary, 32)),
+            "mask_of_row": np.where(masked, masked.cumsum() - 1, -1),
+            "indices": np.concatenate([t + i * self._vocabulary for i, t in enumerate(tokens)]),
+            "changes": np.concatenate(changes),
+            "settings": np.array([history.next_settings() for history in histories], np.float32),
+            "offsets": np.cumsum([0, *(history.reported for history in histories)]),
+        }
+        arrays = self._inputs.lay_out(
+            {name: ("F32" if v.dtype.kind == "f" else "I32", v.shape) for name, v in values.items()}
+        )
+        for name, array in arrays.items():
+            self._inputs.view(array)[...] = values[name]
+        self._inputs.upload()
+        return arrays
+
+    def collect(self) -> list[Drawn]:
+        self._device.wait_for_mark()
+        if not self._histories:
+            return []
+        tokens, ids, logprobs = (self._outputs.view(a).tolist() for a in self._results.values())
+        entries, drawn = zip(ids, logprobs, strict=True), []
+        for history, token in zip(self._histories, tokens, strict=True):
+            if token >= 0:
+                history.record(token)
+            drawn.append(Drawn(token, [next(entries) for _ in range(history.reported)]))
+        return drawn

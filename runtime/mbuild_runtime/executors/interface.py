@@ -1,0 +1,56 @@
+"""What the step loop asks of an executor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mbuild_runtime import _core
+from mbuild_runtime.sampling import SamplingParams
+
+Mask = NDArray[np.int32] | None
+"""Bit t % 32 of word t // 32 allows token t. None allows every token."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The serve-time choices that size an executor's memory."""
+
+    context: int
+    sequences: int
+    step_rows: int
+    kv_cache_bytes: int | None
+
+
+class Sample(Protocol):
+    @property
+    def token(self) -> int:
+        """NO_TOKEN if the logits were not finite."""
+
+    @property
+    def logprobs(self) -> list[tuple[int, float]]:
+        """Of the raw logits: the most likely tokens, best first, then the chosen one."""
+
+
+class Executor(Protocol):
+    """Each step is a forward(), a sample() and a collect(), all called from one thread."""
+
+    pages: int
+    step_rows: int
+    runs_ahead: bool
+    """A step's forward() may come before the collect() of the step before."""
+
+    def sampler(self, prompt: Sequence[int], params: SamplingParams) -> Any:
+        """One request's sampling state."""
+
+    def forward(self, step: _core.Step) -> None: ...
+
+    def sample(self, samplers: Sequence[Any], masks: Sequence[Mask]) -> None:
+        """Takes one of each for every sampled row of the last forward()."""
+
+    def collect(self) -> Sequence[Sample]:
+        """Waits for the last sample()."""
+
+    def close(self) -> None: ...
