@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CXX_SOURCES := $(shell find plugins runtime tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format gpu-check
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -18,6 +18,9 @@ lint: .venv/.built
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/lint-imports
+
+gpu-check: .venv/.built
+	$(BIN)/python benchmarks/gpu_check.py --output build/gpu-check.json
 
 format: .venv/.built
 	$(BIN)/ruff format .

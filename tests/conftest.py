@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,7 +8,13 @@ from support.cli import compile_engine
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
 
+# Triton reads this when it is first imported. The builder's workers compile whatever it says.
+os.environ["TRITON_INTERPRET"] = "1"
 _KERNELS = ["avx512_bf16", "avx2", "portable"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on this machine's GPU")
 
 
 @pytest.fixture(params=_KERNELS)

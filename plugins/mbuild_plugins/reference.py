@@ -62,6 +62,12 @@ def gather_rows(x: Tensor, sample_rows: Tensor) -> Tensor:
     return x[sample_rows]
 
 
+def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    cos, sin = rotary[:, None].chunk(2, -1)
+    low, high = heads.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
 def window_attention(
     qkv: Tensor,
     rotary: Tensor,
@@ -76,11 +82,7 @@ def window_attention(
     """One whole sequence from position 0. Paging and chunking must not change the result."""
     positions = torch.arange(len(qkv))
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).tensor_split([heads, -kv_heads], 1)
-    cos, sin = rotary[:, None].chunk(2, -1)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    q, k = rotate(q, rotary), rotate(k, rotary)
 
     def cached(x: Tensor) -> Tensor:
         return (
@@ -90,7 +92,7 @@ def window_attention(
         )
 
     scale = 1 + query_scale_beta * torch.log(1.0 + positions // query_scale_length)
-    scores = torch.einsum("qhd,khd->hqk", rotate(q) * scale[:, None, None], cached(rotate(k)))
+    scores = torch.einsum("qhd,khd->hqk", q * scale[:, None, None], cached(k))
     distance = positions[:, None] - positions
     visible = (distance >= 0) & (distance < (window or len(qkv)))
     weights = (scores / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)

@@ -7,6 +7,7 @@ import torch
 
 from mbuild_plugins import panels, reference
 from mbuild_runtime import _core
+from support.tensors import noise
 
 VOCABULARY = 50
 
@@ -14,10 +15,6 @@ VOCABULARY = 50
 def as_bytes(tensor):
     stored = panels.pack(tensor) if tensor.ndim == 2 else tensor
     return stored.contiguous().flatten().view(torch.uint8).numpy()
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 class OneOp:

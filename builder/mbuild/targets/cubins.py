@@ -35,7 +35,10 @@ def compile_cubins(kernels: list[Kernel], architecture: Architecture, folder: Pa
         return in_worker("Triton", _ENVIRONMENT, _compile_all, share, architecture, folder)
 
     cubins: dict[str, Cubin] = {}
-    with ThreadPoolExecutor(workers) as pool, progress("kernels", len(kernels), unit="kernel") as bar:
+    with (
+        ThreadPoolExecutor(workers) as pool,
+        progress("kernels", len(kernels), unit="kernel") as bar,
+    ):
         shares = [pool.submit(compile_share, first) for first in range(workers)]
         while wait(shares, timeout=0.5).not_done:
             bar.update(len(list(folder.glob("*.cubin"))) - bar.n)

@@ -36,7 +36,7 @@ def build_plan(
             for versioned in Path(spec.origin).parent.glob("lib*.so.*"):
                 Path(links, versioned.name.partition(".so")[0] + ".so").symlink_to(versioned)
         search = os.pathsep.join(filter(None, [links, os.environ.get("LD_LIBRARY_PATH")]))
-        graph = for_the_parser(model, workspace).SerializeToString()
+        graph = for_the_parser(model, workspace, sku).SerializeToString()
         arguments = (library, graph, sku.architecture.sm, groups, path)
         version = in_worker("TensorRT", {"LD_LIBRARY_PATH": search}, _build, *arguments)
     return {"library": library, "version": version}
@@ -68,7 +68,7 @@ def describe_nodes(graph: onnx.GraphProto, workspace: int) -> list[Node]:
     ]
 
 
-def for_the_parser(model: onnx.ModelProto, workspace: int) -> onnx.ModelProto:
+def for_the_parser(model: onnx.ModelProto, workspace: int, sku: Sku) -> onnx.ModelProto:
     """With the attributes by which TensorRT finds and makes each node's plugin."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
@@ -79,6 +79,10 @@ def for_the_parser(model: onnx.ModelProto, workspace: int) -> onnx.ModelProto:
         fields[FIELD] = described.to_json()
         node.ClearField("attribute")
         node.attribute.extend(onnx.helper.make_attribute(*field) for field in fields.items())
+    # TensorRT refuses the FP8 type before sm89, and only the plugins look inside a weight.
+    for value in () if sku.architecture.fp8 else result.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT8E4M3FN:
+            value.type.tensor_type.elem_type = onnx.TensorProto.INT8
     return result
 
 

@@ -23,9 +23,16 @@ def in_worker(
         exchange.write_bytes(pickle.dumps((function.__module__, function.__name__, arguments)))
         # -P keeps the working directory, which may be a checkpoint, off the import path.
         command = [sys.executable, "-P", "-m", __name__, str(exchange)]
-        done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True)
+        done = subprocess.run(
+            command,
+            env={**os.environ, **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
         if done.returncode:
-            said = " ".join(done.stderr.decode(errors="replace").splitlines()[-8:])
+            said = " ".join(done.stdout.splitlines()[-8:])
             raise MbuildError(f"{purpose} failed with status {done.returncode}: {said}")
         result: Result = pickle.loads(exchange.read_bytes())
         return result

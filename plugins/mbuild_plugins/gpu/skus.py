@@ -41,7 +41,7 @@ class Architecture:
 
 _SMALL_TILES = (GemmTile(16, 64, 256, 4, 4), GemmTile(64, 64, 128, 4, 4))
 _AMPERE = Architecture(
-    80, 163 * 1024, (*_SMALL_TILES, GemmTile(128, 128, 128, 8, 4)), AttentionTile(64, 64, 4, 2)
+    80, 163 * 1024, (*_SMALL_TILES, GemmTile(128, 128, 128, 8, 4)), AttentionTile(64, 32, 4, 3)
 )
 _ADA = Architecture(
     89, 99 * 1024, (*_SMALL_TILES, GemmTile(128, 128, 128, 8, 3)), AttentionTile(64, 32, 4, 2)

@@ -18,7 +18,7 @@ from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.schemas import DOMAIN, SCHEMAS, VERSION, Schema
 
 FIELD = "node"
-_DTYPES = {"F8_E4M3": "FP8", "BF16": "BF16", "F32": "FLOAT", "I32": "INT32", "I64": "INT64"}
+_DTYPES = {"F8_E4M3": "FP8", "BF16": "BF16", "F32": "FLOAT"}
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,8 @@ def _plugin_class(trt: Any) -> Any:
             return shapes
 
         def supports_format_combination(self, position: int, tensors: list[Any], _: int) -> bool:
-            tensor = tensors[position].desc
-            wanted = trt.TensorFormat.LINEAR, trt_type(self.dtypes[position])
-            return bool((tensor.format, tensor.type) == wanted)
+            # The network is strongly typed, so only the layout is open.
+            return bool(tensors[position].desc.format == trt.TensorFormat.LINEAR)
 
         def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
             return self.node.workspace

@@ -58,6 +58,12 @@ def choose_gpu(
         return None
 
 
+def skus_for(gpu: "Gpu") -> list[str]:
+    """Its own first. Cubins depend on the architecture alone, so an H100's also run on an H200."""
+    fitting = [name for name, sku in SKUS.items() if sku.architecture.sm == gpu.sm]
+    return sorted(fitting, key=lambda name: name not in gpu.name.lower().replace(" ", ""))
+
+
 def _matching_gpu(folder: EngineFolder, built: list[str], index: int) -> "tuple[Gpu, str]":
     from mbuild_runtime.executors.gpu.cuda import find_gpu
 
@@ -75,9 +81,7 @@ def _matching_gpu(folder: EngineFolder, built: list[str], index: int) -> "tuple[
             f"{subject}, and this machine has no GPU {index} ({error}): {on_cpu}"
         ) from None
 
-    # Cubins depend on the architecture alone, so an H100's also run on an H200.
-    fitting = [name for name, sku in SKUS.items() if sku.architecture.sm == gpu.sm]
-    fitting.sort(key=lambda name: name not in gpu.name.lower().replace(" ", ""))
+    fitting = skus_for(gpu)
     if usable := [name for name in fitting if name in built]:
         return gpu, usable[0]
     advice = f"mbuild has no target for that GPU, so {on_cpu}"

@@ -17,13 +17,11 @@ def mask_logits(
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index, inside = tl.program_id(0) * VOCABULARY + token, token < VOCABULARY
     mask = tl.load(mask_of_row + tl.program_id(0))
-    words = tl.load(
-        masks + mask * ((VOCABULARY + 31) // 32) + token // 32, inside & (mask >= 0), -1
-    )
-    allowed = (words >> (token % 32)) & 1 != 0
-    tl.store(
-        scores + index, tl.where(allowed, tl.load(logits + index, inside), -float("inf")), inside
-    )
+    score = tl.load(logits + index, inside)
+    if mask >= 0:
+        words = tl.load(masks + mask * ((VOCABULARY + 31) // 32) + token // 32, inside, 0)
+        score = tl.where((words >> (token % 32)) & 1 != 0, score, -float("inf"))
+    tl.store(scores + index, score, inside)
 
 
 @triton.jit

@@ -54,11 +54,11 @@ def find_gpu(index: int) -> Gpu:
     if index >= (count := call("cuDeviceGetCount")):
         raise MbuildError(f"the driver sees {count}")
     device, attribute = call("cuDeviceGet", index), call.driver.CUdevice_attribute
-    major, minor = (
-        call(
-            "cuDeviceGetAttribute", attribute[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{p}"], device
-        )
-        for p in ("MAJOR", "MINOR")
+    major = call(
+        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+    )
+    minor = call(
+        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
     )
     name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
     return Gpu(index, name, 10 * major + minor)

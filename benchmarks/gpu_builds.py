@@ -1,0 +1,57 @@
+"""Time and memory of a full-size `--no-weights` build, for every config and GPU, from a cold cache.
+
+Memory is the peak of the whole process tree, sampled ten times a second.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from mbuild_plugins.gpu.skus import SKUS
+
+CONFIGS = Path(__file__).parents[1] / "tests/configs"
+
+
+def tree_bytes(pid: int | str) -> int:
+    with suppress(OSError):  # it has just ended
+        process = Path(f"/proc/{pid}")
+        children = [c for f in process.glob("task/*/children") for c in f.read_text().split()]
+        own = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return own + sum(map(tree_bytes, children))
+    return 0
+
+
+def build(config: Path, target: str) -> str:
+    with tempfile.TemporaryDirectory() as work:
+        command = [sys.executable, "-m", "mbuild", "compile", str(config), "-o", f"{work}/engine"]
+        environment = {**os.environ, "TRITON_CACHE_DIR": f"{work}/cache"}
+        start, peak = time.perf_counter(), 0
+        with subprocess.Popen(
+            [*command, "--no-weights", "--target", target],
+            env=environment,
+            stderr=subprocess.DEVNULL,
+        ) as process:
+            while process.poll() is None:
+                peak = max(peak, tree_bytes(process.pid))
+                time.sleep(0.1)
+        if process.returncode:
+            raise click.ClickException(f"{config.name} does not build for {target}")
+        return f"{time.perf_counter() - start:.0f} s, {peak / 2**30:.1f} GiB"
+
+
+@click.command(help=__doc__)
+@click.option("--target", "targets", multiple=True, default=list(SKUS))
+def main(targets: list[str]) -> None:
+    print(f"| Model | {' | '.join(targets)} |\n|---|{'---|' * len(targets)}")
+    for config in sorted(path for path in CONFIGS.iterdir() if path.is_dir()):
+        print(f"| {config.name} | {' | '.join(build(config, t) for t in targets)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""With --gpu these tests run on the real GPU, and skip what is for another architecture."""
+
+import pytest
+
+from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime import MbuildError
+from mbuild_runtime.executors.gpu import cuda
+from support.gpu_rig import Rig
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    try:
+        return cuda.find_gpu(0)
+    except MbuildError:
+        return None
+
+
+@pytest.fixture
+def use_gpu(request, monkeypatch, real_gpu):
+    """Gives this test a GPU of a SKU. Returns the simulated driver, or None if the GPU is real."""
+
+    def use(target, name=None, sm=None):
+        sm = sm or SKUS[target].architecture.sm
+        if request.config.getoption("--gpu"):
+            assert real_gpu, "--gpu needs a GPU"
+            if real_gpu.sm != sm or name:
+                pytest.skip(f"this is for sm{sm}")
+            return None
+        if real_gpu:
+            pytest.skip("this machine has a GPU: run `make gpu-check`")
+        from support.simulated_driver import SimulatedDriver
+
+        driver = SimulatedDriver(name or f"NVIDIA {target.upper()}", sm, memory=8 * 2**30)
+        monkeypatch.setattr(cuda, "_driver", lambda: driver)
+        return driver
+
+    return use
+
+
+@pytest.fixture
+def rig_for(request, use_gpu):
+    def make(target):
+        rig = Rig(target, use_gpu(target))
+        request.addfinalizer(rig.device.close)
+        return rig
+
+    return make
+
+
+@pytest.fixture
+def own_sku(request, real_gpu):
+    """For tests that hold on any SKU with FP8."""
+    if not request.config.getoption("--gpu"):
+        return "h100"
+    return next(name for name, sku in SKUS.items() if sku.architecture.sm == real_gpu.sm)
+
+
+@pytest.fixture
+def rig(rig_for, own_sku):
+    return rig_for(own_sku)

@@ -1,0 +1,77 @@
+"""Runs one launch under Triton's interpreter, with its low-precision arithmetic put right."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from mbuild.targets.cubins import kernel_constants, kernel_function
+
+_FLOATS = {
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+}
+
+
+def _convert(data, source, target, _rounding):
+    """The interpreter's own truncates BF16, and rounds some FP8 values the wrong way."""
+    converted = data.view(_FLOATS[source.name]).astype(np.float32).astype(_FLOATS[target.name])
+    return converted.view(f"uint{target.primitive_bitwidth}")
+
+
+def _dot(_builder, a, b, sums, *_):
+    """The interpreter's own multiplies BF16 bit patterns as integers."""
+    left, right = (x.data.view(_FLOATS[x.dtype.scalar.name]).astype(np.float32) for x in (a, b))
+    return interpreter.TensorHandle(left @ right + sums.data, sums.dtype.scalar)
+
+
+def _argument(kind, value):
+    storage = {"*": np.uint64, "f": np.float32, "i": np.int32}[kind[0]]
+    dtype = tl.str_to_ty(kind.removesuffix(":16"), None)
+    assert not kind.endswith(":16") or value % 16 == 0, "the cubin assumes a multiple of 16"
+    return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
+
+
+def interpret(kernel, grid, arguments, *, reverse, check_access):
+    """`check_access` is given the addresses and item size of every load and store."""
+    builder = interpreter.InterpreterBuilder
+    load, store, place = (
+        builder.create_masked_load,
+        builder.create_masked_store,
+        builder.set_grid_idx,
+    )
+
+    def checked(pointers, mask):
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], size)
+
+    def checked_load(self, pointers, mask, *rest):
+        checked(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        checked(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    def place_program(self, *index):
+        place(self, *(size - 1 - i if reverse else i for size, i in zip(grid, index, strict=True)))
+
+    pairs = zip(kernel.parameters, arguments, strict=True)
+    named = {name: _argument(kind, value) for (name, kind), value in pairs}
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        stack.enter_context(patch.object(interpreter, "_convert_float", _convert))
+        stack.enter_context(
+            patch.multiple(
+                builder,
+                create_dot=_dot,
+                create_masked_load=checked_load,
+                create_masked_store=checked_store,
+                set_grid_idx=place_program,
+            )
+        )
+        kernel_function(kernel)[grid](**named, **kernel_constants(kernel))
