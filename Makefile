@@ -10,7 +10,7 @@ demo: .venv/.built
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
 test: .venv/.built
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.built
 	$(BIN)/ruff check .

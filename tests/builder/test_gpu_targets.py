@@ -11,6 +11,7 @@ from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu.cuda import HIDDEN_POINTERS
 from mbuild_runtime.folder.cubins import read_cubins
 from mbuild_runtime.folder.manifest import Manifest
+from mbuild_runtime.folder.program import Program
 from support.cli import mbuild
 from support.gpu_rig import kernels_of
 from support.miniature import CONFIGS, FAMILIES
@@ -50,6 +51,11 @@ def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(build):
         planned = target in ("a100", "l40s", "rtx4090", "rtx5090")
         assert (folder / "targets" / target / "decoder.plan").exists() == planned
         assert bool(entry["plan"]) == planned
+        if planned:
+            # What each plugin will be made from when the plan is loaded.
+            plan = (folder / "targets" / target / "decoder.plan").read_bytes()
+            nodes = Program.read(folder / "targets" / target).instructions
+            assert len(re.findall(rb'{"attributes": [ -~]*?"workspace": \d+}', plan)) >= len(nodes)
         assert (f"{target} has cubins for the direct executor, and no" in said) != planned
         assert read_cubins(folder / "targets" / target).keys() == {
             kernel.key for kernel in kernels_of(folder, target)

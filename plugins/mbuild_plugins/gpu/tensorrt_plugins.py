@@ -80,8 +80,14 @@ def register_plugins(trt: Any) -> dict[str, Any]:
 
 
 def node_fields(trt: Any, text: str) -> Any:
+    return trt.PluginFieldCollection([_lasting_field(trt, text)[0]])
+
+
+@cache
+def _lasting_field(trt: Any, text: str) -> tuple[Any, Any]:
+    """A collection only borrows its field, and a field its data, so the cache keeps both."""
     data = np.frombuffer(text.encode(), np.int8)
-    return trt.PluginFieldCollection([trt.PluginField(FIELD, data, trt.PluginFieldType.CHAR)])
+    return trt.PluginField(FIELD, data, trt.PluginFieldType.CHAR), data
 
 
 def _plugin_class(trt: Any) -> Any:
