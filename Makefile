@@ -28,7 +28,7 @@ format: .venv/.built
 
 .venv/.tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
+	$(BIN)/pip install -q -U scikit-build-core nanobind cmake ninja setuptools wheel
 	touch $@
 
 # Editable, with a lasting build folder: a change to the C++ recompiles only what it touches.

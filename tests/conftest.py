@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -7,6 +8,7 @@ from mbuild_runtime import _core
 from support.cli import compile_engine
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
+from support.tekken import TEKKEN_VOCABULARY, write_tekken
 
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -50,6 +52,22 @@ def checkpoint_copy(windowed_checkpoint, tmp_path):
 @pytest.fixture
 def engine_copy(windowed_engine, tmp_path):
     return shutil.copytree(windowed_engine, tmp_path / "engine")
+
+
+@pytest.fixture(scope="session")
+def tekken_engine(tmp_path_factory):
+    """Given a tokenizer version, a miniature that has it."""
+
+    @functools.cache
+    def compiled(version):
+        folder = tmp_path_factory.mktemp(version)
+        miniature = Miniature(
+            "ministral-8b", vocab_size=TEKKEN_VOCABULARY, max_position_embeddings=32768
+        )
+        write_tekken(save_hugging_face(miniature, folder / "checkpoint"), version)
+        return compile_engine(folder / "checkpoint", folder / "mini")
+
+    return compiled
 
 
 @pytest.fixture(scope="session")

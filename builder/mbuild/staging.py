@@ -6,7 +6,7 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -39,8 +39,8 @@ def check_destination(destination: Path) -> None:
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """An empty folder beside the destination, which replaces it if the block succeeds."""
+def staged(destination: Path, check: Callable[[Path], None] = check_destination) -> Iterator[Path]:
+    """An empty folder beside the destination, which replaces it if the block and `check` pass."""
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{destination.name}.mbuild-"
@@ -58,7 +58,7 @@ def staged(destination: Path) -> Iterator[Path]:
         for path in (*folder.rglob("*"), folder):
             with _opened(path) as descriptor:
                 os.fsync(descriptor)
-        check_destination(destination)
+        check(destination)
         _replace(destination, folder)
 
 

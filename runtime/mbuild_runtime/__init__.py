@@ -2,7 +2,7 @@
 
 from mbuild_runtime.engine import Engine
 from mbuild_runtime.errors import InputError, MbuildError
-from mbuild_runtime.results import Delta, EngineStats, Result
+from mbuild_runtime.results import Delta, EngineStats, Result, ToolCall, ToolCallDelta
 from mbuild_runtime.sampling import SamplingParams
 
 __all__ = [
@@ -13,4 +13,6 @@ __all__ = [
     "MbuildError",
     "Result",
     "SamplingParams",
+    "ToolCall",
+    "ToolCallDelta",
 ]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 
-from mbuild_runtime.errors import InputError, require_integer
+from mbuild_runtime.errors import ContextError, InputError, require_integer
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.request import Job
@@ -48,7 +48,7 @@ class Admission:
         if prompt == 0:
             raise InputError("the prompt is empty")
         if prompt >= self.context:
-            raise InputError(
+            raise ContextError(
                 f"the prompt has {prompt} tokens, and the context is {self.context}, "
                 "which must also hold the reply"
             )
@@ -57,7 +57,7 @@ class Admission:
         room = self.geometry.tokens_that_fit(self.pages, self.context - 1) + 1 - prompt
         if wanted > room:
             raise InputError(
-                f"a prompt of {prompt} tokens and a reply of {wanted} need "
+                f"the prompt of {prompt} tokens and a reply of {wanted} need "
                 f"{format_bytes(self.geometry.bytes_for(prompt + wanted - 1))} of KV cache, and "
                 f"the engine has {format_bytes(self.pages * self.geometry.page_bytes)}: "
                 "raise kv_cache_bytes"

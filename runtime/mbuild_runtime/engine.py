@@ -1,36 +1,30 @@
 """The public face of a running engine."""
 
-import asyncio
-import contextlib
 import os
 import queue
-import warnings
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from numbers import Integral
-from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from mbuild_runtime import _core
-from mbuild_runtime.admission import Admission
-from mbuild_runtime.chat.messages import read_messages
-from mbuild_runtime.chat.tokenizer import Tokenizer, open_tokenizer
-from mbuild_runtime.errors import InputError, MbuildError, require_integer, require_text
-from mbuild_runtime.executors.choose import open_executor
-from mbuild_runtime.executors.interface import Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.manifest import TOKENIZER
-from mbuild_runtime.kv_cache import KvGeometry
-from mbuild_runtime.loop import StepLoop
-from mbuild_runtime.request import Event, Job, Request, is_last
+from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.request import Event, Job, is_last
 from mbuild_runtime.results import Delta, EngineStats, Result
+from mbuild_runtime.runner import Runner
 from mbuild_runtime.sampling import SamplingParams
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
-_MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
-_MAX_STEP_ROWS = 2**31 - 1
+
+class ChatOptions(TypedDict, total=False):
+    """As in an OpenAI request."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    continue_final_message: bool
 
 
 class Engine:
@@ -52,30 +46,20 @@ class Engine:
         device: str | None = None,
         executor: str | None = None,
     ) -> None:
-        step_rows = min(require_integer("max_batch_tokens", max_batch_tokens, 1), _MAX_STEP_ROWS)
-        sequences = require_integer("max_num_seqs", max_num_seqs, 1, _MAX_STEP_ROWS)
-        if not isinstance(prefix_cache, bool):
-            raise InputError(f"prefix_cache must be true or false, not {prefix_cache!r}")
-        if speculate != "off":
-            raise InputError(f"speculate must be 'off', not {speculate!r}")
-
-        opened = EngineFolder(Path(folder))
-        spec = opened.spec
-        context = _context(max_model_len, spec.max_positions)
-        self._tokenizer = open_tokenizer(opened.path / TOKENIZER)
-        limits = Limits(
-            context=context, sequences=sequences, step_rows=step_rows, kv_cache_bytes=kv_cache_bytes
+        self._runner = Runner(
+            folder,
+            max_batch_tokens=max_batch_tokens,
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            kv_cache_bytes=kv_cache_bytes,
+            threads=threads,
+            device=device,
+            executor=executor,
         )
-        runner = open_executor(opened, limits, device=device, executor=executor, threads=threads)
-        geometry = KvGeometry(spec)
-        self._admission = Admission(spec, context, geometry, runner.pages)
-        self._loop = StepLoop(
-            _core.Scheduler(
-                runner.pages, geometry.windows, runner.step_rows, sequences, prefix_cache
-            ),
-            runner,
-        )
-        self._close = weakref.finalize(self, self._loop.close)
+        self._jobs = self._runner.jobs
+        self._close = weakref.finalize(self, self._runner.loop.close)
 
     def __enter__(self) -> Self:
         return self
@@ -90,16 +74,16 @@ class Engine:
     @property
     def takes_text(self) -> bool:
         """False if the checkpoint had no tokenizer."""
-        return self._tokenizer is not None
+        return self._jobs.tokenizer is not None
 
     @property
     def takes_messages(self) -> bool:
         """False if the checkpoint had no tokenizer, or no chat template."""
-        return self._tokenizer is not None and self._tokenizer.has_chat
+        return self._jobs.tokenizer is not None and self._jobs.tokenizer.has_chat
 
     def stats(self) -> EngineStats:
         """As of the last step."""
-        return self._loop.stats
+        return self._runner.loop.stats
 
     def generate(
         self,
@@ -112,55 +96,40 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"there are {len(batch)} prompts, but {len(each)} SamplingParams")
-        return self._complete([self._job(*pair) for pair in zip(batch, each, strict=True)])
+        return self._complete([self._jobs.completion(*p) for p in zip(batch, each, strict=True)])
 
-    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Result:
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Result:
         """The assistant's reply to OpenAI-style messages."""
-        return self._complete([self._job(self._encode_chat(messages), params)])[0]
+        return self._complete([self._jobs.chat(messages, params, **options)])[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yields the completion as it is generated. Closing the stream cancels the request."""
-        return self._stream(self._job(prompt, params))
+        return self._stream(self._jobs.completion(prompt, params))
 
     def stream_chat(
-        self, messages: Messages, params: SamplingParams | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
         """As `stream`, for OpenAI-style messages."""
-        return self.stream(self._encode_chat(messages), params)
-
-    def _tokenizer_for(self, purpose: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InputError(f"this engine has no tokenizer, so it takes token ids, not {purpose}")
-        return self._tokenizer
-
-    def _encode_chat(self, messages: Messages) -> list[int]:
-        return self._tokenizer_for("messages").encode_chat(read_messages(messages))
-
-    def _job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise InputError(f"params must be SamplingParams, not {type(params).__name__}")
-        if params.stop:
-            self._tokenizer_for("stop strings")
-        if isinstance(prompt, str):
-            prompt = self._tokenizer_for("text").encode(require_text("the prompt", prompt))
-        elif isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
-            raise InputError(f"a prompt is a string or token ids, not {type(prompt).__name__}")
-        return self._admission.check(prompt, params)
+        return self._stream(self._jobs.chat(messages, params, **options))
 
     def _complete(self, jobs: list[Job]) -> list[Result]:
         endings: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
 
-        def request(index: int) -> Request:
-            def listen(event: Event) -> None:
-                if is_last(event):
-                    endings.put((index, event))
+        def listen(index: int, event: Event) -> None:
+            if is_last(event):
+                endings.put((index, event))
 
-            return Request(jobs[index], self._tokenizer, listen)
-
-        ids = self._loop.submit([request(index) for index in range(len(jobs))])
+        ids = self._runner.submit(jobs, listen)
         results: dict[int, Result] = {}
         try:
             while len(results) < len(jobs):
@@ -169,37 +138,10 @@ class Engine:
                     raise event
                 results[index] = cast(Result, event.result)
         finally:
-            self._loop.cancel(ids)
+            self._runner.loop.cancel(ids)
         return [results[index] for index in range(len(jobs))]
 
     async def _stream(self, job: Job) -> AsyncGenerator[Delta, None]:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        event_loop = asyncio.get_running_loop()
-
-        def listen(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-                event_loop.call_soon_threadsafe(events.put_nowait, event)
-
-        ids = self._loop.submit([Request(job, self._tokenizer, listen)])
-        try:
-            while True:
-                event = await events.get()
-                if isinstance(event, MbuildError):
-                    raise event
-                yield event
-                if event.result:
-                    return
-        finally:
-            self._loop.cancel(ids)
-
-
-def _context(requested: int | None, trained: int) -> int:
-    if requested is None:
-        return min(trained, _MAX_POSITIONS)
-    if require_integer("max_model_len", requested, 2, _MAX_POSITIONS) > trained:
-        warnings.warn(
-            f"max_model_len {requested} is past the {trained} positions in the model's config, "
-            "so answers may degrade there",
-            stacklevel=3,
-        )
-    return int(requested)
+        async with aclosing(self._runner.stream([job])) as deltas:
+            async for _, delta in deltas:
+                yield delta

@@ -3,12 +3,14 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.interface import Executor
+from mbuild_runtime.executors.interface import Executor, Mask
+from mbuild_runtime.log import logger
 from mbuild_runtime.request import Event, Request, is_last
 from mbuild_runtime.results import EngineStats
 
@@ -22,6 +24,7 @@ class StepLoop:
         self._samplers: dict[int, object] = {}
         self._unfinished: tuple[list[tuple[int, int]], list[int]] | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._masker = ThreadPoolExecutor(1, "mbuild-masks")
         self._ids = itertools.count()
         self._stopping = False
         self.stats = EngineStats(**scheduler.stats())
@@ -29,15 +32,16 @@ class StepLoop:
         # A request is in `_requests` from submit() on, so that it hears of the loop's end.
         self._lock = threading.Lock()
         self._requests: dict[int, Request] = {}
-        self._end: MbuildError | None = None
+        self.end: MbuildError | None = None
+        """Why the loop has stopped, once it has."""
         self._thread = threading.Thread(target=self._run, name="mbuild-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: list[Request]) -> list[int]:
         """The requests arrive together, between two steps. Returns their ids."""
         with self._lock:
-            if self._end:
-                raise MbuildError(*self._end.args)
+            if self.end:
+                raise MbuildError(*self.end.args)
             ids = [next(self._ids) for _ in requests]
             self._requests.update(zip(ids, requests, strict=True))
             self._inbox.put(partial(self._add, ids))
@@ -48,6 +52,10 @@ class StepLoop:
         for request_id in ids:
             if request_id in self._requests:
                 self._inbox.put(partial(self._remove, request_id))
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._requests)
 
     def close(self) -> None:
         self._stopping = True
@@ -66,10 +74,12 @@ class StepLoop:
         except Exception as error:
             end = MbuildError(f"the engine has failed: {type(error).__name__}: {error}")
             end.__cause__ = error
+            logger.exception("the engine has failed")
         with self._lock:
-            self._end = end
+            self.end = end
         while self._requests:
             self._requests.popitem()[1].listener(end)
+        self._masker.shutdown()
         self._executor.close()
 
     def _busy(self) -> bool:
@@ -97,14 +107,26 @@ class StepLoop:
         spans = list(itertools.pairwise(step.sample_offsets))
         sampled = [i for i, (start, end) in zip(step.requests, spans, strict=True) if end > start]
         samplers = [self._samplers[i] for i in sampled]
-        if spans:
-            self._executor.forward(step)
-        self._finish()
-        if spans:
-            self._executor.sample(samplers, [None] * len(samplers))
-            self._unfinished = spans, sampled
-        if not self._executor.runs_ahead:
+        if not spans:
             self._finish()
+        elif self._executor.runs_ahead:
+            self._executor.forward(step)
+            self._finish()
+            self._executor.sample(samplers, self._start_masks(sampled)())
+            self._unfinished = spans, sampled
+        else:
+            masks = self._start_masks(sampled)
+            self._executor.forward(step)
+            self._executor.sample(samplers, masks())
+            self._unfinished = spans, sampled
+            self._finish()
+
+    def _start_masks(self, ids: list[int]) -> Callable[[], Sequence[Mask]]:
+        """They are computed beside the forward pass. Returns a function that waits for them."""
+        requests = [self._requests.get(request_id) for request_id in ids]
+        if not any(request and request.constrained for request in requests):
+            return lambda: [None] * len(ids)
+        return self._masker.submit(lambda: [r.mask() if r else None for r in requests]).result
 
     def _finish(self) -> None:
         if self._unfinished is None:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mbuild_runtime import _core
-from mbuild_runtime.chat.reply_text import ReplyText
+from mbuild_runtime.chat.reply import Reply, ReplyFormat
 from mbuild_runtime.chat.tokenizer import Tokenizer
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.interface import Sample
+from mbuild_runtime.executors.interface import Mask, Sample
+from mbuild_runtime.grammar.constraint import Constraint, Rule
 from mbuild_runtime.results import Delta, FinishReason, Result
 from mbuild_runtime.sampling import SamplingParams
 
@@ -24,6 +25,8 @@ class Job:
     params: SamplingParams
     max_tokens: int
     stop_tokens: frozenset[int]
+    rule: Rule | None = None
+    reply_format: ReplyFormat | None = None
 
 
 class Request:
@@ -33,35 +36,59 @@ class Request:
         self.cached_tokens = 0
         self.tokens: list[int] = []
         self._tokenizer = tokenizer
-        self._reply = ReplyText(job.params.stop)
-        self._texts: list[str] = []
+        self._reply = Reply(job.params.stop, job.reply_format)
+        self._constraint = Constraint(job.rule) if job.rule else None
+        self._failure: MbuildError | None = None
         self._logprobs: list[dict[int, float]] | None = None if job.params.logprobs is None else []
+
+    @property
+    def constrained(self) -> bool:
+        return self._constraint is not None and self._constraint.active
+
+    def mask(self) -> Mask:
+        """For the next token. A grammar's failure ends this request alone, at that token."""
+        try:
+            return self._constraint.mask() if self._constraint and self.constrained else None
+        except MbuildError as error:
+            self._failure = error
+            return None
 
     def advance(self, sample: Sample) -> Event:
         token = sample.token
+        if self._failure:
+            return self._failure
         if token == _core.NO_TOKEN:
-            return MbuildError("no token can be sampled: the logits are not finite")
+            return MbuildError("no token can be sampled: none that is allowed has a finite logit")
         self.tokens.append(token)
+        if self._constraint:
+            self._constraint.add(token)
         if self._logprobs is not None:
             self._logprobs.append(dict(sample.logprobs))
 
         stop_token = token in self.job.stop_tokens
         full = len(self.tokens) == self.job.max_tokens
         data = self._tokenizer.token_bytes(token) if self._tokenizer and not stop_token else b""
-        self._texts.append(self._reply.add(data, last=stop_token or full))
+        piece = self._reply.add(token, data, last=stop_token or full)
         stopped = stop_token or self._reply.stopped
+        # Whatever cut a call short, the client must not take it for whole.
+        reason: FinishReason = "stop" if stopped and not self._reply.inside_a_call else "length"
         return Delta(
             token_ids=[token],
-            text=self._texts[-1],
+            text=piece.text,
+            reasoning_content=piece.reasoning,
+            tool_calls=piece.calls,
             logprobs=self._logprobs and self._logprobs[-1:],
-            result=self._result("stop" if stopped else "length") if stopped or full else None,
+            result=self._result(reason) if stopped or full else None,
         )
 
     def _result(self, reason: FinishReason) -> Result:
+        text, reasoning, calls = self._reply.whole()
         return Result(
             prompt_token_ids=self.job.prompt,
             token_ids=self.tokens,
-            text="".join(self._texts),
+            text=text,
+            reasoning_content=reasoning,
+            tool_calls=calls,
             logprobs=self._logprobs,
             finish_reason=reason,
             cached_tokens=self.cached_tokens,

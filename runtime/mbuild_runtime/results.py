@@ -1,9 +1,27 @@
 """What an engine gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON that fits the tool's schema, unless the reply ended with "length"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallDelta:
+    """A call's first delta has its id and name, and the others its arguments."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +38,8 @@ class Result:
     """How much of the prompt came from the prefix cache."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +49,8 @@ class Delta:
     token_ids: list[int]
     text: str
     logprobs: list[dict[int, float]] | None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
     result: Result | None = None
 
 

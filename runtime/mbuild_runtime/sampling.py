@@ -2,10 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from mbuild_runtime.errors import InputError, require_integer, require_number, require_text
+from mbuild_runtime.errors import (
+    InputError,
+    require_flag,
+    require_integer,
+    require_number,
+    require_object,
+    require_text,
+)
+from mbuild_runtime.grammar.schema import MAX_SCHEMA_BYTES
 
+FORMS = ("json_schema", "regex", "choice", "grammar")
 _LARGEST_FLOAT = 3e38
+_MAX_STOPS, _MAX_STOP_LENGTH = 256, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +46,13 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
 
+    # At most one of these four holds the reply's text to a form.
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
+
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             require_integer("max_tokens", self.max_tokens, 1)
@@ -50,18 +68,32 @@ class SamplingParams:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
             require_integer("logprobs", self.logprobs, 0)
-        if not isinstance(self.ignore_eos, bool):
-            raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
+        require_flag("ignore_eos", self.ignore_eos)
+        self._check_form()
         # Copies, so that a caller's later change cannot reach a running request.
         object.__setattr__(self, "logit_bias", self._checked_logit_bias())
         object.__setattr__(self, "stop", self._checked_stop())
         object.__setattr__(self, "stop_token_ids", self._checked_stop_token_ids())
 
+    def _check_form(self) -> None:
+        forms = {name: form for name in FORMS if (form := getattr(self, name)) is not None}
+        if len(forms) > 1:
+            raise InputError(f"{' and '.join(forms)} each give the reply's form: keep one")
+        for name, form in forms.items():
+            if name == "json_schema":
+                require_object(name, form)
+                continue
+            if name == "choice" and (isinstance(form, str) or not _items(name, form)):
+                raise InputError("choice must be a list of at least one string")
+            texts = form if name == "choice" else [form]
+            if sum(len(require_text(name, text).encode()) + 1 for text in texts) > MAX_SCHEMA_BYTES:
+                raise InputError(f"{name} is larger than {MAX_SCHEMA_BYTES:,} bytes")
+
     def _checked_logit_bias(self) -> dict[int, float]:
         if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")
         return {
-            require_integer("a logit_bias key", token, 0): require_number(
+            require_integer("logit_bias's key", token, 0): require_number(
                 f"logit_bias[{token}]", bias, -float("inf"), _LARGEST_FLOAT
             )
             for token, bias in (self.logit_bias or {}).items()
@@ -71,11 +103,16 @@ class SamplingParams:
         stops = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop)
         if "" in stops:
             raise InputError("stop must not hold an empty string")
-        return tuple(require_text("each entry of stop", stop) for stop in stops)
+        texts = tuple(require_text(f"stop[{i}]", stop) for i, stop in enumerate(stops))
+        if len(texts) > _MAX_STOPS or any(len(text) > _MAX_STOP_LENGTH for text in texts):
+            raise InputError(
+                f"stop takes {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters at most"
+            )
+        return texts
 
     def _checked_stop_token_ids(self) -> tuple[int, ...]:
         tokens = _items("stop_token_ids", self.stop_token_ids)
-        return tuple(require_integer("each of stop_token_ids", token, 0) for token in tokens)
+        return tuple(require_integer("stop_token_ids' entry", token, 0) for token in tokens)
 
 
 def _items(name: str, values: object) -> tuple[object, ...]:

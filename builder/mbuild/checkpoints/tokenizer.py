@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mbuild.checkpoints.fields import Fields
+from mbuild.checkpoints.tekken_from_json import tekken_from
 from mbuild.report import note
 from mbuild_runtime.chat.tokenizer import HUGGING_FACE, TEKKEN, TEMPLATE, open_tokenizer
 from mbuild_runtime.errors import MbuildError
@@ -17,16 +18,26 @@ def copy_tokenizer(checkpoint: Path, destination: Path) -> None:
     if name is None:
         note(f"there is no {TEKKEN} or {HUGGING_FACE}, so the engine will take token ids only")
         return
-    files = {name: read_json_object(checkpoint / name)}
-    if name == HUGGING_FACE:
-        files[TEMPLATE] = {"source": _template(checkpoint), "variables": _named_tokens(checkpoint)}
+    content = read_json_object(checkpoint / name)
     destination.mkdir()
-    for file, content in files.items():
-        (destination / file).write_text(json.dumps(content, separators=(",", ":")))
     try:
+        files = {name: content} if name == TEKKEN else _from_tokenizer_json(checkpoint, content)
+        for file, kept in files.items():
+            (destination / file).write_text(json.dumps(kept, separators=(",", ":")))
         open_tokenizer(destination)
+    except (MbuildError, OSError):
+        raise
     except Exception as error:  # tokenizers raises the base class
         raise MbuildError(f"{checkpoint / name} is not a usable tokenizer: {error!r}") from None
+
+
+def _from_tokenizer_json(checkpoint: Path, content: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    template = _template(checkpoint)
+    if tekken := tekken_from(content, template):
+        note(f"{HUGGING_FACE} is Mistral's Tekken {tekken['config']['version']}")
+        return {TEKKEN: tekken}
+    variables = _named_tokens(checkpoint)
+    return {HUGGING_FACE: content, TEMPLATE: {"source": template, "variables": variables}}
 
 
 def end_tokens(checkpoint: Path) -> list[int]:

@@ -6,6 +6,7 @@ import click
 
 from mbuild.cli.build import compile_command, inspect_command, verify_command
 from mbuild.cli.run import run_command
+from mbuild.cli.serve import serve_command, triton_command, tritonserver_command
 from mbuild_runtime import MbuildError
 
 
@@ -27,7 +28,16 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[compile_command, inspect_command, run_command, verify_command]
+    cls=_Commands,
+    commands=[
+        compile_command,
+        inspect_command,
+        run_command,
+        serve_command,
+        triton_command,
+        tritonserver_command,
+        verify_command,
+    ],
 )
 @click.version_option(package_name="mbuild-engines")
 def main() -> None:

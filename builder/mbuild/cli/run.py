@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from mbuild.cli.engine_options import engine_options, open_engine
+from mbuild.cli.engine_options import engine_options, given
 from mbuild_runtime import Delta, Engine, InputError, SamplingParams
 
 
@@ -33,7 +33,7 @@ def run_command(
     """
     sampling = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
     params = SamplingParams(**{name: flags.pop(name) for name in sampling})
-    with open_engine(folder, flags) as engine:
+    with Engine(folder, **given(flags)) as engine:
         chatting = engine.takes_messages and not raw
         if system is not None and not chatting:
             raise click.UsageError("--system needs a chat template, and no --raw")

@@ -2,13 +2,16 @@
 
 import re
 import secrets
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from mbuild_runtime.chat.messages import Message
 from mbuild_runtime.chat.template import ChatTemplate
+from mbuild_runtime.chat.tools import CallFormat, Tool
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -20,10 +23,12 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
 
 
-_BYTE_OF = _byte_level_alphabet()
+BYTE_OF = _byte_level_alphabet()
 
 
 class HuggingFaceTokenizer:
+    call_format: CallFormat | None = None
+
     def __init__(self, path: Path, template: Path) -> None:
         self._path = path
         self._tokenizer = self._load()
@@ -52,20 +57,32 @@ class HuggingFaceTokenizer:
     def encode(self, text: str) -> list[int]:
         return _encode(self._tokenizer, text, add_start=True)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
+    def encode_literal(self, text: str) -> list[int]:
+        tokens = _encode(self._literal, text)
+        if b"".join(map(self.token_bytes, tokens)) == text.encode():
+            return tokens
+        # It added a leading space or normalized the text, so spell the bytes out.
+        return [self._byte_tokens[byte] for byte in text.encode() if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        spelled = ((self.token_bytes(t), t) for t in range(self._tokenizer.get_vocab_size()))
+        return {data[0]: token for data, token in spelled if len(data) == 1}
+
+    def encode_chat(
+        self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
+    ) -> list[int]:
         # Control tokens that a message spells are disguised while the template runs, so that those
         # which remain are the template's own.
         mark = f"\ue000{secrets.token_hex(8)}"
-        disguised = [
-            {
-                **message,
-                "content": self._control_text.sub(
-                    lambda found: f"{mark}{self._controls[found[0]]}\ue000", message["content"]
-                ),
-            }
-            for message in messages
-        ]
-        prompt = self._template.render(disguised)
+
+        def disguise(text: str) -> str:
+            return self._control_text.sub(lambda m: f"{mark}{self._controls[m[0]]}\ue000", text)
+
+        turns = [_for_template(message, disguise) for message in messages]
+        if messages[-1].unfinished:
+            turns[-1]["content"] += f"{mark}end"
+        prompt = self._template.render(turns).partition(f"{mark}end")[0]
         if mark not in prompt:
             return _encode(self._tokenizer, prompt)
         tokens = []
@@ -84,7 +101,7 @@ class HuggingFaceTokenizer:
             return b"" if added.special else str(added.content).encode()
         piece = self._tokenizer.id_to_token(token) or ""
         if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+            return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in piece)
         if byte := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         # Such decoders drop a first token's leading space, so decode it in second place.
@@ -92,5 +109,20 @@ class HuggingFaceTokenizer:
         return str(twice[len(alone) :]).encode()
 
 
+def _for_template(message: Message, disguise: Callable[[str], str]) -> dict[str, Any]:
+    turn: dict[str, Any] = {"role": message.role, "content": disguise("\n".join(message.parts))}
+    if message.reasoning:
+        turn["reasoning_content"] = disguise(message.reasoning)
+    if message.call_id:
+        turn["tool_call_id"] = message.call_id
+    for call in message.calls:
+        function = {"name": disguise(call.name), "arguments": disguise(call.arguments)}
+        turn.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+    return turn
+
+
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_start: bool = False) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=add_start).ids)
+    # Only the batch form releases the GIL, which a long prompt would keep from the engine.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_start)[0].ids)

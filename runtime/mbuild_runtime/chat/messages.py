@@ -1,30 +1,109 @@
-"""OpenAI-style messages, checked and reduced to plain text."""
+"""OpenAI-style messages, checked and read into one form."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from mbuild_runtime.errors import InputError, require_text
+from mbuild_runtime.errors import InputError, require_flag, require_object, require_text
+from mbuild_runtime.log import warn_once
 
-_ROLES = ("system", "user", "assistant")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_READ = {"role", "content", "refusal", "reasoning", "reasoning_content", "prefix"}
+_READ |= {"tool_calls", "tool_call_id"}
 
 
-class Message(TypedDict):
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
     role: str
-    content: str
+    parts: list[str]
+    reasoning: str = ""
+    calls: list[PastCall] = field(default_factory=list)
+    call_id: str = ""
+    """Of the call that a tool message answers."""
+    unfinished: bool = False
+    """The reply continues this assistant message."""
 
 
-def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+def read_messages(messages: object, continue_final_message: bool) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message")
-    return [_read_message(f"messages[{i}]", message) for i, message in enumerate(messages)]
+    last = len(messages) - 1
+    read = [
+        _read_message(f"messages[{i}]", message, continue_final_message and i == last)
+        for i, message in enumerate(messages)
+    ]
+    for i, message in enumerate(read):
+        if message.unfinished and (i < last or message.role != "assistant" or message.calls):
+            raise InputError(f"messages[{i}] cannot be continued: only a final assistant text can")
+    return read
 
 
-def _read_message(name: str, message: object) -> Message:
-    if not isinstance(message, Mapping):
-        raise InputError(f"{name} must be an object with a role and content")
-    if (role := message.get("role")) not in _ROLES:
+def _read_message(name: str, value: object, unfinished: bool) -> Message:
+    message = require_object(name, value)
+    if not isinstance(role := message.get("role"), str) or role not in _ROLES:
         raise InputError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
-    for key, value in message.items():
-        if value and key not in ("role", "content"):
-            raise InputError(f"{name}.{key} is not supported")
-    return {"role": role, "content": require_text(f"{name}.content", message.get("content"))}
+    if message.get("function_call"):
+        raise InputError(f"{name}.function_call is not supported: use tool_calls")
+    for key in message.keys() - _READ:
+        if message[key] and (role, key) != ("tool", "name"):  # its call has the name
+            warn_once(f"a message's {key!r:.80} has no place in the prompt, and is left out")
+
+    parts, thoughts = _read_content(
+        f"{name}.content", message.get("content") or message.get("refusal")
+    )
+    if stated := message.get("reasoning_content") or message.get("reasoning"):
+        thoughts.insert(0, require_text(f"{name}.reasoning_content", stated))
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
+        raise InputError(f"{name}.tool_calls must be a list, in an assistant message")
+    if thoughts and role != "assistant":
+        parts, thoughts = thoughts + parts, []
+    return Message(
+        _ROLES[role],
+        parts,
+        "\n".join(thoughts),
+        [_read_call(f"{name}.tool_calls[{i}]", call) for i, call in enumerate(calls)],
+        require_text(f"{name}.tool_call_id", message.get("tool_call_id") or ""),
+        unfinished or require_flag(f"{name}.prefix", message.get("prefix") or False),
+    )
+
+
+def _read_content(name: str, content: object) -> tuple[list[str], list[str]]:
+    """Its texts and its thoughts."""
+    if not isinstance(content, list | tuple):
+        return [] if content is None else [require_text(name, content)], []
+    texts, thoughts = [], []
+    for i, value in enumerate(content):
+        where = f"{name}[{i}]"
+        part = {"type": "text", "text": value} if isinstance(value, str) else value
+        part = require_object(where, part)
+        kind = str(part.get("type", "text"))
+        if key := _TEXT_KEYS.get(kind):
+            texts.append(require_text(f"{where}.{key}", part.get(key)))
+        elif kind == "thinking":
+            thoughts += _read_content(f"{where}.thinking", part.get("thinking"))[0]
+        else:
+            raise InputError(f"{where} is of type {kind!r}, and this engine takes only text")
+    return [text for text in texts if text], thoughts
+
+
+def _read_call(name: str, value: object) -> PastCall:
+    call = require_object(name, value)
+    function = require_object(f"{name}.function", call.get("function"))
+    arguments: Any = function.get("arguments") or "{}"
+    if isinstance(arguments, Mapping):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return PastCall(
+        require_text(f"{name}.id", call.get("id") or ""),
+        require_text(f"{name}.function.name", function.get("name")),
+        require_text(f"{name}.function.arguments", arguments),
+    )

@@ -1,13 +1,19 @@
-"""Mistral's own tokenizer. mistral-common writes the prompts."""
+"""Mistral's own tokenizer."""
 
 import base64
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING
 
 from mbuild_runtime.chat.messages import Message
-from mbuild_runtime.errors import InputError
+from mbuild_runtime.chat.tools import CallFormat, Tool
 from mbuild_runtime.json_file import read_json_object
+
+if TYPE_CHECKING:
+    from mbuild_runtime.chat.mistral_prompt import MistralPrompts
+
+_CALLS_IN_OLD_FILES = 9  # they list no control tokens
 
 
 class TekkenTokenizer:
@@ -18,28 +24,38 @@ class TekkenTokenizer:
     def __init__(self, path: Path) -> None:
         self._path = path
         content = read_json_object(path)
-        controls = content["config"]["default_num_special_tokens"]
-        ranks = content["vocab"][: content["config"]["default_vocab_size"] - controls]
+        config = content["config"]
+        controls = config["default_num_special_tokens"]
+        ranks = content["vocab"][: config["default_vocab_size"] - controls]
         self._base64: list[str] = [""] * controls + [rank["token_bytes"] for rank in ranks]
 
-    @cached_property
-    def _mistral(self) -> Any:
-        from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+        ids = {token["token_str"]: token["rank"] for token in content.get("special_tokens") or ()}
+        version = int(config["version"].removeprefix("v"))
+        self.call_format: CallFormat | None = CallFormat(
+            calls=ids["[TOOL_CALLS]"] if ids else _CALLS_IN_OLD_FILES,
+            arguments=ids["[ARGS]"] if version >= 11 else None,
+            call_id=ids["[CALL_ID]"] if version == 11 else None,
+            think=ids.get("[THINK]") if version >= 13 else None,
+            end_think=ids.get("[/THINK]") if version >= 13 else None,
+        )
+        self._thinks = self.call_format.think is not None
 
-        return MistralTokenizer.from_file(self._path)
+    @cached_property
+    def _prompts(self) -> "MistralPrompts":
+        from mbuild_runtime.chat.mistral_prompt import MistralPrompts
+
+        return MistralPrompts(self._path, thinks=self._thinks)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._mistral.instruct_tokenizer.tokenizer.encode(text, bos=True, eos=False))
+        return self._prompts.encode(text, start=True)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        from mistral_common.exceptions import MistralCommonException
-        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    def encode_literal(self, text: str) -> list[int]:
+        return self._prompts.encode(text, start=False)
 
-        try:
-            request = ChatCompletionRequest.from_openai(cast(Any, messages))
-            return list(self._mistral.encode_chat_completion(request).tokens)
-        except MistralCommonException as error:
-            raise InputError(f"messages cannot be encoded: {error}") from None
+    def encode_chat(
+        self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
+    ) -> list[int]:
+        return self._prompts.encode_chat(messages, tools, names)
 
     def token_bytes(self, token: int) -> bytes:
         return base64.b64decode(self._base64[token]) if token < len(self._base64) else b""

@@ -1,0 +1,61 @@
+"""Recovers tekken.json from a Mistral checkpoint that has only tokenizer.json.
+
+Prompts and tool calls then go the same way as for one that has it.
+"""
+
+import base64
+from typing import Any
+
+from mbuild_runtime.chat.hugging_face import BYTE_OF
+
+# Every Tekken version splits text so. Some published tokenizer.json files state another pattern.
+PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CONTROLS = 1000
+_NEEDED = {"<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]"}
+
+
+def tekken_from(tokenizer: dict[str, Any], template: str | None) -> dict[str, Any] | None:
+    """None for another kind of tokenizer, and for a fine-tune with its own tokens or template."""
+    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
+    if not set(added.values()) >= _NEEDED or (template and "[INST]" not in template):
+        return None
+    pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()}
+    texts = [pieces.get(token, "\0") for token in range(_CONTROLS, max(pieces) + 1)]
+    if max(added) >= _CONTROLS or not all(c in BYTE_OF for text in texts for c in text):
+        return None
+    ranks = [bytes(BYTE_OF[c] for c in text) for text in texts]
+    if ranks[:256] != [bytes([byte]) for byte in range(256)]:
+        return None
+
+    controls = [added.get(token, f"<SPECIAL_{token}>") for token in range(_CONTROLS)]
+    return {
+        "config": {
+            "pattern": PATTERN,
+            "num_vocab_tokens": len(ranks),
+            "default_vocab_size": _CONTROLS + len(ranks),
+            "default_num_special_tokens": _CONTROLS,
+            "version": _version(set(controls), template),
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(data).decode(), "token_str": None}
+            for rank, data in enumerate(ranks)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(controls)
+        ],
+    }
+
+
+def _version(controls: set[str], template: str | None) -> str:
+    """From the control tokens. Where two versions can have the same ones, a template decides."""
+    if "[ARGS]" not in controls:
+        in_use = "[SYSTEM_PROMPT]" in controls and "[SYSTEM_PROMPT]" in (template or controls)
+        return "v7" if in_use else "v3"
+    if template and "[ARGS]" in template:
+        return "v11" if "[CALL_ID]" in template else "v13"
+    return "v13" if "[THINK]" in controls else "v11"

@@ -1,0 +1,88 @@
+"""`mbuild serve`, `mbuild triton` and `mbuild tritonserver`."""
+
+import logging
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mbuild.cli.engine_options import engine_options, given
+from mbuild.report import note
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.log import logger
+from mbuild_runtime.runner import Runner
+
+_PORT, _PATH = click.IntRange(0, 65535), click.Path(path_type=Path)
+_host = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in."
+)
+
+
+@click.command("serve", context_settings={"show_default": True})
+@click.argument("folder", metavar="DIR")
+@_host
+@click.option("--port", type=_PORT, default=8000, help="0 takes a free one.")
+@click.option("--served-model-name", help="The only name to answer to.  [default: any]")
+@click.option("--api-key", help="Guards /v1.  [default: $MBUILD_API_KEY]")
+@click.option("--max-queue", type=click.IntRange(0), default=1024, help="Past it, a 429.")
+@click.option(
+    "--drain-seconds", type=click.IntRange(0), default=120, help="For open requests, at SIGTERM."
+)
+@engine_options
+def serve_command(
+    folder: str,
+    host: str,
+    port: int,
+    served_model_name: str | None,
+    api_key: str | None,
+    max_queue: int,
+    drain_seconds: int,
+    **options: Any,
+) -> None:
+    """Serve an engine with OpenAI's API."""
+    try:
+        from mbuild_runtime.server.app import Settings
+        from mbuild_runtime.server.process import listen, serve
+    except ModuleNotFoundError as error:
+        raise MbuildError(f"{error}: install mbuild with its `server` extra") from None
+
+    api_key = os.environ.get("MBUILD_API_KEY") if api_key is None else api_key
+    for flag, value in (("--api-key", api_key), ("--host", host)):
+        if value is not None and not value.strip():  # an unset shell variable must not open it up
+            raise click.UsageError(f"{flag} is empty")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    settings = Settings(model_name=served_model_name, api_key=api_key, max_queue=max_queue)
+    with listen(host, port) as listener:
+        runner = Runner(folder, **given(options))
+        with closing(runner.loop):
+            runner.jobs.warm_up()
+            serve(runner, listener, settings, drain_seconds)
+
+
+@click.command("triton")
+@click.argument("folder", metavar="DIR", type=_PATH)
+@click.option("-o", "--output", metavar="REPOSITORY", type=_PATH, required=True)
+@click.option("--name", help="The model's name.  [default: the engine folder's]")
+@engine_options
+def triton_command(folder: Path, output: Path, name: str | None, **options: Any) -> None:
+    """Write an engine into a model repository for Triton Inference Server."""
+    from mbuild.triton_server.repository import write_model
+
+    note(f"wrote {write_model(folder, output, name or folder.resolve().name, given(options))}")
+
+
+@click.command("tritonserver", context_settings={"show_default": True})
+@click.argument("repository", type=_PATH)
+@_host
+@click.option("--http-port", "http", type=_PORT, default=8000)
+@click.option("--grpc-port", "grpc", type=_PORT, default=8001)
+@click.option("--metrics-port", "metrics", type=_PORT, default=8002)
+@click.argument("more", metavar="[-- FLAGS]", nargs=-1)
+def tritonserver_command(repository: Path, host: str, more: tuple[str, ...], **ports: int) -> None:
+    """Start Triton Inference Server on a repository. The first call installs it with pip."""
+    from mbuild.triton_server.local import start_server
+
+    start_server(repository, host, ports, more)

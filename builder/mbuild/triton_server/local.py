@@ -1,0 +1,86 @@
+"""Starts the real `tritonserver` from NVIDIA's `nvidia-pytriton` wheel, with no container.
+
+Its Python backend needs NumPy 1, so it gets a small environment that borrows everything else from
+this one.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from mbuild.report import note
+from mbuild_runtime.errors import MbuildError
+
+_REQUIREMENTS = ["nvidia-pytriton==0.7.0", "numpy==1.26.4"]
+_PYTHON = sysconfig.get_python_version()
+_PACKAGES = f"lib/python{_PYTHON}/site-packages"
+_SERVER = f"{_PACKAGES}/pytriton/tritonserver"
+
+
+def start_server(
+    repository: Path, host: str, ports: dict[str, int], more: Sequence[str]
+) -> NoReturn:
+    """This process becomes the server."""
+    if not any(repository.glob("*/config.pbtxt")):
+        raise MbuildError(f"{repository} holds no model: write one with `mbuild triton DIR -o …`")
+    root = _environment()
+    # The backend puts a model's path into a shell command unquoted, so it gets a plain one.
+    link = root / f"repository-{_digest(str(repository.resolve()))}"
+    with suppress(FileExistsError):
+        link.symlink_to(repository.resolve())
+    command = [
+        str(root / _SERVER / "bin/tritonserver"),
+        f"--model-repository={link}",
+        f"--backend-directory={root / _SERVER / 'backends'}",
+        *(f"--{service}-address={host}" for service in ports),
+        *(f"--{service}-port={port}" for service, port in ports.items()),
+        *more,
+    ]
+    # The backend takes its Python from PATH, and its libpython from the library path.
+    first = {"PATH": root / "bin", "LD_LIBRARY_PATH": Path(sys.base_prefix, "lib")}
+    paths = {
+        name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
+        for name, path in first.items()
+    }
+    os.execve(command[0], command, os.environ | paths)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def _environment() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mbuild")
+    cache.mkdir(parents=True, exist_ok=True)
+    root = cache / f"tritonserver-{_digest((sys.prefix, _PYTHON, _REQUIREMENTS))}"
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "ready").exists():
+            _install(root)
+            (root / "ready").touch()
+    return root
+
+
+def _install(root: Path) -> None:
+    if sys.version_info >= (3, 13):
+        raise MbuildError("this tritonserver needs NumPy 1, and so Python 3.11 or 3.12")
+    note(f"installing {' and '.join(_REQUIREMENTS)} in {root}, once")
+    venv.create(root, clear=True, symlinks=True, with_pip=True)
+    pip = [str(root / "bin/python"), "-m", "pip", "install", "--no-deps", *_REQUIREMENTS]
+    if (result := subprocess.run(pip, capture_output=True, text=True)).returncode:
+        raise MbuildError(f"pip cannot install tritonserver: {result.stderr.strip()[-500:]}")
+    stub = root / _SERVER / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
+    shutil.copy(stub, root / _SERVER / "backends/python")
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    borrowed = (f"import site; site.addsitedir({p!r})\n" for p in user + site.getsitepackages())
+    (root / _PACKAGES / "borrowed.pth").write_text("".join(borrowed))

@@ -1,0 +1,110 @@
+"""JSON schemas: their limits, and which of their keywords can be enforced."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from mbuild_runtime.errors import InputError, require_text
+from mbuild_runtime.log import warn_once
+
+MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 * 1024, 64
+Schema = dict[str, Any]
+
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_SCHEMAS_LISTS = ("anyOf", "oneOf", "allOf")
+_ALWAYS_ENFORCED = {*_NAMED_SCHEMAS, *_SCHEMAS, *_SCHEMAS_LISTS} - {"patternProperties"}
+_ALWAYS_ENFORCED |= {"type", "enum", "const", "description", "title", "default"}
+
+
+def schema_text(name: str, schema: Mapping[str, Any]) -> str:
+    """As compact JSON, if it is within the limits."""
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        nested = (v.values() if isinstance(v, Mapping) else v for v in level)
+        level = [v for values in nested for v in values if isinstance(v, Mapping | list | tuple)]
+    if level:
+        raise InputError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} deep")
+    try:
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    if len(require_text(name, text).encode()) > MAX_SCHEMA_BYTES:
+        raise InputError(f"{name} is larger than {MAX_SCHEMA_BYTES:,} bytes")
+    return text
+
+
+@lru_cache(maxsize=1024)
+def enforceable(name: str, text: str, *, strict: bool) -> Schema:
+    """The schema for llguidance. Unless it is strict, what cannot be enforced is left out."""
+    schema = json.loads(text)
+    if not (fault := _fault(schema)):
+        return _with_options(schema)
+
+    dropped: list[str] = []
+    schema = _rewrite(schema, lambda node: _without_unenforceable(node, dropped))
+    if (fault := _fault(schema)) and "oneOf" in fault:  # its branches overlap
+        dropped.append("oneOf")
+        schema = _rewrite(schema, _one_of_as_any_of)
+        fault = _fault(schema)
+    keywords = ", ".join(repr(keyword) for keyword in dict.fromkeys(dropped))
+    if strict and dropped:
+        raise InputError(f"{name} uses {keywords} in a way that cannot be enforced")
+    if fault:
+        raise InputError(f"{name} cannot be enforced: {fault}")
+    warn_once(f"{name} is held to all of its schema but {keywords}, which cannot be enforced")
+    return _with_options(schema)
+
+
+def _with_options(schema: Schema) -> Schema:
+    return schema | {"x-guidance": _OPTIONS}
+
+
+def _fault(schema: Schema) -> str:
+    from llguidance import LLMatcher
+
+    grammar = json.dumps({"grammars": [{"json_schema": _with_options(schema)}]})
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return " ".join(messages[0].split())[:300] if failed else ""
+
+
+def _rewrite(node: Any, change: Callable[[Schema], Schema]) -> Any:
+    """Applies `change` to each subschema, and never to a property's name or a constant."""
+    if isinstance(node, list):
+        return [_rewrite(item, change) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = change(node)
+    for key in node.keys() & {*_SCHEMAS, *_SCHEMAS_LISTS}:
+        node[key] = _rewrite(node[key], change)
+    for key in node.keys() & _NAMED_SCHEMAS:
+        if isinstance(node[key], dict):
+            node[key] = {name: _rewrite(value, change) for name, value in node[key].items()}
+    return node
+
+
+def _without_unenforceable(node: Schema, dropped: list[str]) -> Schema:
+    kept = {key: value for key, value in node.items() if _can_enforce(key, value)}
+    if "patternProperties" in node.keys() - kept:
+        kept.pop("additionalProperties", None)  # it would now forbid what the patterns allowed
+    # `"uniqueItems": false` asks for nothing.
+    dropped += [k for k in node if k not in kept and (k, node[k]) != ("uniqueItems", False)]
+    return kept
+
+
+def _can_enforce(keyword: str, value: Any) -> bool:
+    if keyword in _ALWAYS_ENFORCED:
+        return True
+    if keyword == "$ref":
+        return str(value).startswith("#")
+    if keyword == "patternProperties" and isinstance(value, dict):
+        value = dict.fromkeys(value, True)
+    return not _fault({keyword: value})
+
+
+def _one_of_as_any_of(node: Schema) -> Schema:
+    if "oneOf" not in node or "anyOf" in node:
+        return {key: value for key, value in node.items() if key != "oneOf"}
+    return {("anyOf" if key == "oneOf" else key): value for key, value in node.items()}

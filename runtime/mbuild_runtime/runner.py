@@ -1,0 +1,128 @@
+"""An open engine: what `Engine`, the HTTP server and the Triton model are each a face of."""
+
+import asyncio
+import contextlib
+import os
+import warnings
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mbuild_runtime import _core
+from mbuild_runtime.admission import Admission
+from mbuild_runtime.chat.tokenizer import open_tokenizer
+from mbuild_runtime.errors import InputError, MbuildError, require_flag, require_integer
+from mbuild_runtime.executors.choose import open_executor
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.folder.manifest import TOKENIZER
+from mbuild_runtime.jobs import JobMaker
+from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.loop import StepLoop
+from mbuild_runtime.request import Event, Job, Request
+from mbuild_runtime.results import Delta
+
+_MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
+_MAX_STEP_ROWS = 2**31 - 1
+
+
+class Runner:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_batch_tokens: int = 512,
+        prefix_cache: bool = True,
+        speculate: str = "off",
+        max_model_len: int | None = None,
+        max_num_seqs: int = 256,
+        kv_cache_bytes: int | None = None,
+        threads: int | None = None,
+        device: str | None = None,
+        executor: str | None = None,
+    ) -> None:
+        step_rows = min(require_integer("max_batch_tokens", max_batch_tokens, 1), _MAX_STEP_ROWS)
+        self.max_num_seqs = require_integer("max_num_seqs", max_num_seqs, 1, _MAX_STEP_ROWS)
+        require_flag("prefix_cache", prefix_cache)
+        if speculate != "off":
+            raise InputError(f"speculate must be 'off', not {speculate!r}")
+
+        self.folder = EngineFolder(Path(folder))
+        spec, tokenizer = self.folder.spec, open_tokenizer(self.folder.path / TOKENIZER)
+        limits = Limits(
+            context=_context(max_model_len, spec.max_positions),
+            sequences=self.max_num_seqs,
+            step_rows=step_rows,
+            kv_cache_bytes=kv_cache_bytes,
+        )
+        hardware = open_executor(
+            self.folder, limits, device=device, executor=executor, threads=threads
+        )
+        geometry, pages = KvGeometry(spec), hardware.pages
+        self.jobs = JobMaker(tokenizer, Admission(spec, limits.context, geometry, pages))
+        self.loop = StepLoop(
+            _core.Scheduler(
+                pages, geometry.windows, hardware.step_rows, limits.sequences, prefix_cache
+            ),
+            hardware,
+        )
+
+    def submit(self, jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
+        """`listener` is given a job's index with each of its events. Returns the ids to cancel."""
+        tokenizer = self.jobs.tokenizer
+        return self.loop.submit(
+            [Request(job, tokenizer, partial(listener, index)) for index, job in enumerate(jobs)]
+        )
+
+    async def stream(
+        self, jobs: Sequence[Job], watch: Callable[[int, Event], None] | None = None
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Until all have ended, or one fails. Closing it cancels the rest.
+
+        `watch` sees each event on the engine's thread, however slowly the stream is read.
+        """
+        events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def listen(index: int, event: Event) -> None:
+            if watch:
+                watch(index, event)
+            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+                event_loop.call_soon_threadsafe(events.put_nowait, (index, event))
+
+        ids, remaining = self.submit(jobs, listen), len(jobs)
+        try:
+            while remaining:
+                index, event = await events.get()
+                if isinstance(event, MbuildError):
+                    raise event
+                remaining -= event.result is not None
+                yield index, event
+        finally:
+            self.loop.cancel(ids)
+
+
+async def until(gone: Coroutine[Any, Any, None], work: Coroutine[Any, Any, None]) -> bool:
+    """Does a client's work, unless the client goes first. Returns whether it was done."""
+    watching, working = asyncio.create_task(gone), asyncio.create_task(work)
+    try:
+        await asyncio.wait([watching, working], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    if done := working.done():
+        working.result()
+    return done
+
+
+def _context(requested: int | None, trained: int) -> int:
+    if requested is None:
+        return min(trained, _MAX_POSITIONS)
+    if require_integer("max_model_len", requested, 2, _MAX_POSITIONS) > trained:
+        warnings.warn(
+            f"max_model_len {requested} is past the {trained} positions in the model's config, "
+            "so answers may degrade there",
+            stacklevel=4,
+        )
+    return int(requested)

@@ -1,0 +1,1 @@
+"""The model that Triton Inference Server's Python backend loads."""

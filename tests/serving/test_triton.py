@@ -1,0 +1,178 @@
+"""A real tritonserver, on a repository as `mbuild triton` wrote it."""
+
+import json
+import queue
+import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tritonclient.grpc as grpc
+import tritonclient.http as http
+from tritonclient.utils import InferenceServerException
+
+from mbuild_runtime import SamplingParams
+from support.cli import mbuild, refusal
+from support.servers import MBUILD, free_ports, get, running
+from support.tools import QUESTION, TOOLS, assert_valid
+
+GREEDY = {"temperature": 0, "max_tokens": 24}
+# Four million tokens, which would outlast any wait here.
+ENDLESS = {
+    "text_input": "a",
+    "sampling_parameters": {"max_tokens": 32000, "ignore_eos": True, "n": 128},
+}
+
+
+@pytest.fixture(scope="module")
+def triton(folder, tmp_path_factory):
+    work = tmp_path_factory.mktemp("triton")
+    source = shutil.copytree(folder, work / "mini")
+    mbuild("triton", source, "-o", work / "written")
+    flags = ["--max-num-seqs", 1, "--kv-cache-bytes", "32MiB", "--no-prefix-cache", "--threads", 1]
+    mbuild("triton", source, "-o", work / "written", "--name", "single", *flags)
+    shutil.rmtree(source)  # the repository stands alone, wherever it is moved
+    repository = (work / "written").rename(work / "moved here")
+
+    ports = dict(zip(["http", "grpc", "metrics"], free_ports(3), strict=True))
+    flags = [f"--{name}-port={port}" for name, port in ports.items()]
+    with running(*MBUILD, "tritonserver", repository, *flags) as server:
+        addresses = SimpleNamespace(**{name: f"127.0.0.1:{port}" for name, port in ports.items()})
+        server.wait_for(lambda: get(f"http://{addresses.http}/v2/health/ready"))
+        yield addresses
+    assert server.process.returncode == 0
+
+
+def tensor(name, value):
+    value = json.dumps(value) if isinstance(value, dict | list) else value
+    array = np.array([value]) if isinstance(value, bool) else np.array([value.encode()], object)
+    made = grpc.InferInput(name, [1], "BOOL" if isinstance(value, bool) else "BYTES")
+    return made.set_data_from_numpy(array)
+
+
+@contextmanager
+def over_grpc(triton, model="mini", **inputs):
+    """Yields the responses. Leaving cancels the request."""
+    arrived = queue.Queue()
+
+    def responses():
+        while True:
+            response = arrived.get(timeout=120)
+            if isinstance(response, Exception):
+                raise response
+            raw = response.get_response()
+            yield {output.name: response.as_numpy(output.name).tolist() for output in raw.outputs}
+            if raw.parameters["triton_final_response"].bool_param:
+                return
+
+    with grpc.InferenceServerClient(triton.grpc) as client:
+        client.start_stream(lambda result, error: arrived.put(error or result))
+        client.async_stream_infer(model, [tensor(*item) for item in inputs.items()])
+        try:
+            yield responses()
+        finally:
+            client.stop_stream(cancel_requests=True)
+
+
+def infer(triton, **inputs):
+    with over_grpc(triton, **inputs) as responses:
+        return list(responses)
+
+
+def over_http(triton, route, **body):
+    # tritonclient has no method for /generate, the one HTTP route of a decoupled model.
+    with http.InferenceServerClient(triton.http) as client:
+        assert client.is_model_ready("mini")
+        response = client._post(f"v2/models/mini/{route}", json.dumps(body), None, None)
+        return response.status_code, bytes(response.read()).decode()
+
+
+def test_grpc_whole_and_streamed(triton, engine):
+    [expected] = engine.generate("Once", SamplingParams(**GREEDY, logprobs=0))
+    names = [
+        "finish_reason",
+        "cumulative_logprob",
+        "logprobs",
+        "num_input_tokens",
+        "num_output_tokens",
+    ]
+    ask = {"text_input": "Once", "sampling_parameters": GREEDY} | {
+        f"return_{n}": True for n in names
+    }
+    [whole] = infer(triton, **ask)
+    chosen = [row[token] for token, row in zip(expected.token_ids, expected.logprobs, strict=True)]
+    assert whole["text_output"] == [f"Once{expected.text}".encode()]
+    assert whole["finish_reason"] == [expected.finish_reason.encode()]
+    assert whole["cumulative_logprob"] == [np.float32(sum(chosen))]
+    assert [int(*row) for row in json.loads(whole["logprobs"][0])] == expected.token_ids
+    assert whole["num_input_tokens"] == [len(expected.prompt_token_ids)]
+
+    chunks = infer(triton, **ask, stream=True)
+    assert b"".join(chunk["text_output"][0] for chunk in chunks).decode() == expected.text
+    assert [chunk["num_output_tokens"] for chunk in chunks] == [[1]] * len(expected.token_ids)
+
+
+def test_http_whole_and_streamed(triton):
+    parameters = {"temperature": "0.5", "max_tokens": 30, "guided_choice": '["one two three"]'}
+    ask = {"text_input": "Count", "exclude_input_in_output": True, "parameters": parameters}
+    assert json.loads(over_http(triton, "generate", **ask)[1])["text_output"] == "one two three"
+    lines = over_http(triton, "generate_stream", **ask, stream=True)[1].split("\n\n")[:-1]
+    chunks = [json.loads(line.removeprefix("data: "))["text_output"] for line in lines]
+    assert "".join(chunks) == "one two three" != chunks[0]
+
+
+def test_chat_with_tools(triton):
+    sampling = {"seed": 1, "temperature": 3, "n": 2}
+    ask = {
+        "messages": QUESTION,
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "sampling_parameters": sampling,
+    }
+    [whole] = infer(triton, **ask, return_finish_reason=True)
+    assert whole["finish_reason"] == [b"tool_calls"] * 2
+    chunks = infer(triton, **ask, stream=True)
+    for choice, calls in enumerate(map(json.loads, whole["tool_calls"])):
+        pieces = [piece for chunk in chunks for piece in json.loads(chunk["tool_calls"][choice])]
+        for index, call in enumerate(calls):
+            assert_valid(**call["function"])
+            own = [piece["function"]["arguments"] for piece in pieces if piece["index"] == index]
+            assert "".join(own) == call["function"]["arguments"]
+
+
+def test_requests_share_one_batch(triton):
+    with over_grpc(triton, **ENDLESS, stream=True) as responses:
+        next(responses)
+        assert infer(triton, text_input="b")
+
+
+def test_a_stop_reaches_the_engine(triton):
+    with over_grpc(triton, "single", **ENDLESS, stream=True) as responses:
+        next(responses), next(responses)
+    assert infer(triton, model="single", text_input="b")  # it runs one request at a time
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"stream": True}, "one of text_input and messages"),
+        ({"messages": "["}, "messages is not valid JSON"),
+        ({"text_input": "a", "sampling_parameters": {"top_p": 2}}, "top_p"),
+        ({"text_input": "a", "sampling_parameters": {"lora_name": "x"}}, "lora_name"),
+        ({"text_input": "a " * 40000}, "context is 32768"),
+    ],
+)
+def test_a_bad_request_names_its_cause(triton, inputs, message):
+    with pytest.raises(InferenceServerException, match=message):
+        infer(triton, **inputs)
+    assert infer(triton, text_input="a")
+
+
+def test_a_folder_that_is_not_ours_is_never_replaced(folder, tmp_path):
+    for _ in range(2):
+        mbuild("triton", folder, "-o", tmp_path)
+    (tmp_path / "mini/config.pbtxt").write_text('backend: "onnxruntime"')
+    assert "will not be replaced" in refusal("triton", folder, "-o", tmp_path)
+    assert "cannot name a model" in refusal("triton", folder, "-o", tmp_path, "--name", "../x")
+    assert "inside the engine" in refusal("triton", folder, "-o", folder.parent)

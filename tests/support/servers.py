@@ -1,0 +1,78 @@
+"""Real server processes, on loopback ports of their own."""
+
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+MBUILD = [sys.executable, "-m", "mbuild"]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def eventually(condition, explain=lambda: "it did not happen"):
+    """The limit only keeps a fault from hanging the suite."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.02)
+    return value
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def get(url):
+    """None until something answers there with a 200."""
+    with suppress(OSError), _DIRECT.open(url, timeout=10) as response:
+        return response.read().decode() or "ok"
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+    url: str = ""
+
+    def wait_for(self, condition):
+        def check():
+            assert self.process.poll() is None, self.log.read_text()
+            return condition()
+
+        return eventually(check, self.log.read_text)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(get(f"{self.url}/metrics"))
+        return sum(s.value for f in families for s in f.samples if s.name == f"mbuild_{name}")
+
+
+@contextmanager
+def running(*command):
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(40)
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def serving(engine, *flags, command=MBUILD):
+    with running(*command, "serve", engine, "--port", 0, "--threads", 1, *flags) as server:
+        pattern = r"serving at (http://\S+)/v1"
+        server.url = server.wait_for(lambda: re.search(pattern, server.log.read_text()))[1]
+        yield server
