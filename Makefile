@@ -9,7 +9,7 @@ demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
-test: .venv/.built
+test: .venv/.built build/aiperf/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.built
@@ -25,6 +25,12 @@ gpu-check: .venv/.built
 format: .venv/.built
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# Its pins clash with ours, so it has an environment of its own.
+build/aiperf/.installed:
+	$(PYTHON) -m venv build/aiperf
+	build/aiperf/bin/pip install -q --no-compile 'aiperf==0.13.*'
+	touch $@
 
 .venv/.tools:
 	$(PYTHON) -m venv .venv

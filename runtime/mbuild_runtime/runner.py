@@ -94,6 +94,8 @@ class Runner:
         ids, remaining = self.submit(jobs, listen), len(jobs)
         try:
             while remaining:
+                if not events.empty():
+                    await asyncio.sleep(0)  # or a reader that is behind would starve the others
                 index, event = await events.get()
                 if isinstance(event, MbuildError):
                     raise event

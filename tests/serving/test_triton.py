@@ -41,7 +41,8 @@ def triton(folder, tmp_path_factory):
         addresses = SimpleNamespace(**{name: f"127.0.0.1:{port}" for name, port in ports.items()})
         server.wait_for(lambda: get(f"http://{addresses.http}/v2/health/ready"))
         yield addresses
-    assert server.process.returncode == 0
+        server.process.terminate()
+        assert server.process.wait(60) == 0, server.log.read_text()[-3000:]
 
 
 def tensor(name, value):
@@ -52,8 +53,7 @@ def tensor(name, value):
 
 
 @contextmanager
-def over_grpc(triton, model="mini", **inputs):
-    """Yields the responses. Leaving cancels the request."""
+def over_grpc(triton, model="mini", cancel=False, **inputs):
     arrived = queue.Queue()
 
     def responses():
@@ -72,7 +72,7 @@ def over_grpc(triton, model="mini", **inputs):
         try:
             yield responses()
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=cancel)
 
 
 def infer(triton, **inputs):
@@ -142,13 +142,13 @@ def test_chat_with_tools(triton):
 
 
 def test_requests_share_one_batch(triton):
-    with over_grpc(triton, **ENDLESS, stream=True) as responses:
+    with over_grpc(triton, **ENDLESS, stream=True, cancel=True) as responses:
         next(responses)
         assert infer(triton, text_input="b")
 
 
 def test_a_stop_reaches_the_engine(triton):
-    with over_grpc(triton, "single", **ENDLESS, stream=True) as responses:
+    with over_grpc(triton, "single", **ENDLESS, stream=True, cancel=True) as responses:
         next(responses), next(responses)
     assert infer(triton, model="single", text_input="b")  # it runs one request at a time
 
