@@ -18,8 +18,8 @@ from mbuild_runtime.folder.engine_folder import EngineFolder
 ROOT = Path(__file__).parents[1]
 MODEL = ROOT / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503-FP8-dynamic"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--gpu"]
-EXECUTOR_TESTS = "tests/gpu/test_executors.py"
-KERNEL_TESTS = ["tests/gpu", "--ignore", EXECUTOR_TESTS]
+EXECUTOR_TESTS = ["tests/gpu/test_executors.py", "tests/gpu/test_encoder.py"]
+KERNEL_TESTS = ["tests/gpu", *(f"--ignore={path}" for path in EXECUTOR_TESTS)]
 
 
 def outcome(command: list[str]) -> str:
@@ -65,7 +65,7 @@ def main(output: Path) -> None:
         return record("skipped", f"mbuild has no target for {gpu.name}")
     record("gpu", {"name": gpu.name, "target": targets[0]})
     record("kernel parity", outcome([*PYTEST, *KERNEL_TESTS]))
-    record("miniature parity", outcome([*PYTEST, EXECUTOR_TESTS]))
+    record("miniature parity", outcome([*PYTEST, *EXECUTOR_TESTS]))
     record("compute-sanitizer", sanitize())
     record("speed", speed(gpu, targets[0]))
     sys.exit("failed" in results.values())

@@ -21,9 +21,11 @@ from mbuild_runtime.executors.gpu.buckets import Bucket
 from mbuild_runtime.executors.gpu.cuda import Device, Gpu
 from mbuild_runtime.executors.gpu.direct import DirectForward
 from mbuild_runtime.executors.gpu.executor import GpuExecutor
-from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.executors.interface import Encoder, Limits
 from mbuild_runtime.folder.program import Instruction
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.folder.spec import DecoderSpec, VisionSpec
+from mbuild_runtime.folder.tensor_file import TensorType
+from mbuild_runtime.images.patches import cut_into_patches, pack
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.loop import StepLoop
 from mbuild_runtime.request import Event, Job, Request, is_last
@@ -32,9 +34,9 @@ Figures = dict[str, Any]
 REPEATS = 5
 
 
-def random_weights(spec: DecoderSpec) -> dict[str, NDArray[np.uint8]]:
+def random_weights(types: dict[str, TensorType]) -> dict[str, NDArray[np.uint8]]:
     """Views of one buffer for each type. Zeros would draw less power, and so run faster."""
-    types, pools = stored_types(spec), {}
+    pools = {}
     for dtype, values in {
         "F8_E4M3": (torch.randn(2**20) * 64).clamp(-448, 448).to(torch.float8_e4m3fn),
         "BF16": (torch.randn(2**20) * 0.02).bfloat16(),
@@ -141,6 +143,16 @@ def kernel_figures(
         yield row(f"{phase} x {length}: {op}", size, flops, ours, theirs)
 
 
+def encoder_figures(encoder: Encoder, vision: VisionSpec) -> Figures:
+    """On the largest image, with the copies to and from the GPU."""
+    side = math.isqrt(vision.most_cells) * vision.patch_size * vision.merge_size
+    image = np.random.default_rng(0).standard_normal((3, side, side), np.float32)
+    patches = pack([cut_into_patches(image, vision)])
+    seconds = median_seconds(lambda: sum(encoder.encode(patches)), lambda: None)
+    rate = sum(encoder.encode(patches)) / seconds / 1e12
+    return {"patches": len(patches.pixels), "seconds": seconds, "TFLOP/s": rate}
+
+
 def tokens_per_second(loop: StepLoop, streams: int, tokens: int) -> float:
     def generate() -> None:
         ends: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -164,10 +176,15 @@ def measure(
     # The pool is sized for the benchmark, which leaves memory for torch's operands.
     cache = KvGeometry(spec).bytes_for(2 * length) * batch
     limits = Limits(context=2 * length, sequences=batch, step_rows=length, kv_cache_bytes=cache)
-    with closing(GpuExecutor(gpu, spec, target, random_weights(spec), limits)) as executor:
+    with closing(
+        GpuExecutor(gpu, spec, target, random_weights(stored_types(spec)), limits)
+    ) as executor:
         steps = [(1, length, False), (1, length, True), (batch, length, True)]
         kernels = [row for step in steps for row in kernel_figures(executor, spec, *step)]
+        encoder = (
+            executor.encoder and spec.vision and encoder_figures(executor.encoder, spec.vision)
+        )
         scheduler = _core.Scheduler(executor.pages, spec.groups.windows, length, batch, False)
         with closing(StepLoop(scheduler, executor)) as loop:
             rates = {f"{n} streams": tokens_per_second(loop, n, length // 16) for n in (1, batch)}
-    return {"kernels": kernels, "tokens/s": rates}
+    return {"kernels": kernels, "encoder": encoder, "tokens/s": rates}

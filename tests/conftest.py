@@ -8,7 +8,6 @@ from mbuild_runtime import _core
 from support.cli import compile_engine
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
-from support.tekken import TEKKEN_VOCABULARY, write_tekken
 
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -57,6 +56,8 @@ def engine_copy(windowed_engine, tmp_path):
 @pytest.fixture(scope="session")
 def tekken_engine(tmp_path_factory):
     """Given a tokenizer version, a miniature that has it."""
+    # Imported here, so that tests/gpu runs without mistral-common.
+    from support.tekken import TEKKEN_VOCABULARY, write_tekken
 
     @functools.cache
     def compiled(version):
@@ -68,6 +69,14 @@ def tekken_engine(tmp_path_factory):
         return compile_engine(folder / "checkpoint", folder / "mini")
 
     return compiled
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Given a family, its miniature with a tokenizer. Engines are compiled as they are used."""
+    from support.images import VisionModel
+
+    return functools.cache(lambda family: VisionModel(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
 """`mbuild compile`: load, trace, inject, build."""
 
 import hashlib
-import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -14,17 +12,25 @@ import onnx
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.checkpoints.tokenizer import copy_tokenizer
-from mbuild.inject.plugins import inject_plugins
+from mbuild.inject.plugins import inject_encoder_plugins, inject_plugins
 from mbuild.report import note, progress
-from mbuild.staging import check_destination, staged
+from mbuild.staging import check_destination, link_or_copy, staged
 from mbuild.targets import gpu
 from mbuild.targets.lowering import lower
-from mbuild.trace import join, trace_parts
+from mbuild.trace import join, trace_encoder_parts, trace_parts
 from mbuild.weights import write_weights
 from mbuild_plugins import panels
 from mbuild_runtime.executors import cpu
 from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.manifest import GRAPH, TARGETS, TOKENIZER, WEIGHTS, FileRecord, Manifest
+from mbuild_runtime.folder.manifest import (
+    DECODER,
+    ENCODER,
+    TARGETS,
+    TOKENIZER,
+    WEIGHTS,
+    FileRecord,
+    Manifest,
+)
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.folder.tensor_file import TensorFile
 
@@ -39,10 +45,11 @@ def compile_checkpoint(
     quantize: str | None,
     fp8_cache: bool,
     weights: bool,
+    text_only: bool,
 ) -> None:
     check_destination(destination)
     location = locate(model, weights=weights)
-    checkpoint = Checkpoint(location, quantize)
+    checkpoint = Checkpoint(location, quantize, text_only)
     spec = replace(checkpoint.spec, kv_dtype="fp8" if fp8_cache else "bf16")
     note(f"reading the {location.layout.name} layout ({location.layout.config_file}) of {model}")
 
@@ -50,9 +57,9 @@ def compile_checkpoint(
         if weights:
             copy_tokenizer(location.folder, folder / TOKENIZER)
         note(f"tracing {len(spec.layers)} layers")
-        graph = inject_plugins(join(trace_parts(spec)), spec)
-        onnx.save(graph, folder / GRAPH)
-        built = _build_targets(graph, spec, folder, targets)
+        for name, graph in plugin_graphs(spec).items():
+            onnx.save(graph, folder / f"{name}.onnx")
+        built = _build_targets(spec, folder, targets)
         if weights:
             write_weights(checkpoint, folder / WEIGHTS)
         Manifest(
@@ -78,33 +85,36 @@ def rebuild_targets(source: Path, destination: Path, targets: Sequence[str]) -> 
     with staged(destination) as folder:
         for name in kept:
             engine.check(name)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _link_or_copy(source / name, folder / name)
-        built = _build_targets(onnx.load(folder / GRAPH), manifest.spec, folder, targets)
+            link_or_copy(source / name, folder / name)
+        built = _build_targets(manifest.spec, folder, targets)
         files = _records(folder, known={name: manifest.files[name] for name in kept})
         replace(manifest, targets=manifest.targets | built, files=files).write(folder)
 
 
+def plugin_graphs(spec: DecoderSpec) -> dict[str, onnx.ModelProto]:
+    graphs = {DECODER: inject_plugins(join(trace_parts(spec), DECODER), spec)}
+    if spec.vision:
+        standard = join(trace_encoder_parts(spec.vision, spec.hidden_size), ENCODER)
+        graphs[ENCODER] = inject_encoder_plugins(standard, spec.vision)
+    return graphs
+
+
 def _build_targets(
-    graph: onnx.ModelProto, spec: DecoderSpec, folder: Path, targets: Sequence[str]
+    spec: DecoderSpec, folder: Path, targets: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
+    names = [DECODER, ENCODER] if spec.vision else [DECODER]
+    graphs = {name: onnx.load(folder / f"{name}.onnx") for name in names}
     built: dict[str, dict[str, Any]] = {}
     for target in dict.fromkeys(targets):
         note(f"building for {target}")
         (files := folder / TARGETS / target).mkdir(parents=True)
         if target == cpu.TARGET:
-            lower(graph.graph).write(files)
+            for name, graph in graphs.items():
+                lower(graph.graph).write(files, name)
             built[target] = {"version": cpu.TARGET_VERSION}
         else:
-            built[target] = gpu.build(graph, spec, files)
+            built[target] = gpu.build(graphs, spec, files)
     return built
-
-
-def _link_or_copy(source: Path, destination: Path) -> None:
-    try:
-        os.link(source.resolve(), destination)
-    except OSError:  # another file system
-        shutil.copyfile(source, destination)
 
 
 def _records(folder: Path, known: dict[str, FileRecord]) -> dict[str, FileRecord]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
-from mbuild.inject.plugins import expected_plugins
-from mbuild.models.decoder import declared_weights, weight_bytes
+from mbuild.inject.plugins import expected_encoder_plugins, expected_plugins
+from mbuild.models.declared import declared_weights, weight_bytes
 from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
@@ -32,7 +32,7 @@ def describe(model: str, target: str | None) -> str:
         source = checkpoint.source
         spec, rows = checkpoint.spec, [("checkpoint", f"{source.model} ({source.layout} layout)")]
         targets = ["cpu"]
-    rows += _model_rows(spec) + _memory_rows(spec)
+    rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
     rows += [("fits", _fit(spec, name)) for name in ([target] if target else targets)]
     return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
@@ -74,6 +74,20 @@ def _model_rows(spec: DecoderSpec) -> Rows:
         ("positions", positions),
         ("windows", _counted(windows)),
         ("plugins", _counted(expected_plugins(spec).elements())),
+    ]
+
+
+def _vision_rows(spec: DecoderSpec) -> Rows:
+    if (vision := spec.vision) is None:
+        return []
+    cell = vision.patch_size * vision.merge_size
+    return [
+        (
+            "encoder",
+            f"{vision.layers} layers: hidden size {vision.hidden_size}, MLP {vision.mlp_size}",
+        ),
+        ("plugins", _counted(expected_encoder_plugins(vision).elements())),
+        ("images", f"up to {vision.max_image_size} pixels a side, at {cell} x {cell} a token"),
     ]
 
 

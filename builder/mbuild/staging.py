@@ -62,6 +62,15 @@ def staged(destination: Path, check: Callable[[Path], None] = check_destination)
         _replace(destination, folder)
 
 
+def link_or_copy(source: Path, destination: Path) -> None:
+    """A link is safe, since a compile replaces an engine's files and never writes into them."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), destination)
+    except OSError:  # another file system
+        shutil.copyfile(source, destination)
+
+
 def _replace(destination: Path, new: Path) -> None:
     if not destination.exists():
         new.rename(destination)

@@ -1,12 +1,19 @@
-"""Exports the decoder to standard ONNX, with no weights and no GPU.
+"""Exports the decoder and the encoder to standard ONNX, with no weights and no GPU.
 
-The graph computes one sequence, in float32, with no cache and no custom op:
+Both graphs compute in float32, with no cache and no custom op, and take each weight as models/
+declares it. The decoder computes one sequence:
 
-    tokens       int32   [tokens]
-    positions    int32   [tokens]
-    sample_rows  int32   [samples]           the rows whose logits are wanted
-    each weight  as models/decoder.py declares it
- -> logits       float32 [samples, vocabulary]
+    tokens            int32   [tokens]              IMAGE_TOKEN + i takes row i of the next
+    image_embeddings  float32 [tokens, hidden]      only where there is an encoder
+    positions         int32   [tokens]
+    sample_rows       int32   [samples]             the rows whose logits are wanted
+ -> logits            float32 [samples, vocabulary]
+
+The encoder computes one image, whose patches come cell by cell:
+
+    pixels            float32 [patches, 3 * patch_size ** 2]   by channel, then row, then column
+    coordinates       float32 [patches, 2]                     each patch's row and column
+ -> embeddings        float32 [cells, the decoder's hidden]
 
 The residual stream is named `hidden.N` where it enters layer N, and once more after the last.
 """
@@ -21,8 +28,9 @@ import torch
 from torch import Tensor, nn
 
 from mbuild.models.decoder import Head, Layer, Stem
+from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
 from mbuild_plugins.schemas import SAMPLES, TOKENS
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.folder.spec import DecoderSpec, VisionSpec
 
 OPSET = 23
 _EXAMPLE_ROWS = {TOKENS: 7, SAMPLES: 3}
@@ -34,7 +42,7 @@ def hidden_name(layer: int) -> str:
 
 @dataclass(frozen=True)
 class Part:
-    """One use of an exported module. It runs alone, and the parts in order are the decoder."""
+    """One use of an exported module. It runs alone, and the parts in order are the model."""
 
     name: str
     model: onnx.ModelProto
@@ -51,23 +59,53 @@ def trace_parts(spec: DecoderSpec) -> list[Part]:
         hidden, rotary = _rows(TOKENS, spec.hidden_size), _rows(TOKENS, spec.head_dim)
         sample_rows = _rows(SAMPLES)
 
-    model = _export(stem, {"tokens": tokens, "positions": positions}, ["output", "rotary"])
+    images = {"image_embeddings": hidden} if spec.vision else {}
+    model = _export(
+        stem, {"tokens": tokens, "positions": positions, **images}, ["output", "rotary"]
+    )
     parts = [_part("stem", model, {"output": hidden_name(0)})]
 
     inputs = {"hidden": hidden, "rotary": rotary, "positions": positions}
     models = {kind: _export(layer, inputs, ["output"]) for kind, layer in kinds.items()}
     for n, kind in enumerate(spec.layers):
-        names = {name: f"layers.{n}.{name}" for name, _ in kinds[kind].named_buffers()}
-        names |= {"hidden": hidden_name(n), "output": hidden_name(n + 1)}
-        parts.append(_part(f"layers.{n}", models[kind], names))
+        parts.append(_layer_part(n, models[kind], _prefixed(f"layers.{n}.", kinds[kind])))
 
     model = _export(head, {"hidden": hidden, "sample_rows": sample_rows}, ["logits"])
     tied = {"head.weight": "embedding.weight"} if spec.tied_head else {}
     return [*parts, _part("head", model, {"hidden": hidden_name(len(spec.layers)), **tied})]
 
 
-def join(parts: list[Part]) -> onnx.ModelProto:
-    whole = onnx.GraphProto(name="decoder")
+def trace_encoder_parts(vision: VisionSpec, outputs: int) -> list[Part]:
+    with torch.device("meta"):
+        stem, layer, projector = PatchStem(vision), tower_layer(vision), Projector(vision, outputs)
+        pixels, coordinates = _rows(TOKENS, vision.patch_values), _rows(TOKENS, 2)
+        hidden, rotary = _rows(TOKENS, vision.hidden_size), _rows(TOKENS, vision.head_dim)
+        cells = (
+            TOKENS,
+            torch.empty(vision.cell_patches * _EXAMPLE_ROWS[SAMPLES], vision.hidden_size),
+        )
+
+    model = _export(stem, {"pixels": pixels, "coordinates": coordinates}, ["output", "rotary"])
+    parts = [_part("stem", model, _prefixed(PREFIX, stem) | {"output": hidden_name(0)})]
+    model = _export(layer, {"hidden": hidden, "rotary": rotary}, ["output"])
+    for n in range(vision.layers):
+        parts.append(_layer_part(n, model, _prefixed(f"{PREFIX}layers.{n}.", layer)))
+    model = _export(projector, {"hidden": cells}, ["embeddings"], vision.cell_patches)
+    names = _prefixed(PREFIX, projector) | {"hidden": hidden_name(vision.layers)}
+    return [*parts, _part("projector", model, names)]
+
+
+def _prefixed(prefix: str, module: nn.Module) -> dict[str, str]:
+    return {name: prefix + name for name, _ in module.named_buffers()}
+
+
+def _layer_part(n: int, model: onnx.ModelProto, weights: dict[str, str]) -> Part:
+    ends = {"hidden": hidden_name(n), "output": hidden_name(n + 1)}
+    return _part(f"layers.{n}", model, weights | ends)
+
+
+def join(parts: list[Part], name: str = "decoder") -> onnx.ModelProto:
+    whole = onnx.GraphProto(name=name)
     known: set[str] = set()
     for part in parts:
         graph = _renamed(part)
@@ -125,10 +163,13 @@ class _WeightsAsInputs(nn.Module):
 
 
 def _export(
-    module: nn.Module, inputs: dict[str, tuple[str, Tensor]], outputs: list[str]
+    module: nn.Module, inputs: dict[str, tuple[str, Tensor]], outputs: list[str], merged: int = 1
 ) -> onnx.ModelProto:
+    """`merged` input rows make one output row."""
     weights = dict(module.named_buffers())
     axes = {axis: torch.export.Dim(axis) for axis in _EXAMPLE_ROWS}
+    if merged > 1:
+        axes[TOKENS] = merged * axes[SAMPLES]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports torchvision's absence
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -152,6 +193,8 @@ def _export(
         value.type.tensor_type.shape.dim[0].dim_param: axis
         for value, (axis, _) in zip(graph.input, inputs.values(), strict=False)
     }
+    if merged > 1:
+        symbols[graph.output[0].type.tensor_type.shape.dim[0].dim_param] = SAMPLES
     for value in _values(graph):
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in symbols:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.stream import DTYPES
-from mbuild.models.decoder import declared_weights
+from mbuild.models.declared import declared_weights
 from mbuild.report import note, progress
 from mbuild_plugins import panels
 from mbuild_runtime.folder.spec import DecoderSpec

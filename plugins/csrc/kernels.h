@@ -24,6 +24,8 @@ constexpr int kQuad = 4;
 // A page of keys is one panel, so attention runs on the GEMM's tiles.
 constexpr int kPageTokens = kPanelWidth;
 constexpr int kMaxHeadDim = 256;
+// In a step, the token kImageToken + i stands for row i of its image embeddings.
+constexpr int32_t kImageToken = 1 << 30;
 
 // Dense and row-major.
 struct Matrix {
@@ -60,9 +62,15 @@ struct AttentionLayer {
   bool fp8;  // or else BF16
 };
 
+// One head of some of an image's patches.
+struct ImagePart {
+  int64_t head, first_row, rows;
+};
+
 struct Kernels {
   const char* name;
-  void (*embedding)(ThreadPool&, const int32_t* tokens, const Panels& table, Matrix out);
+  void (*embedding)(ThreadPool&, const int32_t* tokens, const Panels& table, Matrix images,
+                    Matrix out);
   void (*rotary_table)(ThreadPool&, const int32_t* positions, const float* frequencies,
                        float amplitude, Matrix out);
   void (*rms_norm)(ThreadPool&, Matrix x, const float* weight, float epsilon, Matrix out);
@@ -74,6 +82,10 @@ struct Kernels {
   void (*gather_rows)(ThreadPool&, Matrix x, const int32_t* rows, Matrix out);
   void (*attention)(ThreadPool&, Matrix qkv, Matrix rotary, const PagedBatch&,
                     const AttentionLayer&, Matrix out);
+  void (*grid_rotary_table)(ThreadPool&, Matrix coordinates, const float* frequencies, Matrix out);
+  void (*image_attention)(ThreadPool&, Matrix qkv, Matrix rotary, const ImagePart&, Matrix out);
+  void (*residual_add)(ThreadPool&, Matrix residual, Matrix x, Matrix out);
+  void (*gelu)(ThreadPool&, Matrix x, Matrix out);
 
   // For the sampler. `exp_sum` writes out[i] = exp((x[i] - shift) * scale) and returns their sum.
   float (*max)(const float* x, int64_t count);

@@ -4,9 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mbuild_plugins.schemas import IMAGE_TOKEN
+
 
 def embedding(table: Tensor, tokens: Tensor) -> Tensor:
     return table[tokens].float()
+
+
+def embedding_with_images(image_embeddings: Tensor, table: Tensor, tokens: Tensor) -> Tensor:
+    rows = torch.where(tokens >= IMAGE_TOKEN, tokens - IMAGE_TOKEN + len(table), tokens)
+    return torch.cat([table.float(), image_embeddings])[rows]
+
+
+def grid_rotary_table(coordinates: Tensor, frequencies: Tensor) -> Tensor:
+    """The first half of the frequencies turn by a patch's row, and the rest by its column."""
+    angles = coordinates.repeat_interleave(len(frequencies) // 2, 1) * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def rotary_table(frequencies: Tensor, positions: Tensor, amplitude: float) -> Tensor:
@@ -66,6 +79,21 @@ def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[:, None].chunk(2, -1)
     low, high = heads.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x)
+
+
+def merge_patches(x: Tensor, patches: int) -> Tensor:
+    return x.reshape(len(x) // patches, -1)
+
+
+def image_attention(qkv: Tensor, rotary: Tensor, heads: int) -> Tensor:
+    """One image, in which every patch sees every other."""
+    q, k, v = qkv.view(len(qkv), 3 * heads, -1).chunk(3, 1)
+    scores = torch.einsum("qhd,khd->hqk", rotate(q, rotary), rotate(k, rotary))
+    return torch.einsum("hqk,khd->qhd", (scores / q.shape[-1] ** 0.5).softmax(-1), v).flatten(1)
 
 
 def window_attention(

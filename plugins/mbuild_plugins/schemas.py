@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 DOMAIN = "mbuild"
 VERSION = 1
 TOKENS, SAMPLES = "tokens", "samples"
-"""The names of the two row axes."""
+"""The names of the two row axes. In the encoder they count patches, and cells of merged patches."""
+IMAGE_TOKEN = 2**30
+"""In a step, this token plus i stands for row i of `image_embeddings`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Schema:
 
 
 EMBEDDING = Schema("Embedding", weights=("table",), step=("tokens",))
+EMBEDDING_WITH_IMAGES = replace(
+    EMBEDDING, name="EmbeddingWithImages", activations=("image_embeddings",)
+)
 ROTARY_TABLE = Schema(
     "RotaryTable", weights=("frequencies",), step=("positions",), attributes={"amplitude": float}
 )
@@ -58,6 +63,14 @@ PAGED_WINDOW_ATTENTION = Schema(
     },
 )
 
+GRID_ROTARY_TABLE = Schema("GridRotaryTable", ("coordinates",), ("frequencies",))
+IMAGE_ATTENTION = Schema(
+    "ImageAttention", ("qkv", "rotary"), step=("image_offsets",), attributes={"heads": int}
+)
+MERGE_PATCHES = Schema("MergePatches", ("x",), attributes={"patches": int})
+RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"))
+GELU = Schema("ErfGelu", ("x",))
+
 # A GPU with FP8 tensor cores splits each FP8 GEMM in two: the op before it also quantizes, and
 # writes a scale for each row. QUANTIZING has that op, by its plain name and whether it is static.
 W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"))
@@ -77,6 +90,7 @@ SCHEMAS = {
     schema.name: schema
     for schema in (
         EMBEDDING,
+        EMBEDDING_WITH_IMAGES,
         ROTARY_TABLE,
         RMS_NORM,
         ADD_RMS_NORM,
@@ -87,6 +101,11 @@ SCHEMAS = {
         SWIGLU,
         GATHER_ROWS,
         PAGED_WINDOW_ATTENTION,
+        GRID_ROTARY_TABLE,
+        IMAGE_ATTENTION,
+        MERGE_PATCHES,
+        RESIDUAL_ADD,
+        GELU,
         W8A8_GEMM,
         COPY,
         *QUANTIZING.values(),

@@ -18,6 +18,7 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ints = std::vector<int32_t>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -26,6 +27,13 @@ struct OwningExecutor : CpuExecutor {
   using CpuExecutor::CpuExecutor;
   std::vector<Bytes> arrays;
 };
+
+std::vector<std::span<const std::byte>> spans_of(const std::vector<Bytes>& arrays) {
+  std::vector<std::span<const std::byte>> spans;
+  for (const Bytes& array : arrays)
+    spans.push_back(std::as_bytes(std::span(array.data(), array.size())));
+  return spans;
+}
 
 void bind_scheduler(nb::module_& m) {
   m.def("pages_needed",
@@ -36,6 +44,7 @@ void bind_scheduler(nb::module_& m) {
       .def_ro("sequence_offsets", &Step::sequence_offsets)
       .def_ro("tokens", &Step::tokens)
       .def_ro("positions", &Step::positions)
+      .def_ro("image_rows", &Step::image_rows)
       .def_ro("table_offsets", &Step::table_offsets)
       .def_prop_ro("page_table",
                    [](const Step& self) {
@@ -107,17 +116,23 @@ void bind_executor(nb::module_& m) {
           "kernels"_a, "threads"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "fp8"_a,
           "windows"_a, "vocabulary"_a)
       .def("add_buffer", &OwningExecutor::add_buffer)
-      .def(
-          "append",
-          [](OwningExecutor& self, std::string op, std::vector<int> buffers,
-             const std::vector<Bytes>& weights, std::map<std::string, double> attributes) {
-            Instruction instruction{std::move(op), std::move(buffers), {}, std::move(attributes)};
-            for (const Bytes& weight : weights) {
-              instruction.weights.push_back(std::as_bytes(std::span(weight.data(), weight.size())));
-              self.arrays.push_back(weight);
-            }
-            self.append(instruction);
-          })
+      .def("append",
+           [](OwningExecutor& self, std::string op, std::vector<int> buffers,
+              const std::vector<Bytes>& weights, std::map<std::string, double> attributes) {
+             self.arrays.insert(self.arrays.end(), weights.begin(), weights.end());
+             self.append(
+                 {std::move(op), std::move(buffers), spans_of(weights), std::move(attributes)});
+           })
+      .def("call",
+           [](OwningExecutor& self, std::string op, const std::vector<Rows>& arrays,
+              const std::vector<Bytes>& weights, std::map<std::string, double> attributes) {
+             std::vector<Matrix> matrices;
+             for (const Rows& array : arrays) {
+               matrices.push_back({array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))});
+             }
+             nb::gil_scoped_release release;
+             self.call({std::move(op), {}, spans_of(weights), std::move(attributes)}, matrices);
+           })
       .def("run", &OwningExecutor::run, ReleaseGil())
       .def("resume", &OwningExecutor::resume, ReleaseGil())
       .def("sample",
@@ -150,6 +165,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("IMAGE_TOKEN") = kImageToken;
   bind_scheduler(m);
   bind_sampler(m);
   bind_executor(m);

@@ -35,18 +35,31 @@ void CpuExecutor::append(const Instruction& instruction) {
   if (instruction.op == "Yield") {
     program_.push_back({[] {}, instruction.buffers.at(0)});
   } else {
-    program_.push_back({bind(instruction), std::nullopt});
+    program_.push_back({bind(instruction, buffers_), std::nullopt});
   }
 }
 
+void CpuExecutor::call(Instruction instruction, const std::vector<Matrix>& matrices) {
+  std::deque<Buffer> buffers(matrices.size());
+  instruction.buffers.clear();
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    buffers[i].width = matrices[i].columns;
+    buffers[i].per_sample = matrices[i].rows != matrices[0].rows;
+    buffers[i].matrix = matrices[i];
+    instruction.buffers.push_back(static_cast<int>(i));
+  }
+  bind(instruction, buffers)();
+}
+
 void CpuExecutor::check(const Step& step) const {
-  const auto all_below = [](const std::vector<int32_t>& values, int32_t limit) {
-    return std::ranges::all_of(values, [&](int32_t value) { return 0 <= value && value < limit; });
+  const auto known = [&](int32_t token) {
+    return token >= kImageToken ? takes_images_ : 0 <= token && token < vocabulary_;
   };
-  if (!all_below(step.tokens, vocabulary_)) {
+  if (!std::ranges::all_of(step.tokens, known)) {
     throw std::invalid_argument("a token is outside the vocabulary");
   }
-  if (!all_below(step.page_table, cache_.pages) ||
+  const auto in_pool = [&](int32_t page) { return 0 <= page && page < cache_.pages; };
+  if (!std::ranges::all_of(step.page_table, in_pool) ||
       step.table_offsets.size() != step.requests.size() * cache_.windows.size()) {
     throw std::invalid_argument("the step was planned for another page pool");
   }

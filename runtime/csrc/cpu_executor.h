@@ -56,6 +56,9 @@ class CpuExecutor {
   std::optional<int> run(Step step);
   std::optional<int> resume();
 
+  // Runs one instruction now, on the caller's matrices. The encoder runs so, a slice at a time.
+  void call(Instruction instruction, const std::vector<Matrix>& matrices);
+
   // Valid until the next run().
   Matrix buffer(int number);
 
@@ -77,7 +80,9 @@ class CpuExecutor {
     std::optional<int> yields;
   };
 
-  std::function<void()> bind(const Instruction& instruction);
+  std::function<void()> bind(const Instruction& instruction, const std::deque<Buffer>& buffers);
+  std::function<void()> bind_for_step(const Operands& operands);
+  std::function<void()> bind_image_attention(const Operands& operands);
   std::function<void()> bind_attention(const Operands& operands);
   void check(const Step& step) const;
   size_t cache_bytes() const { return cache_.pages * cache_.page_bytes(); }
@@ -86,6 +91,7 @@ class CpuExecutor {
   ThreadPool pool_;
   CacheLayout cache_;
   int32_t vocabulary_;
+  bool takes_images_ = false;
   std::byte* cache_memory_;
   std::deque<Buffer> buffers_;
   std::vector<Action> program_;

@@ -15,6 +15,7 @@ class CpuExecutor::Operands {
     if (!condition) throw std::invalid_argument(instruction_.op + ": " + what);
   }
 
+  const std::string& op() const { return instruction_.op; }
   int64_t width(size_t index) const { return buffer(index).width; }
   bool per_sample(size_t index) const { return buffer(index).per_sample; }
 
@@ -65,24 +66,11 @@ class CpuExecutor::Operands {
   const std::deque<Buffer>& buffers_;
 };
 
-std::function<void()> CpuExecutor::bind(const Instruction& instruction) {
-  const Operands in(instruction, buffers_);
+std::function<void()> CpuExecutor::bind(const Instruction& instruction,
+                                        const std::deque<Buffer>& buffers) {
+  const Operands in(instruction, buffers);
   const std::string& op = instruction.op;
   const int64_t width = in.width(0);
-
-  if (op == "Embedding") {
-    return [this, table = in.panels(vocabulary_, width, false), out = in.matrix(0, width, false)] {
-      kernels_.embedding(pool_, step_.tokens.data(), table, *out);
-    };
-  }
-  if (op == "RotaryTable") {
-    return
-        [this, frequencies = in.vector(0, width / 2), amplitude = in.attribute<float>("amplitude"),
-         out = in.matrix(0, cache_.head_dim, false)] {
-          kernels_.rotary_table(pool_, step_.positions.data(), frequencies, amplitude, *out);
-        };
-  }
-  if (op == "PagedWindowAttention") return bind_attention(in);
 
   const Matrix* x = in.matrix(0, width);
   if (op == "RmsNorm") {
@@ -109,12 +97,68 @@ std::function<void()> CpuExecutor::bind(const Instruction& instruction) {
   if (op == "SwiGlu") {
     return [this, x, out = in.matrix(1, width / 2)] { kernels_.swiglu(pool_, *x, *out); };
   }
+  if (op == "ResidualAdd") {
+    return [this, x, update = in.matrix(1, width), out = in.matrix(2, width)] {
+      kernels_.residual_add(pool_, *x, *update, *out);
+    };
+  }
+  if (op == "ErfGelu") {
+    return [this, x, out = in.matrix(1, width)] { kernels_.gelu(pool_, *x, *out); };
+  }
+  if (op == "GridRotaryTable") {
+    return [this, x = in.matrix(0, 2), frequencies = in.vector(0, in.width(1) / 2),
+            out = in.matrix(1, in.width(1))] {
+      kernels_.grid_rotary_table(pool_, *x, frequencies, *out);
+    };
+  }
+  if (op == "ImageAttention") return bind_image_attention(in);
+  in.require(&buffers == &buffers_, "it runs only in a step");
+  return bind_for_step(in);
+}
+
+std::function<void()> CpuExecutor::bind_for_step(const Operands& in) {
+  const std::string& op = in.op();
+  const int64_t width = in.width(0);
+  if (op == "EmbeddingWithImages") {
+    takes_images_ = true;
+    return [this, table = in.panels(vocabulary_, width, false), images = in.matrix(0, width, false),
+            out = in.matrix(1, width)] {
+      kernels_.embedding(pool_, step_.tokens.data(), table, *images, *out);
+    };
+  }
+  if (op == "Embedding") {
+    return [this, table = in.panels(vocabulary_, width, false), out = in.matrix(0, width, false)] {
+      kernels_.embedding(pool_, step_.tokens.data(), table, {}, *out);
+    };
+  }
+  if (op == "RotaryTable") {
+    return
+        [this, frequencies = in.vector(0, width / 2), amplitude = in.attribute<float>("amplitude"),
+         out = in.matrix(0, cache_.head_dim, false)] {
+          kernels_.rotary_table(pool_, step_.positions.data(), frequencies, amplitude, *out);
+        };
+  }
+  if (op == "PagedWindowAttention") return bind_attention(in);
   if (op == "GatherRows") {
     return [this, x = in.matrix(0, width, false), out = in.matrix(1, width, true)] {
       kernels_.gather_rows(pool_, *x, step_.sample_rows.data(), *out);
     };
   }
   throw std::invalid_argument("the CPU has no kernel for the op " + op);
+}
+
+std::function<void()> CpuExecutor::bind_image_attention(const Operands& in) {
+  const int64_t heads = in.attribute<int>("heads"), dim = in.width(1);
+  const Matrix* qkv = in.matrix(0, 3 * heads * dim);
+  const ImagePart part{in.attribute<int>("head"), in.attribute<int>("first_row"),
+                       in.attribute<int>("rows")};
+  in.require(dim % 2 == 0 && dim <= kMaxHeadDim, "the heads are of a shape that the kernel lacks");
+  in.require(0 <= part.head && part.head < heads && 0 <= part.first_row && 0 < part.rows &&
+                 part.first_row + part.rows <= qkv->rows,
+             "the part is outside the image");
+  return [this, qkv, part, rotary = in.matrix(1, dim), out = in.matrix(2, heads * dim)] {
+    kernels_.image_attention(pool_, *qkv, *rotary, part, *out);
+  };
 }
 
 std::function<void()> CpuExecutor::bind_attention(const Operands& in) {

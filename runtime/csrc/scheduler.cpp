@@ -132,7 +132,8 @@ Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int
       ++chunk.samples;
     }
     if (position < known) {
-      step.tokens.push_back(sequence.tokens[position]);
+      const int32_t token = sequence.tokens[position];
+      step.tokens.push_back(token < kImageToken ? token : kImageToken + step.image_rows++);
     } else if (start == known) {
       step.tokens.push_back(-1 - awaited);
     } else {

@@ -31,6 +31,7 @@ class Scheduler {
   explicit Scheduler(SchedulerLimits limits);
 
   // The request ends by itself at `max_length` tokens, the prompt included.
+  // A token from kImageToken up names an image, which is how the prefix cache tells them apart.
   // Throws std::invalid_argument if it could never fit the pool.
   void add(RequestId id, std::vector<int32_t> prompt, int32_t max_length);
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
 NO_TOKEN: int
+IMAGE_TOKEN: int
 
 def pages_needed(windows: Sequence[int], tokens: int, /) -> int: ...
 def available_kernels() -> list[str]: ...
@@ -17,6 +18,7 @@ class Step:
     sequence_offsets: list[int]
     tokens: list[int]
     positions: list[int]
+    image_rows: int
     table_offsets: list[int]
     page_table: NDArray[np.int32]
     sample_rows: list[int]
@@ -78,6 +80,14 @@ class CpuExecutor:
         self,
         op: str,
         buffers: Sequence[int],
+        weights: Sequence[NDArray[np.uint8]],
+        attributes: Mapping[str, float],
+        /,
+    ) -> None: ...
+    def call(
+        self,
+        op: str,
+        arrays: Sequence[NDArray[np.float32]],
         weights: Sequence[NDArray[np.uint8]],
         attributes: Mapping[str, float],
         /,

@@ -18,6 +18,8 @@ class Admission:
     context: int
     geometry: KvGeometry
     pages: int
+    image_cells: int
+    """What the cache of embeddings holds."""
 
     def check(self, prompt: Iterable[object], params: SamplingParams) -> Job:
         tokens = self._token_ids("the prompt", prompt)
@@ -28,6 +30,16 @@ class Admission:
         if not params.ignore_eos:
             stop_tokens += self.spec.eos_token_ids
         return Job(tokens, params, self._max_tokens(len(tokens), params), frozenset(stop_tokens))
+
+    def check_images(self, job: Job) -> None:
+        if (cells := sum(job.image_cells.values())) > self.image_cells:
+            needed, size = (
+                format_bytes(n * self.spec.hidden_size * 4) for n in (cells, self.image_cells)
+            )
+            raise InputError(
+                f"messages has images whose embeddings take {needed}, and the engine keeps "
+                f"{size}: raise image_cache_bytes"
+            )
 
     def _token_ids(self, name: str, values: Iterable[object]) -> list[int]:
         tokens = []

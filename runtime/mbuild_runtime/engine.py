@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.request import Event, Job, is_last
 from mbuild_runtime.results import Delta, EngineStats, Result
 from mbuild_runtime.runner import Runner
@@ -42,18 +43,21 @@ class Engine:
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
         kv_cache_bytes: int | None = None,
+        image_cache_bytes: int | None = None,
         threads: int | None = None,
         device: str | None = None,
         executor: str | None = None,
     ) -> None:
         self._runner = Runner(
             folder,
+            ImageSources(files=True),
             max_batch_tokens=max_batch_tokens,
             prefix_cache=prefix_cache,
             speculate=speculate,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             kv_cache_bytes=kv_cache_bytes,
+            image_cache_bytes=image_cache_bytes,
             threads=threads,
             device=device,
             executor=executor,

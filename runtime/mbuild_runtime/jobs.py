@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from mbuild_runtime.admission import Admission
-from mbuild_runtime.chat.messages import read_messages
+from mbuild_runtime.chat.messages import ImagePart, read_messages
 from mbuild_runtime.chat.normalise import normalise, tool_names
 from mbuild_runtime.chat.reply import ReplyFormat
 from mbuild_runtime.chat.tokenizer import Tokenizer
@@ -13,8 +15,13 @@ from mbuild_runtime.chat.tools import CallFormat, read_tool_use
 from mbuild_runtime.errors import ContextError, InputError, require_flag, require_text
 from mbuild_runtime.grammar.constraint import GrammarCompiler
 from mbuild_runtime.grammar.sources import answer_grammar, calls_grammar
+from mbuild_runtime.images.placement import MAX_IMAGES, Placed, place
+from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.request import Job
 from mbuild_runtime.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from mbuild_runtime.images.pictures import Picture, PictureReader
 
 _VAST_CHARACTERS, _PIECE = 2**20, 2**14
 
@@ -22,7 +29,10 @@ _VAST_CHARACTERS, _PIECE = 2**20, 2**14
 class JobMaker:
     """Its methods block while they tokenize and compile, and may run on any thread."""
 
-    def __init__(self, tokenizer: Tokenizer | None, admission: Admission) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, admission: Admission, sources: ImageSources
+    ) -> None:
+        self._sources = sources
         self.tokenizer, self.admission = tokenizer, admission
         spec = admission.spec
         self._grammars = (
@@ -69,10 +79,14 @@ class JobMaker:
             )
         continuing = require_flag("continue_final_message", continue_final_message)
         conversation = normalise(read_messages(messages, continuing))
-        self._refuse_vast([text for message in conversation for text in message.parts])
+        self._refuse_vast([text for message in conversation for text in message.texts])
         called = (call.name for message in conversation for call in message.calls)
         names = tool_names([*(tool.name for tool in use.tools), *called])
+        pictures = self._pictures([image for message in conversation for image in message.images])
         prompt = tokenizer.encode_chat(conversation, use.tools, names)
+        images: list[Placed] = []
+        if pictures and tokenizer.image_tokens:
+            prompt, images = place(prompt, pictures, tokenizer.image_tokens)
         if form is None:
             return self.completion(prompt, params)
 
@@ -80,7 +94,8 @@ class JobMaker:
             params = replace(params, logit_bias={**params.logit_bias, form.calls: -math.inf})
         restored = {names[tool.name]: tool.name for tool in use.callable}
         reply = ReplyFormat(form, restored, _ends_thinking(prompt, form))
-        job = replace(self.completion(prompt, params), reply_format=reply)
+        job = replace(self.completion(prompt, params), reply_format=reply, images=images)
+        self.admission.check_images(job)
         if not use.callable:
             return job
         answer = answer_grammar(params) if use.mode == "auto" else None
@@ -89,6 +104,24 @@ class JobMaker:
         assert self._grammars is not None
         rule = self._grammars.compile("tools", grammars, form.calls if free_text else None)
         return replace(job, rule=rule)
+
+    def _pictures(self, images: list[ImagePart]) -> list["Picture"]:
+        if images and self.admission.spec.vision is None:
+            raise InputError(f"{images[0].name} is an image, and this engine takes only text")
+        if images and not self._tokenizer_for("images").image_tokens:
+            raise InputError(
+                f"{images[0].name} is an image, which needs Mistral's Tekken tokenizer"
+            )
+        if len(images) > MAX_IMAGES:
+            raise InputError(f"{images[MAX_IMAGES].name} is past the limit of {MAX_IMAGES} images")
+        return [self._picture_reader.read(image.name, image.source) for image in images]
+
+    @cached_property
+    def _picture_reader(self) -> "PictureReader":
+        from mbuild_runtime.images.pictures import PictureReader
+
+        assert self.admission.spec.vision is not None
+        return PictureReader(self.admission.spec.vision, self._sources)
 
     def _refuse_vast(self, texts: list[str]) -> None:
         """Tokenizing megabytes takes seconds, so count only until the answer is clear."""

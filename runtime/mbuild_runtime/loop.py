@@ -10,6 +10,7 @@ from functools import partial
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Executor, Mask
+from mbuild_runtime.images.feed import ImageFeed
 from mbuild_runtime.log import logger
 from mbuild_runtime.request import Event, Request, is_last
 from mbuild_runtime.results import EngineStats
@@ -18,7 +19,10 @@ from mbuild_runtime.results import EngineStats
 class StepLoop:
     """Owns the scheduler and the executor. Other threads reach them only through its inbox."""
 
-    def __init__(self, scheduler: _core.Scheduler, executor: Executor) -> None:
+    def __init__(
+        self, scheduler: _core.Scheduler, executor: Executor, images: ImageFeed | None = None
+    ) -> None:
+        self._images = images
         self._scheduler = scheduler
         self._executor = executor
         self._samplers: dict[int, object] = {}
@@ -27,7 +31,7 @@ class StepLoop:
         self._masker = ThreadPoolExecutor(1, "mbuild-masks")
         self._ids = itertools.count()
         self._stopping = False
-        self.stats = EngineStats(**scheduler.stats())
+        self.stats = self._stats()
 
         # A request is in `_requests` from submit() on, so that it hears of the loop's end.
         self._lock = threading.Lock()
@@ -59,7 +63,7 @@ class StepLoop:
 
     def close(self) -> None:
         self._stopping = True
-        self._inbox.put(lambda: None)
+        self._wake()
         # The garbage collector may close an abandoned engine from any thread, this one included.
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -69,7 +73,9 @@ class StepLoop:
         try:
             while not self._stopping:
                 self._receive()
-                if self._busy():
+                if self._images and self._images.busy:
+                    self._encode(self._images)
+                if self._samplers or self._unfinished:
                     self._step()
         except Exception as error:
             end = MbuildError(f"the engine has failed: {type(error).__name__}: {error}")
@@ -80,23 +86,53 @@ class StepLoop:
         while self._requests:
             self._requests.popitem()[1].listener(end)
         self._masker.shutdown()
+        if self._images:
+            self._images.close()
         self._executor.close()
 
     def _busy(self) -> bool:
-        return bool(self._samplers or self._unfinished)
+        return bool(self._samplers or self._unfinished or (self._images and self._images.busy))
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def _stats(self) -> EngineStats:
+        counts = self._scheduler.stats()
+        if self._images:
+            counts["waiting"] += self._images.waiting
+            counts["encoded_images"] = self._images.encoded
+        return EngineStats(**counts)
 
     def _receive(self) -> None:
         while not self._stopping and not (self._busy() and self._inbox.empty()):
             self._inbox.get()()
-            self.stats = EngineStats(**self._scheduler.stats())
+            self.stats = self._stats()
 
     def _add(self, ids: list[int]) -> None:
         for request_id in ids:
             job = self._requests[request_id].job
-            self._samplers[request_id] = self._executor.sampler(job.prompt, job.params)
-            self._scheduler.add(request_id, job.prompt, len(job.prompt) + job.max_tokens)
+            if self._images and job.images:
+                self._images.add(request_id, job)
+            else:
+                self._schedule(request_id, job.prompt)
+
+    def _encode(self, images: ImageFeed) -> None:
+        for request_id, prompt in images.work(self._wake):
+            if isinstance(prompt, MbuildError):
+                self._requests[request_id].listener(prompt)
+                self._remove(request_id)
+            else:
+                self._schedule(request_id, prompt)
+        self.stats = self._stats()
+
+    def _schedule(self, request_id: int, prompt: list[int]) -> None:
+        job = self._requests[request_id].job
+        self._samplers[request_id] = self._executor.sampler(job.prompt, job.params)
+        self._scheduler.add(request_id, prompt, len(prompt) + job.max_tokens)
 
     def _remove(self, request_id: int) -> None:
+        if self._images:
+            self._images.remove(request_id)
         self._scheduler.remove(request_id)
         self._samplers.pop(request_id, None)
         self._requests.pop(request_id, None)
@@ -107,16 +143,17 @@ class StepLoop:
         spans = list(itertools.pairwise(step.sample_offsets))
         sampled = [i for i, (start, end) in zip(step.requests, spans, strict=True) if end > start]
         samplers = [self._samplers[i] for i in sampled]
+        images = self._images.embeddings(step) if self._images else None
         if not spans:
             self._finish()
         elif self._executor.runs_ahead:
-            self._executor.forward(step)
+            self._executor.forward(step, images)
             self._finish()
             self._executor.sample(samplers, self._start_masks(sampled)())
             self._unfinished = spans, sampled
         else:
             masks = self._start_masks(sampled)
-            self._executor.forward(step)
+            self._executor.forward(step, images)
             self._executor.sample(samplers, masks())
             self._unfinished = spans, sampled
             self._finish()
@@ -145,6 +182,6 @@ class StepLoop:
                 self._remove(request_id)
 
         # Listeners hear last, so that whoever has a result sees its pages free.
-        self.stats = EngineStats(**self._scheduler.stats())
+        self.stats = self._stats()
         for request, event in events.values():
             request.listener(event)

@@ -1,7 +1,8 @@
 """One request inside the engine: it collects tokens, and decides when it has ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mbuild_runtime import _core
 from mbuild_runtime.chat.reply import Reply, ReplyFormat
@@ -9,6 +10,7 @@ from mbuild_runtime.chat.tokenizer import Tokenizer
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Mask, Sample
 from mbuild_runtime.grammar.constraint import Constraint, Rule
+from mbuild_runtime.images.placement import Placed
 from mbuild_runtime.results import Delta, FinishReason, Result
 from mbuild_runtime.sampling import SamplingParams
 
@@ -27,6 +29,12 @@ class Job:
     stop_tokens: frozenset[int]
     rule: Rule | None = None
     reply_format: ReplyFormat | None = None
+    images: Sequence[Placed] = ()
+
+    @cached_property
+    def image_cells(self) -> dict[bytes, int]:
+        """By each different image's key."""
+        return {image.picture.key: image.picture.cells for image in self.images}
 
 
 class Request:

@@ -63,3 +63,5 @@ class EngineStats:
     """Held by requests. A page that only the prefix cache remembers is free."""
     peak_pages: int
     preemptions: int
+    encoded_images: int = 0
+    """An image that was found in the cache is not counted."""

@@ -17,6 +17,10 @@ from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER
+from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.images.feed import ImageFeed
+from mbuild_runtime.images.placement import MAX_IMAGES
+from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.jobs import JobMaker
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.loop import StepLoop
@@ -25,12 +29,15 @@ from mbuild_runtime.results import Delta
 
 _MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
 _MAX_STEP_ROWS = 2**31 - 1
+_INLINE_ONLY = ImageSources()
 
 
 class Runner:
     def __init__(
         self,
         folder: str | os.PathLike[str],
+        sources: ImageSources = _INLINE_ONLY,
+        /,
         *,
         max_batch_tokens: int = 512,
         prefix_cache: bool = True,
@@ -38,6 +45,7 @@ class Runner:
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
         kv_cache_bytes: int | None = None,
+        image_cache_bytes: int | None = None,
         threads: int | None = None,
         device: str | None = None,
         executor: str | None = None,
@@ -56,16 +64,21 @@ class Runner:
             step_rows=step_rows,
             kv_cache_bytes=kv_cache_bytes,
         )
+        cells = _image_cells(spec, limits.context, image_cache_bytes)
         hardware = open_executor(
             self.folder, limits, device=device, executor=executor, threads=threads
         )
         geometry, pages = KvGeometry(spec), hardware.pages
-        self.jobs = JobMaker(tokenizer, Admission(spec, limits.context, geometry, pages))
+        self.jobs = JobMaker(
+            tokenizer, Admission(spec, limits.context, geometry, pages, cells), sources
+        )
+        encoder = hardware.encoder
         self.loop = StepLoop(
             _core.Scheduler(
                 pages, geometry.windows, hardware.step_rows, limits.sequences, prefix_cache
             ),
             hardware,
+            ImageFeed(encoder, spec, cells, hardware.step_rows) if encoder else None,
         )
 
     def submit(self, jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
@@ -116,6 +129,13 @@ async def until(gone: Coroutine[Any, Any, None], work: Coroutine[Any, Any, None]
     if done := working.done():
         working.result()
     return done
+
+
+def _image_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:
+    """By default, as many as one request can have. Memory is taken only as it is used."""
+    if cache_bytes is not None:
+        return require_integer("image_cache_bytes", cache_bytes, 1) // (4 * spec.hidden_size)
+    return min(MAX_IMAGES * spec.vision.most_cells, context) if spec.vision else 0
 
 
 def _context(requested: int | None, trained: int) -> int:

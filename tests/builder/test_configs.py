@@ -27,7 +27,7 @@ def read(folder, family, file, **changes):
 def test_both_layouts_describe_one_model(params):
     native, hf = read_native_config(params), read_hf_config(params.with_name("config.json"))
     assert replace(hf.spec, max_positions=native.spec.max_positions) == native.spec
-    assert hf.has_vision == native.has_vision
+    assert (hf.read_vision and hf.read_vision()) == (native.read_vision and native.read_vision())
 
 
 def test_the_yarn_amplitude(tmp_path):

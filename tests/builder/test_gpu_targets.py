@@ -49,12 +49,13 @@ def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(build):
     assert said.count("tracing") == 1
     for target, entry in Manifest.read(folder).targets.items():
         planned = target in ("a100", "l40s", "rtx4090", "rtx5090")
-        assert (folder / "targets" / target / "decoder.plan").exists() == planned
+        plans = {path.stem for path in (folder / "targets" / target).glob("*.plan")}
+        assert plans == ({"decoder", "encoder"} if planned else set())
         assert bool(entry["plan"]) == planned
-        if planned:
+        for graph in plans:
             # What each plugin will be made from when the plan is loaded.
-            plan = (folder / "targets" / target / "decoder.plan").read_bytes()
-            nodes = Program.read(folder / "targets" / target).instructions
+            plan = (folder / "targets" / target / f"{graph}.plan").read_bytes()
+            nodes = Program.read(folder / "targets" / target, graph).instructions
             assert len(re.findall(rb'{"attributes": [ -~]*?"workspace": \d+}', plan)) >= len(nodes)
         assert (f"{target} has cubins for the direct executor, and no" in said) != planned
         assert read_cubins(folder / "targets" / target).keys() == {
@@ -78,7 +79,11 @@ def test_matrix_kernels_use_tensor_cores_and_no_hot_kernel_spills(build):
     seen = set()
     for kernel, sku, stem in each_kernel(build[0]):
         # Sine and cosine keep a table on the stack, and few requests ask for log-probabilities.
-        if kernel.function not in ("rowwise.rotary_table", "sampling.report"):
+        if kernel.function not in (
+            "rowwise.rotary_table",
+            "images.grid_rotary_table",
+            "sampling.report",
+        ):
             assert re.search(r"STACK:0 .*LOCAL:0", dump("-res-usage", stem)), stem
         if re.search(r"gemm\.gemm|attend_", kernel.function):
             w8a8, sm = "x_scale" in dict(kernel.parameters), sku.architecture.sm
@@ -98,7 +103,9 @@ def test_matrix_kernels_use_tensor_cores_and_no_hot_kernel_spills(build):
 )
 def test_a_model_that_cannot_fit_gets_a_warning(family, target, advice, tmp_path):
     config = CONFIGS / FAMILIES[family]
-    said = mbuild("compile", config, "-o", tmp_path, "--no-weights", "--target", target).stderr
+    said = mbuild(
+        "compile", config, "-o", tmp_path, "--no-weights", "--text-only", "--target", target
+    ).stderr
     assert f"warning: this model will not fit one {target}: its weights are" in said
     assert advice in said
     assert "the weights alone do not fit" in mbuild("inspect", tmp_path).stdout

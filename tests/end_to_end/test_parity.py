@@ -71,6 +71,20 @@ def test_quantize_fp8_stays_close_to_the_bf16_model(windowed, windowed_checkpoin
     assert mean_gap(windowed.altered(**OTHER_THETA), results) > FP8_GAP
 
 
+def test_an_fp8_cache_takes_half_the_bytes_and_stays_close(
+    windowed, windowed_checkpoint, windowed_engine, tmp_path
+):
+    folder = compile_engine(windowed_checkpoint, tmp_path / "e", "--kv-dtype", "fp8")
+    with (
+        Engine(folder, kv_cache_bytes=2**20) as fp8,
+        Engine(windowed_engine, kv_cache_bytes=2**20) as bf16,
+    ):
+        assert fp8.stats().total_pages == 2 * bf16.stats().total_pages
+        results = fp8.generate(PROMPTS, GREEDY)
+    assert mean_gap(windowed.model, results) < FP8_GAP
+    assert mean_gap(windowed.altered(**OTHER_THETA), results) > FP8_GAP
+
+
 def test_shards_and_new_prefixes_change_nothing(tmp_path):
     miniature = Miniature("small-3.1", num_hidden_layers=2)
     sharded = save_hugging_face(miniature, tmp_path / "sharded", shard_size="100KB")

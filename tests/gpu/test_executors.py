@@ -4,28 +4,19 @@ import shlex
 from dataclasses import replace
 from importlib.util import find_spec
 
-import onnx
 import pytest
 
-from mbuild.targets.gpu_graph import specialise
-from mbuild.targets.plan import describe_nodes
 from mbuild_plugins.gpu.launch import Arena
-from mbuild_plugins.gpu.tensorrt_plugins import Binding, bound_to, node_fields, register_plugins
-from mbuild_plugins.schemas import SCHEMAS
 from mbuild_runtime import Engine, InputError, MbuildError
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
-from mbuild_runtime.executors.gpu.direct import LaunchList
-from mbuild_runtime.executors.gpu.executor import setup_for
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
-from mbuild_runtime.executors.gpu.weights import place_weights
-from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import Manifest
-from mbuild_runtime.folder.program import Program
 from support.cli import compile_engine, mbuild, refusal
 from support.gpu_rig import teach
 from support.layouts import save_hugging_face
 from support.miniature import WINDOW, Miniature
 from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, random_prompts
+from support.tensorrt import check_plugins
 
 PARAMS = replace(GREEDY, max_tokens=6)
 PROMPTS = random_prompts(3 * WINDOW, 37)
@@ -33,8 +24,8 @@ SMALL = {"max_num_seqs": 2, "max_batch_tokens": 64, "kv_cache_bytes": 2**18}
 # The family, its flags, the limit, and a wrong reference that must fail.
 MODELS = {
     "windows": ("ministral-8b", [], BF16_GAP, {"layer_types": ["full_attention"] * 2}),
-    "static fp8": ("ministral-3", [], FP8_GAP, {"factor": 1.0}),
-    "dynamic fp8": ("small-3.1-fp8", [], FP8_GAP, {"rope_theta": 100.0}),
+    "static fp8": ("ministral-3", ["--text-only"], FP8_GAP, {"factor": 1.0}),
+    "dynamic fp8": ("small-3.1-fp8", ["--text-only"], FP8_GAP, {"rope_theta": 100.0}),
     "bias and fp8 cache": ("draft", ["--kv-dtype", "fp8"], FP8_GAP, {"rope_theta": 100.0}),
 }
 SIMULATED = [("windows", "h100"), ("static fp8", "l40s"), ("static fp8", "a100")]
@@ -108,45 +99,13 @@ def test_verify_follows_the_layers_on_the_gpu(model, built, use_gpu, own_sku):
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
 @pytest.mark.parametrize("target", ["l40s", "a100"])
 def test_the_tensorrt_plugins_submit_the_direct_executors_launches(built, target):
-    import tensorrt_rtx as trt
-
-    folder = built("static fp8", target)[2]
-    setup, program = (
-        setup_for(EngineFolder(folder).spec, target),
-        Program.read(folder / "targets" / target),
+    check_plugins(
+        built("static fp8", target)[2],
+        target,
+        "decoder",
+        StepLayout(Arena(256), LARGEST, 1, 9),
+        Bucket(16, 2),
     )
-    arena, bucket = Arena(4096), Bucket(16, 2)
-    weights, step = place_weights(program, arena), StepLayout(arena, LARGEST, 1, 9)
-    direct = LaunchList(setup, program, weights, step, LARGEST, arena)
-    graph = specialise(onnx.load(folder / "decoder.onnx"), w8a8=target != "a100").graph
-
-    def descriptions(arrays):
-        tensors = [trt.PluginTensorDesc() for _ in arrays]
-        for tensor, array in zip(tensors, arrays, strict=True):
-            tensor.dims = trt.Dims(array.shape)
-        return tensors
-
-    submitted = []
-    for instruction, node in zip(program.instructions, describe_nodes(graph, 0), strict=True):
-        with bound_to(Binding(setup, lambda launch, stream: submitted.append((launch, stream)))):
-            creator, fields = (
-                register_plugins(trt)[instruction.op],
-                node_fields(trt, node.to_json()),
-            )
-            saved = creator.create_plugin(
-                "", fields, trt.TensorRTPhase.BUILD
-            ).get_fields_to_serialize()
-            plugin = creator.create_plugin("", saved, trt.TensorRTPhase.RUNTIME).clone()
-        schema = SCHEMAS[instruction.op]
-        buffers = [direct.buffer(number, bucket) for number in instruction.buffers]
-        inputs, outputs = buffers[: len(schema.activations)], buffers[len(schema.activations) :]
-        inputs += [weights[name] for name in instruction.weights]
-        inputs += [step.arrays(bucket)[name] for name in schema.step]
-        addresses = ([array.address for array in arrays] for arrays in (inputs, outputs))
-        workspace = arena.address + arena.used
-        plugin.enqueue(descriptions(inputs), descriptions(outputs), *addresses, workspace, 7)
-    expected = [launch for i in program.instructions for launch in direct.launches(i, bucket)]
-    assert submitted == [(launch, 7) for launch in expected]
 
 
 def test_with_no_gpu_the_advised_command_adds_the_cpu(built, real_gpu, tmp_path):

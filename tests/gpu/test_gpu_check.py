@@ -25,6 +25,7 @@ def test_the_speed_benchmark_covers_every_op(use_gpu, monkeypatch, tmp_path):
     driver = use_gpu("h100", "NVIDIA H100")
     monkeypatch.setattr("gpu_speed.REPEATS", 1)
     config = Miniature("small-3.1-fp8", num_hidden_layers=1).config
+    config["vision_config"]["image_size"] = 56
     (tmp_path / "config.json").write_text(json.dumps(config))
     folder = compile_engine(tmp_path, tmp_path / "engine", "--no-weights", "--target", "h100")
     teach(driver, folder, "h100")
@@ -32,4 +33,5 @@ def test_the_speed_benchmark_covers_every_op(use_gpu, monkeypatch, tmp_path):
     figures = measure(find_gpu(0), spec, folder / "targets/h100", batch=2, length=16)
     names = {row["kernel"] for row in figures["kernels"]}
     assert {"decode 2 x 16: PagedWindowAttention", "prefill x 16: W8A8Gemm [16, 336, 80]"} <= names
+    assert figures["encoder"]["patches"] == 16
     assert list(figures["tokens/s"]) == ["1 streams", "2 streams"]

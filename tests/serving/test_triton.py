@@ -1,5 +1,6 @@
 """A real tritonserver, on a repository as `mbuild triton` wrote it."""
 
+import base64
 import json
 import queue
 import shutil
@@ -12,8 +13,9 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
-from mbuild_runtime import SamplingParams
+from mbuild_runtime import Engine, SamplingParams
 from support.cli import mbuild, refusal
+from support.images import asking, picture, saved
 from support.servers import MBUILD, free_ports, get, running
 from support.tools import QUESTION, TOOLS, assert_valid
 
@@ -26,12 +28,13 @@ ENDLESS = {
 
 
 @pytest.fixture(scope="module")
-def triton(folder, tmp_path_factory):
+def triton(folder, vision_model, tmp_path_factory):
     work = tmp_path_factory.mktemp("triton")
     source = shutil.copytree(folder, work / "mini")
     mbuild("triton", source, "-o", work / "written")
     flags = ["--max-num-seqs", 1, "--kv-cache-bytes", "32MiB", "--no-prefix-cache", "--threads", 1]
     mbuild("triton", source, "-o", work / "written", "--name", "single", *flags)
+    mbuild("triton", vision_model("small-3.1").engine, "-o", work / "written", "--name", "sighted")
     shutil.rmtree(source)  # the repository stands alone, wherever it is moved
     repository = (work / "written").rename(work / "moved here")
 
@@ -139,6 +142,18 @@ def test_chat_with_tools(triton):
             assert_valid(**call["function"])
             own = [piece["function"]["arguments"] for piece in pieces if piece["index"] == index]
             assert "".join(own) == call["function"]["arguments"]
+
+
+def test_images(triton, vision_model):
+    image = picture(70, 30)
+    with Engine(vision_model("small-3.1").engine) as engine:
+        expected = engine.chat(asking(image, "What?"), SamplingParams(**GREEDY)).text.encode()
+    ask = {"model": "sighted", "sampling_parameters": GREEDY, "exclude_input_in_output": True}
+    beside = {"text_input": "What?", "image": base64.b64encode(saved(image)).decode()}
+    for inputs in (beside, {"messages": asking(image, "What?")}):
+        assert infer(triton, **ask, **inputs)[0]["text_output"] == [expected]
+    with pytest.raises(InferenceServerException, match=r"image\[0\] is an image, and this engine"):
+        infer(triton, **beside)
 
 
 def test_requests_share_one_batch(triton):

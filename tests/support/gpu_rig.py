@@ -29,8 +29,12 @@ DTYPES = {
 
 def kernels_of(folder, target):
     spec = EngineFolder(folder).spec
-    program = Program.read(folder / "targets" / target)
-    return needed_kernels(setup_for(spec, target), program, len(spec.groups.windows))[0]
+    setup, files = setup_for(spec, target), folder / "targets" / target
+    return {
+        kernel
+        for graph in (path.stem for path in folder.glob("*.onnx"))
+        for kernel in needed_kernels(setup, spec, graph, Program.read(files, graph))[0]
+    }
 
 
 def teach(driver, folder, target):

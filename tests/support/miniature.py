@@ -36,7 +36,7 @@ _SIZES = {
 _VISION_SIZES = {
     "hidden_size": 32,
     "intermediate_size": 48,
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
 
@@ -127,4 +127,6 @@ def _gain(name):
     """At the default scale attention is almost uniform, and a wrong window or RoPE would pass."""
     if "embed_tokens" in name or "lm_head" in name:
         return 2.5
+    if "vision_tower" in name or "projector" in name:
+        return 1.0
     return 1.4 if "q_proj" in name or "k_proj" in name else 0.5

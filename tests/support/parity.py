@@ -28,11 +28,13 @@ def load_reference(folder):
     return auto.from_pretrained(folder, config=config, dtype=torch.float32).float()
 
 
-def gaps(model, result):
+def gaps(model, result, **images):
     """For each generated token, the mean gap over the tokens that the engine reported."""
     tokens = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
     with torch.inference_mode():
-        logits = model(tokens, logits_to_keep=len(result.token_ids), use_cache=False).logits[0]
+        logits = model(
+            tokens, logits_to_keep=len(result.token_ids), use_cache=False, **images
+        ).logits[0]
     return [
         (row[list(ours)] - torch.tensor(list(ours.values()))).abs().mean().item()
         for row, ours in zip(logits.float().log_softmax(-1), result.logprobs, strict=True)

@@ -6,26 +6,38 @@ from dataclasses import replace
 from torch import Tensor
 
 from mbuild.checkpoints.config import Config
-from mbuild.checkpoints.inventory import projection_shapes, take_inventory
+from mbuild.checkpoints.inventory import (
+    StoredModule,
+    about_the_encoder,
+    projection_shapes,
+    take_inventory,
+)
 from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location
 from mbuild.checkpoints.stream import stream_module
 from mbuild.checkpoints.tokenizer import end_tokens
+from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
-from mbuild.report import note
+from mbuild.models.encoder import PREFIX, grid_frequencies
 from mbuild_runtime.folder.manifest import Source
 from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, Precision
 
 
 class Checkpoint:
-    def __init__(self, location: Location, quantize: str | None = None) -> None:
+    def __init__(
+        self, location: Location, quantize: str | None = None, text_only: bool = False
+    ) -> None:
         self.location = location
-        self.source = Source(location.model, location.revision, location.layout.name, quantize)
+        self.source = Source(
+            location.model, location.revision, location.layout.name, quantize, text_only
+        )
         config = location.layout.read_config(location.folder / location.layout.config_file)
-        self._modules = take_inventory(location, config) if location.tensors else {}
-        self.spec = self._settle(config)
-        if config.has_vision:
-            note("compiling the decoder alone: the engine will not take images")
+        vision = None
+        if config.read_vision and not text_only:
+            with about_the_encoder():
+                vision = with_tekkens_image_size(config.read_vision(), location.folder)
+        self._modules = take_inventory(location, config, vision) if location.tensors else {}
+        self.spec = replace(self._settle(config), vision=vision)
 
     def _settle(self, config: Config) -> DecoderSpec:
         spec = config.spec
@@ -67,15 +79,22 @@ class Checkpoint:
         """Pairs of a declared weight's name and its next rows, for all modules or one."""
         if only in (None, "frequencies"):
             yield "frequencies", rotary_frequencies(self.spec)
+        if self.spec.vision and only in (None, f"{PREFIX}frequencies"):
+            yield f"{PREFIX}frequencies", grid_frequencies(self.spec.vision)
         for module, parts in self._modules.items():
-            if only not in (None, module):
-                continue
-            quantize = self.source.quantize is not None and module.startswith("layers.")
-            for index, part in enumerate(parts):
-                rotated = module.endswith(".qkv") and index < 2
-                reorder = rotated and self.location.layout.rotates_neighbours
-                head_dim = self.spec.head_dim if reorder else None
-                for name, rows in stream_module(
-                    part, quantize=quantize, neighbour_head_dim=head_dim
-                ):
-                    yield f"{module}.{name}", rows
+            if only in (None, module):
+                for index, part in enumerate(parts):
+                    yield from self._stream_part(module, index, part)
+
+    def _stream_part(
+        self, module: str, index: int, part: StoredModule
+    ) -> Iterator[tuple[str, Tensor]]:
+        vision = self.spec.vision if module.startswith(PREFIX) else None
+        quantize = self.source.quantize is not None and module.startswith("layers.")
+        reorder = module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours
+        head_dim = (vision or self.spec).head_dim if reorder else None
+        for name, rows in stream_module(part, quantize=quantize, neighbour_head_dim=head_dim):
+            if vision and module.endswith(".merger"):
+                # Its inputs are stored channel by channel, and ours come patch by patch.
+                rows = rows.view(len(rows), -1, vision.cell_patches).transpose(1, 2).flatten(1)
+            yield f"{module}.{name}", rows

@@ -1,13 +1,14 @@
 """What the two layouts' configs have in common."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import Quantization
 from mbuild_runtime import _core
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, VisionSpec
 
 DEFAULT_POSITIONS = 131_072
 _MAX_LAYERS = 1024
@@ -18,7 +19,8 @@ class Config:
     spec: DecoderSpec
     """All BF16, and tied wherever that is allowed. The tensors settle both."""
     quantization: Quantization | None
-    has_vision: bool
+    read_vision: Callable[[], VisionSpec] | None
+    """Not called under --text-only, so that an encoder that mbuild lacks is no obstacle."""
 
 
 def layer_count(fields: Fields, key: str, default: int | None = None) -> int:

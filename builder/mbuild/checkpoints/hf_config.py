@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mbuild.checkpoints.config import (
@@ -14,6 +15,7 @@ from mbuild.checkpoints.config import (
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.hf_rope import read_rope
 from mbuild.checkpoints.quantization import read_quantization
+from mbuild.checkpoints.vision_config import read_hf_vision
 from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
 
 
@@ -83,7 +85,8 @@ def read_hf_config(path: Path) -> Config:
         # Copies of the decoder's keys, which transformers does not read either.
         outer.ignore(*_VISION, *text.keys())
     spec = _read_decoder(text, outer)
-    config = Config(spec, read_quantization(outer), has_vision)
+    vision = partial(read_hf_vision, outer, spec.norm_epsilon, _HARMLESS) if has_vision else None
+    config = Config(spec, read_quantization(outer), vision)
     for fields in dict.fromkeys((outer, text)):
         fields.ignore(*_HARMLESS)
         fields.finish(all_maths=False)

@@ -1,13 +1,16 @@
-"""Matches a checkpoint's stored tensors to the decoder's modules, from their headers alone."""
+"""Matches a checkpoint's stored tensors to our modules, from their headers alone."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.locate import Location
+from mbuild.models.encoder import PREFIX
 from mbuild.report import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.spec import DecoderSpec, Precision
+from mbuild_runtime.folder.spec import DecoderSpec, Precision, VisionSpec
 from mbuild_runtime.folder.tensor_file import StoredTensor
 
 FP8 = "F8_E4M3"
@@ -41,7 +44,17 @@ def projection_shapes(spec: DecoderSpec) -> dict[str, list[tuple[int, int]]]:
     }
 
 
-def take_inventory(location: Location, config: Config) -> dict[str, list[StoredModule]]:
+@contextmanager
+def about_the_encoder() -> Iterator[None]:
+    try:
+        yield
+    except MbuildError as error:
+        raise MbuildError(f"{error}. --text-only leaves the encoder out") from None
+
+
+def take_inventory(
+    location: Location, config: Config, vision: VisionSpec | None
+) -> dict[str, list[StoredModule]]:
     """Our modules by name, each with what is stacked into it. A tied head is left out."""
     spec, shelf = config.spec, _Shelf(location, config)
     table, vector = (spec.vocab_size, spec.hidden_size), (spec.hidden_size,)
@@ -58,8 +71,35 @@ def take_inventory(location: Location, config: Config) -> dict[str, list[StoredM
     modules["norm"] = shelf.plain("norm", vector)
     if not tied:
         modules["head"] = shelf.plain("head", table)
-    shelf.check_empty()
+    if vision:
+        with about_the_encoder():
+            modules |= _take_encoder(shelf, vision, spec.hidden_size)
+    shelf.check_empty(encoder_left_out=config.read_vision is not None and vision is None)
     return modules
+
+
+def _take_encoder(
+    shelf: "_Shelf", vision: VisionSpec, outputs: int
+) -> dict[str, list[StoredModule]]:
+    hidden, mlp, patch = vision.hidden_size, vision.mlp_size, vision.patch_size
+    shapes: dict[str, tuple[int, ...]] = {"patches": (hidden, 3, patch, patch), "norm": (hidden,)}
+    layer = {"attention_norm": (hidden,), "qkv": (hidden, hidden), "out": (hidden, hidden)}
+    layer |= {"mlp_norm": (hidden,), "gate_up": (mlp, hidden), "down": (hidden, mlp)}
+    for n in range(vision.layers):
+        shapes |= {f"layers.{n}.{name}": shape for name, shape in layer.items()}
+    if vision.projector_norm_epsilon is not None:
+        shapes["projector_norm"] = (hidden,)
+    if vision.merger:
+        shapes["merger"] = (hidden, vision.cell_patches * hidden)
+    shapes |= {"adapter_in": (outputs, hidden), "adapter_out": (outputs, outputs)}
+    modules = {
+        name: shelf.plain(PREFIX + name, shape, vision.projector_bias and "adapter" in name)
+        for name, shape in shapes.items()
+    }
+    # A convolution whose stride is its size is a GEMM over patches.
+    kernel = replace(modules["patches"][0].weight, shape=(hidden, vision.patch_values))
+    modules["patches"] = [StoredModule(kernel)]
+    return {PREFIX + name: parts for name, parts in modules.items()}
 
 
 class _Shelf:
@@ -76,9 +116,16 @@ class _Shelf:
     def has(self, module: str) -> bool:
         return f"{self._layout.stored_modules(module)[0]}.weight" in self._tensors
 
-    def plain(self, module: str, shape: tuple[int, ...]) -> list[StoredModule]:
-        [stored] = self._layout.stored_modules(module)
-        return [StoredModule(self._take(stored, ("weight",), [shape]))]
+    def plain(
+        self, module: str, shape: tuple[int, ...], biased: bool = False
+    ) -> list[StoredModule]:
+        return [
+            StoredModule(
+                self._take(stored, ("weight",), [shape]),
+                bias=self._take(stored, ("bias",), [shape[:1]]) if biased else None,
+            )
+            for stored in self._layout.stored_modules(module)
+        ]
 
     def projections(
         self, module: str, shapes: list[tuple[int, int]], biased: bool
@@ -130,12 +177,11 @@ class _Shelf:
             )
         return tensor
 
-    def check_empty(self) -> None:
-        vision = self._config.has_vision
+    def check_empty(self, *, encoder_left_out: bool) -> None:
         rest = [
             t.name
             for n, t in self._tensors.items()
-            if not (vision and self._layout.vision.match(n))
+            if not (encoder_left_out and self._layout.is_vision(n))
         ]
         if unused := [name for name in rest if not _NOT_NEEDED.fullmatch(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""

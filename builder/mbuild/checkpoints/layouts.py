@@ -8,6 +8,7 @@ from pathlib import Path
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.hf_config import read_hf_config
 from mbuild.checkpoints.native_config import read_native_config
+from mbuild.models.encoder import PREFIX
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,10 @@ class Layout:
     """For each of our modules, the stored ones that are stacked into it."""
     prefix: re.Pattern[str]
     """What may stand before those names."""
-    vision: re.Pattern[str]
+    tower: str
+    """What the encoder's patch convolution, first norm and layers are stored under."""
+    tower_layer: dict[str, tuple[str, ...]]
+    projector: dict[str, str]
     rotates_neighbours: bool
     """RoPE pairs channels 2i and 2i + 1, where the engine pairs i and i + head_dim / 2."""
 
@@ -30,8 +34,28 @@ class Layout:
 
     def stored_modules(self, module: str) -> list[str]:
         layer, dot, name = module.rpartition(".")
-        return [f"{layer}{dot}{stored}" for stored in self.modules[name]]
+        if not module.startswith(PREFIX):
+            return [f"{layer}{dot}{stored}" for stored in self.modules[name]]
+        if "layers" in layer:
+            stem = f"{self.tower}.transformer.{layer.removeprefix(PREFIX)}"
+            return [f"{stem}.{stored}" for stored in self.tower_layer[name]]
+        ends = {"patches": f"{self.tower}.patch_conv", "norm": f"{self.tower}.ln_pre"}
+        return [(ends | self.projector)[name]]
 
+    def is_vision(self, stored: str) -> bool:
+        return stored.startswith(
+            tuple(f"{stem}." for stem in (self.tower, *self.projector.values()))
+        )
+
+
+_NATIVE_LAYER: dict[str, tuple[str, ...]] = {
+    "attention_norm": ("attention_norm",),
+    "qkv": ("attention.wq", "attention.wk", "attention.wv"),
+    "out": ("attention.wo",),
+    "mlp_norm": ("ffn_norm",),
+    "gate_up": ("feed_forward.w1", "feed_forward.w3"),
+    "down": ("feed_forward.w2",),
+}
 
 NATIVE = Layout(
     name="native",
@@ -40,19 +64,19 @@ NATIVE = Layout(
     weights_stem="consolidated",
     modules={
         "embedding": ("tok_embeddings",),
-        "attention_norm": ("attention_norm",),
-        "qkv": ("attention.wq", "attention.wk", "attention.wv"),
-        "out": ("attention.wo",),
-        "mlp_norm": ("ffn_norm",),
-        "gate_up": ("feed_forward.w1", "feed_forward.w3"),
-        "down": ("feed_forward.w2",),
+        **_NATIVE_LAYER,
         "norm": ("norm",),
         "head": ("output",),
     },
     prefix=re.compile("^"),
-    vision=re.compile(
-        r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\."
-    ),
+    tower="vision_encoder",
+    tower_layer=_NATIVE_LAYER,
+    projector={
+        "projector_norm": "pre_mm_projector_norm",
+        "merger": "patch_merger.merging_layer",
+        "adapter_in": "vision_language_adapter.w_in",
+        "adapter_out": "vision_language_adapter.w_out",
+    },
     rotates_neighbours=True,
 )
 
@@ -73,7 +97,20 @@ HUGGING_FACE = Layout(
         "head": ("lm_head",),
     },
     prefix=re.compile(r"^((model|language_model)\.)*"),
-    vision=re.compile(r"(vision_tower|multi_modal_projector)\."),
+    tower="vision_tower",
+    tower_layer=_NATIVE_LAYER
+    | {
+        "qkv": ("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+        "out": ("attention.o_proj",),
+        "gate_up": ("feed_forward.gate_proj", "feed_forward.up_proj"),
+        "down": ("feed_forward.down_proj",),
+    },
+    projector={
+        "projector_norm": "multi_modal_projector.norm",
+        "merger": "multi_modal_projector.patch_merger.merging_layer",
+        "adapter_in": "multi_modal_projector.linear_1",
+        "adapter_out": "multi_modal_projector.linear_2",
+    },
     rotates_neighbours=False,
 )
 

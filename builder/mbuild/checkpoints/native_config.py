@@ -1,5 +1,6 @@
 """params.json, the config of Mistral's own layout."""
 
+from functools import partial
 from pathlib import Path
 
 from mbuild.checkpoints.config import (
@@ -12,6 +13,7 @@ from mbuild.checkpoints.config import (
 )
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import read_quantization
+from mbuild.checkpoints.vision_config import read_native_vision
 from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, QueryScaling, Yarn
 
 _WINDOW_KEYS = (
@@ -46,7 +48,10 @@ def read_native_config(path: Path) -> Config:
         layers=_layers(fields),
     )
     check_heads(fields, spec, "n_kv_heads")
-    config = Config(spec, read_quantization(fields), fields.block("vision_encoder") is not None)
+    vision = fields.block("vision_encoder")
+    config = Config(
+        spec, read_quantization(fields), partial(read_native_vision, vision) if vision else None
+    )
     fields.choice("model_type", "transformer", "mistral")
     fields.choice("causal", True)
     fields.choice("activation", "silu")

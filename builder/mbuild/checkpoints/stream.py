@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mbuild.checkpoints.inventory import FP8, StoredModule
-from mbuild.models.decoder import FP8_MAX, SMALLEST_SCALE
+from mbuild.models.blocks import FP8_MAX, SMALLEST_SCALE
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.folder.tensor_file import StoredTensor
 

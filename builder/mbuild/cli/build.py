@@ -24,6 +24,7 @@ _TARGET = click.Choice(["cpu", *SKUS], case_sensitive=False)
 @click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
 @click.option("--kv-dtype", type=click.Choice(["bf16", "fp8"]), help="[default: bf16]")
 @click.option("--no-weights", is_flag=True, help="Build from the config alone.")
+@click.option("--text-only", is_flag=True, help="Leave the image encoder out.")
 def compile_command(
     model: str,
     output: Path | None,
@@ -31,6 +32,7 @@ def compile_command(
     quantize: str | None,
     kv_dtype: str | None,
     no_weights: bool,
+    text_only: bool,
 ) -> None:
     """Compile MODEL into an engine folder.
 
@@ -39,7 +41,7 @@ def compile_command(
     """
     start = time.monotonic()
     rebuilding = is_engine(Path(model))
-    if rebuilding and (quantize or kv_dtype or no_weights):
+    if rebuilding and (quantize or kv_dtype or no_weights or text_only):
         raise click.UsageError(
             f"{model} is an engine: to change its weights or cache, compile its checkpoint"
         )
@@ -59,6 +61,7 @@ def compile_command(
             quantize=quantize,
             fp8_cache=kv_dtype == "fp8",
             weights=not no_weights,
+            text_only=text_only,
         )
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
 

@@ -15,6 +15,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--max-model-len": {"type": int, "help": "The context.  [default: the model's]"},
     "--max-num-seqs": {"type": int, "help": "The most requests in a batch.  [default: 256]"},
     "--kv-cache-bytes": {"type": parse_bytes, "metavar": "SIZE", "help": "Such as 8GiB."},
+    "--image-cache-bytes": {"type": parse_bytes, "metavar": "SIZE", "help": "For embeddings."},
     "--prefix-cache/--no-prefix-cache": {"help": "Reuse prompts' pages.  [default: on]"},
     "--speculate": {"help": "Only 'off'."},
     "--threads": {"type": int, "help": "[default: the cores that this process may use]"},

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +15,14 @@ from mbuild_runtime import Delta, Engine, InputError, SamplingParams
 @click.command("run")
 @click.argument("folder", metavar="DIR")
 @click.argument("prompt", required=False)
+@click.option(
+    "--image",
+    "images",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Goes with the first question.",
+)
 @click.option("--system", help="A system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as plain text, not as a chat.")
 @click.option("--max-tokens", type=int, help="[default: until the model stops]")
@@ -25,7 +34,12 @@ from mbuild_runtime import Delta, Engine, InputError, SamplingParams
 @click.option("--stop", multiple=True, help="End the answer at this text.")
 @engine_options
 def run_command(
-    folder: str, prompt: str | None, system: str | None, raw: bool, **flags: Any
+    folder: str,
+    prompt: str | None,
+    images: tuple[Path, ...],
+    system: str | None,
+    raw: bool,
+    **flags: Any,
 ) -> None:
     """Stream the answer to PROMPT, which may be - for standard input. With none, start a chat.
 
@@ -35,17 +49,21 @@ def run_command(
     params = SamplingParams(**{name: flags.pop(name) for name in sampling})
     with Engine(folder, **given(flags)) as engine:
         chatting = engine.takes_messages and not raw
-        if system is not None and not chatting:
-            raise click.UsageError("--system needs a chat template, and no --raw")
-        history = [] if system is None else [{"role": "system", "content": system}]
+        if (system is not None or images) and not chatting:
+            raise click.UsageError("--system and --image need a chat template, and no --raw")
+        history: list[dict[str, Any]] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
+        unshown = [{"type": "image", "image": path} for path in images]
 
         def answer(text: str) -> None:
             if not chatting:
                 asyncio.run(_show(engine.stream(_plain(engine, text), params), engine.takes_text))
                 return
-            question = {"role": "user", "content": text}
+            question = {"role": "user", "content": [*unshown, text]}
             reply = asyncio.run(_show(engine.stream_chat([*history, question], params), True))
-            history.extend([question, {"role": "assistant", "content": reply}] if reply else [])
+            history.extend([question, {"role": "assistant", "content": reply}])
+            unshown.clear()
 
         if prompt is not None:
             answer(sys.stdin.read() if prompt == "-" else prompt)

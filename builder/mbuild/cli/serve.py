@@ -11,6 +11,7 @@ import click
 from mbuild.cli.engine_options import engine_options, given
 from mbuild.report import note
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.log import logger
 from mbuild_runtime.runner import Runner
 
@@ -30,6 +31,13 @@ _host = click.option(
 @click.option(
     "--drain-seconds", type=click.IntRange(0), default=120, help="For open requests, at SIGTERM."
 )
+@click.option(
+    "--allow-image-host",
+    "image_hosts",
+    metavar="HOST",
+    multiple=True,
+    help="Fetch image URLs from it.",
+)
 @engine_options
 def serve_command(
     folder: str,
@@ -39,11 +47,13 @@ def serve_command(
     api_key: str | None,
     max_queue: int,
     drain_seconds: int,
+    image_hosts: tuple[str, ...],
     **options: Any,
 ) -> None:
     """Serve an engine with OpenAI's API."""
     try:
         from mbuild_runtime.server.app import Settings
+        from mbuild_runtime.server.fetch import Fetcher
         from mbuild_runtime.server.process import listen, serve
     except ModuleNotFoundError as error:
         raise MbuildError(f"{error}: install mbuild with its `server` extra") from None
@@ -55,8 +65,9 @@ def serve_command(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     settings = Settings(model_name=served_model_name, api_key=api_key, max_queue=max_queue)
+    sources = ImageSources(fetch=Fetcher(image_hosts))
     with listen(host, port) as listener:
-        runner = Runner(folder, **given(options))
+        runner = Runner(folder, sources, **given(options))
         with closing(runner.loop):
             runner.jobs.warm_up()
             serve(runner, listener, settings, drain_seconds)

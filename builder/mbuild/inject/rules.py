@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
-from mbuild.models.decoder import FP8_MAX, SMALLEST_SCALE
+from mbuild.models.blocks import FP8_MAX, SMALLEST_SCALE
 from mbuild_plugins import schemas
 from mbuild_plugins.schemas import Schema
 
@@ -20,7 +20,7 @@ Value = Any  # a value's pattern, or the value that it matched
 _FLOAT = int(ir.DataType.FLOAT)
 
 
-def plugin_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
+def decoder_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
     """In the order to apply them: a pattern comes before those that match a piece of it."""
     attention = [
         _Attention.rule(step, windowed=windowed, scaled=scaled)  # type: ignore[no-untyped-call]
@@ -28,17 +28,35 @@ def plugin_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
     ]
     return [
         *attention,
+        _rule(schemas.EMBEDDING_WITH_IMAGES, _embedding_with_images),
         _rule(schemas.EMBEDDING, _embedding),
         _rule(schemas.ROTARY_TABLE, _amplified_rotary_table),
         _rule(schemas.ROTARY_TABLE, _rotary_table, amplitude=1.0),
         _rule(schemas.FP8_STATIC_GEMM, _fp8_static_gemm),
         _rule(schemas.FP8_GEMM, _fp8_gemm),
+        *_block_rules(),
+        _rule(schemas.GATHER_ROWS, _gather_rows),
+    ]
+
+
+def encoder_rules(step: Mapping[str, ir.Value], patches: int) -> list[pattern.RewriteRule]:
+    return [
+        _Attention.rule(step, causal=False),  # type: ignore[no-untyped-call]
+        _rule(schemas.GRID_ROTARY_TABLE, _grid_rotary_table),
+        *_block_rules(),
+        _rule(schemas.RESIDUAL_ADD, lambda op, residual, x: op.Add(residual, x)),
+        _rule(schemas.MERGE_PATCHES, lambda op, x, shape: op.Reshape(x, shape), patches=patches),
+        _rule(schemas.GELU, lambda op, x: op.Gelu(x, approximate="none")),
+    ]
+
+
+def _block_rules() -> list[pattern.RewriteRule]:
+    return [
         _rule(schemas.BF16_GEMM, _gemm, lambda weight, **_: weight.dtype == ir.DataType.BFLOAT16),
         _rule(schemas.ADD_RMS_NORM, _add_rms_norm),
         _rule(schemas.RMS_NORM, _rms_norm),
         _rule(schemas.BIAS_ADD, _bias_add, lambda bias, **_: bias.is_graph_input()),
         _rule(schemas.SWIGLU, _swiglu, _halves_of_gate_up),
-        _rule(schemas.GATHER_ROWS, _gather_rows),
     ]
 
 
@@ -71,6 +89,22 @@ def _number(source: Any) -> Any:
 
 def _embedding(op: Op, table: Value, tokens: Value) -> Value:
     return op.Cast(op.Gather(table, tokens, axis=0), to=_FLOAT)
+
+
+def _embedding_with_images(op: Op, image_embeddings: Value, table: Value, tokens: Value) -> Value:
+    in_image = op.GreaterOrEqual(tokens, schemas.IMAGE_TOKEN)
+    text = _embedding(op, table, op.Where(in_image, 0, tokens))
+    rows = op.Where(in_image, op.Sub(tokens, schemas.IMAGE_TOKEN), 0)
+    return op.Where(op.Unsqueeze(in_image, [1]), op.Gather(image_embeddings, rows, axis=0), text)
+
+
+def _grid_rotary_table(
+    op: Op, coordinates: Value, frequencies: Value, halves: Value, flat: Value
+) -> Value:
+    angles = op.Reshape(
+        op.Mul(op.Unsqueeze(coordinates, [2]), op.Reshape(frequencies, halves)), flat
+    )
+    return op.Concat(op.Cos(angles), op.Sin(angles), axis=-1)
 
 
 def _gather_rows(op: Op, x: Value, sample_rows: Value) -> Value:
@@ -140,19 +174,30 @@ def _halves_of_gate_up(gate_up: Value, middle: Value, end: Value) -> bool:
 
 
 class _Attention(pattern.RewriteRuleClassBase):
-    """RoPE, query scaling and masked attention over a fused QKV."""
+    """RoPE, query scaling and attention over a fused QKV. An image's has no mask."""
 
-    def __init__(self, step: Mapping[str, ir.Value], *, windowed: bool, scaled: bool) -> None:
+    def __init__(
+        self,
+        step: Mapping[str, ir.Value],
+        *,
+        causal: bool = True,
+        windowed: bool = False,
+        scaled: bool = False,
+    ) -> None:
         super().__init__()
-        self.step, self.windowed, self.scaled = step, windowed, scaled
+        self.step, self.causal, self.windowed, self.scaled = step, causal, windowed, scaled
 
-    def pattern(self, op: Op, qkv: Value, rotary: Value, positions: Value) -> Value:
+    def pattern(self, op: Op, qkv: Value, rotary: Value) -> Value:
         var, attribute = pattern.Var, pattern.AttrVar
         exact = {"_allow_other_attributes": False}
         q, k, v = _slices(op, op.Unsqueeze(qkv, [0]), 2, var("q_end"), var("k_end"), var("v_end"))
         cos, sin = _slices(op, op.Unsqueeze(rotary, [0]), 2, var("half"), var("dim"))
         q = op.RotaryEmbedding(q, cos, sin, num_heads=attribute("rotated_heads"), **exact)
         k = op.RotaryEmbedding(k, cos, sin, num_heads=attribute("rotated_kv_heads"), **exact)
+        heads = {"q_num_heads": attribute("heads"), "kv_num_heads": attribute("kv_heads")}
+        if not self.causal:
+            return op.Squeeze(op.Attention(q, k, v, **heads, **exact), [0])
+        positions = var("positions")
         if self.scaled:
             laps = op.Floor(op.Div(_column(op, positions), var("query_scale_length")))
             q = op.Mul(q, op.Add(op.Mul(op.Log(op.Add(laps, 1)), var("query_scale_beta")), 1))
@@ -160,7 +205,6 @@ class _Attention(pattern.RewriteRuleClassBase):
         visible = op.GreaterOrEqual(distance, 0)
         if self.windowed:
             visible = op.And(visible, op.Less(distance, var("window")))
-        heads = {"q_num_heads": attribute("heads"), "kv_num_heads": attribute("kv_heads")}
         attended = op.Attention(q, k, v, visible, **heads, **exact)
         return op.Squeeze(attended, [0])
 
@@ -172,6 +216,8 @@ class _Attention(pattern.RewriteRuleClassBase):
         return ends == fused and rotated == [heads, kv_heads]
 
     def rewrite(self, op: Op, **bound: Value) -> Value:
+        if not self.causal:
+            return _plugin(op, schemas.IMAGE_ATTENTION, {**self.step, **bound})
         # A layer's place in the cache depends on the other layers, so `inject` sets it afterwards.
         plain = {"window": 0, "query_scale_beta": 0, "query_scale_length": 1, "group": 0, "slot": 0}
         return _plugin(op, schemas.PAGED_WINDOW_ATTENTION, {**plain, **self.step, **bound})

@@ -1,7 +1,6 @@
 """The one decoder. Every supported model is a `DecoderSpec` of it.
 
-It is only ever traced, on the meta device, so its buffers just declare the engine's weights: their
-names, shapes and stored types. It computes one sequence in float32, with no cache.
+It computes one sequence, with no cache.
 """
 
 import math
@@ -9,12 +8,10 @@ import math
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.onnx import ops
 
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, Precision
-
-FP8_MAX = 448.0
-SMALLEST_SCALE = 1e-12
+from mbuild.models.blocks import Block, Linear, Norm
+from mbuild_plugins.schemas import IMAGE_TOKEN
+from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
 
 
 def rotary_frequencies(spec: DecoderSpec) -> Tensor:
@@ -33,47 +30,6 @@ def rotary_frequencies(spec: DecoderSpec) -> Tensor:
     return frequencies * (1 - ramp) + frequencies / yarn.factor * ramp
 
 
-class Norm(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
-        super().__init__()
-        self.epsilon = spec.norm_epsilon
-        self.weight = nn.Buffer(torch.empty(spec.hidden_size))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
-
-
-class Linear(nn.Module):
-    """Projections of one input, stacked. Each keeps its own scales."""
-
-    def __init__(
-        self, inputs: int, parts: list[int], precision: Precision = "bf16", bias: bool = False
-    ) -> None:
-        super().__init__()
-        self.parts, self.precision = parts, precision
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float8_e4m3fn
-        self.weight = nn.Buffer(torch.empty(sum(parts), inputs, dtype=dtype))
-        if precision != "bf16":
-            self.scale = nn.Buffer(torch.empty(sum(parts)))
-        if precision == "fp8_static":
-            self.input_scale = nn.Buffer(torch.empty(len(parts)))
-        self.bias = nn.Buffer(torch.empty(sum(parts))) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.precision == "bf16":
-            y = functional.linear(x, self.weight.float())
-        else:
-            y = functional.linear(self.quantized(x), self.weight.float()) * self.scale
-        return y if self.bias is None else y + self.bias
-
-    def quantized(self, x: Tensor) -> Tensor:
-        if self.precision == "fp8_static":
-            scale = self.input_scale.amax(0)  # the parts share an input, which must fit them all
-        else:
-            scale = (x.abs().amax(-1, keepdim=True) / FP8_MAX).clamp(min=SMALLEST_SCALE)
-        return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float() * scale
-
-
 class Stem(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
@@ -81,75 +37,51 @@ class Stem(nn.Module):
         self.embedding = Linear(spec.hidden_size, [spec.vocab_size])
         self.frequencies = nn.Buffer(torch.empty(spec.head_dim // 2))
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, image_embeddings: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         angles = positions.float().unsqueeze(1) * self.frequencies
         rotary = torch.cat([angles.cos(), angles.sin()], -1)
         if self.amplitude != 1:
             rotary = rotary * self.amplitude
-        return functional.embedding(tokens, self.embedding.weight).float(), rotary
+        if image_embeddings is None:
+            return functional.embedding(tokens, self.embedding.weight).float(), rotary
+        in_image = tokens >= IMAGE_TOKEN
+        text = functional.embedding(torch.where(in_image, 0, tokens), self.embedding.weight)
+        image = functional.embedding(
+            torch.where(in_image, tokens - IMAGE_TOKEN, 0), image_embeddings
+        )
+        return torch.where(in_image.unsqueeze(1), image, text.float()), rotary
 
 
-class Layer(nn.Module):
+class Layer(Block):
     def __init__(self, spec: DecoderSpec, layer: LayerSpec) -> None:
-        super().__init__()
-        self.spec, self.window = spec, layer.window
-        hidden, q, kv = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.attention_norm = Norm(spec)
-        self.qkv = Linear(hidden, [q, kv, kv], layer.qkv, spec.qkv_bias)
-        self.out = Linear(q, [hidden], layer.out)
-        self.mlp_norm = Norm(spec)
-        self.gate_up = Linear(hidden, [spec.mlp_size] * 2, layer.gate_up)
-        self.down = Linear(spec.mlp_size, [hidden], layer.down)
+        super().__init__(
+            layer,
+            hidden=spec.hidden_size,
+            mlp=spec.mlp_size,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            epsilon=spec.norm_epsilon,
+            qkv_bias=spec.qkv_bias,
+        )
+        self.scaling, self.window = spec.query_scaling, layer.window
 
-    def forward(self, hidden: Tensor, rotary: Tensor, positions: Tensor) -> Tensor:
-        attended = self.attend(self.qkv(self.attention_norm(hidden)), rotary, positions)
-        hidden = torch.add(hidden, self.out(attended))
-        gate, up = _slices(self.gate_up(self.mlp_norm(hidden)), self.gate_up.parts)
-        return torch.add(hidden, self.down(functional.silu(gate) * up))
-
-    def attend(self, qkv: Tensor, rotary: Tensor, positions: Tensor) -> Tensor:
-        spec = self.spec
-        q, k, v = _slices(qkv.unsqueeze(0), self.qkv.parts)
-        cos, sin = _slices(rotary.unsqueeze(0), [spec.head_dim // 2] * 2)
-        q = ops.rotary_embedding(q, cos, sin, num_heads=spec.heads)
-        k = ops.rotary_embedding(k, cos, sin, num_heads=spec.kv_heads)
-        if scaling := spec.query_scaling:
+    def in_sequence(self, q: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        if scaling := self.scaling:
             laps = (positions.float().unsqueeze(1) / scaling.length).floor()
             q = q * (torch.log(laps + 1) * scaling.beta + 1)
         distance = positions.unsqueeze(1) - positions
-        visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
-        attended = ops.attention(
-            q, k, v, visible, q_num_heads=spec.heads, kv_num_heads=spec.kv_heads
-        )
-        return attended[0].squeeze(0)
+        return q, (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 
 
 class Head(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
-        self.norm = Norm(spec)
+        self.norm = Norm(spec.hidden_size, spec.norm_epsilon)
         self.head = Linear(spec.hidden_size, [spec.vocab_size])
 
     def forward(self, hidden: Tensor, sample_rows: Tensor) -> Tensor:
         logits: Tensor = self.head(functional.embedding(sample_rows, self.norm(hidden)))
         return logits
-
-
-def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:
-    """Every weight of the engine by name, as a meta tensor."""
-    with torch.device("meta"):
-        layers = nn.ModuleList(Layer(spec, layer) for layer in spec.layers)
-        weights = dict(Stem(spec).named_buffers()) | dict(layers.named_buffers("layers"))
-        weights |= dict(Head(spec).named_buffers())
-    if spec.tied_head:
-        del weights["head.weight"]
-    return weights
-
-
-def weight_bytes(spec: DecoderSpec) -> int:
-    return sum(weight.nbytes for weight in declared_weights(spec).values())
-
-
-def _slices(x: Tensor, widths: list[int]) -> list[Tensor]:
-    """As `split`, which would export as a sequence that TensorRT cannot parse."""
-    return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 
-from mbuild.models.decoder import weight_bytes
+from mbuild.models.declared import weight_bytes
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
 from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec

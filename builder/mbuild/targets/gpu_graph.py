@@ -3,11 +3,12 @@
 import onnx
 from onnx import TensorProto
 
+from mbuild.trace import hidden_name
 from mbuild_plugins import schemas
 
 _FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
-# The residual stream, the rotary table and the logits stay float32. All else is BF16.
-_WIDE_OPS = (schemas.EMBEDDING.name, schemas.ROTARY_TABLE.name)
+# The residual stream, the rotary table and the result stay float32. All else is BF16.
+_WIDE_OPS = (schemas.ROTARY_TABLE.name, schemas.GRID_ROTARY_TABLE.name, schemas.RESIDUAL_ADD.name)
 
 
 def specialise(model: onnx.ModelProto, *, w8a8: bool) -> onnx.ModelProto:
@@ -16,7 +17,8 @@ def specialise(model: onnx.ModelProto, *, w8a8: bool) -> onnx.ModelProto:
     graph = result.graph
     values = {value.name: value for value in graph.value_info}
     for node in graph.node:
-        if node.op_type not in _WIDE_OPS and node.output[0] in values:
+        wide = node.op_type in _WIDE_OPS or node.output[0] == hidden_name(0)
+        if not wide and node.output[0] in values:
             values[node.output[0]].type.tensor_type.elem_type = TensorProto.BFLOAT16
 
     nodes: list[onnx.NodeProto] = []

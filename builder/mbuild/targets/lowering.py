@@ -27,22 +27,26 @@ def lower(graph: onnx.GraphProto) -> Program:
     buffers: list[Buffer] = []
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
     homes: dict[str, int] = {}
+    inputs: dict[str, int] = {}
     instructions = []
-    for index, node in enumerate(graph.node):
-        for name in node.output:
-            rows, width = types[name].shape.dim
-            shape = Buffer(
-                DTYPE_NAMES[types[name].elem_type],
-                width.dim_value,
-                per_sample=rows.dim_param == SAMPLES,
-            )
-            if not free[shape]:
-                free[shape].append(len(buffers))
-                buffers.append(shape)
-            homes[name] = free[shape].pop()
 
+    def place(name: str, *, reuse: bool) -> int:
+        rows, width = types[name].shape.dim
+        dtype = DTYPE_NAMES[types[name].elem_type]
+        shape = Buffer(dtype, width.dim_value, per_sample=rows.dim_param == SAMPLES)
+        if reuse and free[shape]:
+            return free[shape].pop()
+        buffers.append(shape)
+        return len(buffers) - 1
+
+    for index, node in enumerate(graph.node):
         schema = SCHEMAS[node.op_type]
         reads = node.input[: len(schema.activations)]
+        for name in reads:
+            if name not in homes:
+                homes[name] = inputs[name] = place(name, reuse=False)
+        for name in node.output:
+            homes[name] = place(name, reuse=True)
         instructions.append(
             Instruction(
                 op=node.op_type,
@@ -53,7 +57,7 @@ def lower(graph: onnx.GraphProto) -> Program:
             )
         )
         for name in dict.fromkeys([*reads, *node.output]):
-            if name != result and last_reader.get(name, index) == index:
+            if name != result and name not in inputs and last_reader.get(name, index) == index:
                 free[buffers[homes[name]]].append(homes[name])
     weights = {
         name: TensorType(
@@ -62,4 +66,4 @@ def lower(graph: onnx.GraphProto) -> Program:
         for instruction in instructions
         for name in instruction.weights
     }
-    return Program(buffers, weights, instructions, logits=homes[result])
+    return Program(buffers, weights, instructions, inputs, homes[result])

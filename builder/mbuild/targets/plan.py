@@ -15,16 +15,15 @@ from mbuild_plugins import schemas
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_plugins.gpu.tensorrt_plugins import FIELD, Node, register_plugins
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
 from mbuild_runtime.executors.gpu.cuda import find_gpu
-from mbuild_runtime.executors.gpu.step_inputs import step_shapes
 
 _RTX_ARCHITECTURES = (80, 89, 120)
-_MAX_LISTED_PAGES = 2**31 - 1
+Profile = dict[str, list[tuple[int, ...]]]
+"""The least, usual and largest shape of each input that is not a weight."""
 
 
 def build_plan(
-    model: onnx.ModelProto, sku: Sku, groups: int, workspace: int, path: Path
+    model: onnx.ModelProto, sku: Sku, profile: Profile, workspace: int, path: Path
 ) -> dict[str, str] | None:
     """Returns the library that built it and its version, or None if none here can."""
     library = _library_for(sku.architecture.sm)
@@ -37,7 +36,7 @@ def build_plan(
                 Path(links, versioned.name.partition(".so")[0] + ".so").symlink_to(versioned)
         search = os.pathsep.join(filter(None, [links, os.environ.get("LD_LIBRARY_PATH")]))
         graph = for_the_parser(model, workspace, sku).SerializeToString()
-        arguments = (library, graph, sku.architecture.sm, groups, path)
+        arguments = (library, graph, sku.architecture.sm, profile, path)
         version = in_worker("TensorRT", {"LD_LIBRARY_PATH": search}, _build, *arguments)
     return {"library": library, "version": version}
 
@@ -86,7 +85,7 @@ def for_the_parser(model: onnx.ModelProto, workspace: int, sku: Sku) -> onnx.Mod
     return result
 
 
-def _build(library: str, graph: bytes, sm: int, groups: int, path: Path) -> str:
+def _build(library: str, graph: bytes, sm: int, shapes: Profile, path: Path) -> str:
     trt: Any = importlib.import_module(library)
     register_plugins(trt)
     logger = trt.Logger(trt.Logger.ERROR)
@@ -97,10 +96,8 @@ def _build(library: str, graph: bytes, sm: int, groups: int, path: Path) -> str:
         raise SystemExit(f"the graph does not parse: {parser.get_error(0)}")
 
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    ranges = [(Bucket(1, 1), 1), (Bucket(512, 64), 2**16), (LARGEST, _MAX_LISTED_PAGES)]
-    shapes = [step_shapes(bucket, groups, listed) for bucket, listed in ranges]
-    for name in shapes[0]:
-        profile.set_shape(name, *([sizes[name][1]] for sizes in shapes))
+    for name, sizes in shapes.items():
+        profile.set_shape(name, *sizes)
     config.add_optimization_profile(profile)
     config.max_aux_streams = 0  # plugins write the KV pool, which TensorRT cannot see
     if library == "tensorrt_rtx":

@@ -1,14 +1,12 @@
 """REPOSITORY/NAME holds config.pbtxt, 1/model.py and 1/engine."""
 
-import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
 
-from mbuild.staging import staged
+from mbuild.staging import link_or_copy, staged
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import MANIFEST
@@ -30,7 +28,7 @@ def write_model(engine: Path, repository: Path, name: str, options: Mapping[str,
     _check_destination(destination)
     with staged(destination, _check_destination) as model:
         for file in (MANIFEST, *folder.manifest.files):
-            _link_or_copy(engine / file, model / "1/engine" / file)
+            link_or_copy(engine / file, model / "1/engine" / file)
         (model / "1/model.py").write_text(_MODEL)
         (model / _CONFIG).write_text(_config(options))
     return destination
@@ -45,15 +43,6 @@ def _check_destination(model: Path) -> None:
             f"{model} holds files that `mbuild triton` did not write, so it will not be replaced: "
             "choose another -o or --name"
         )
-
-
-def _link_or_copy(source: Path, destination: Path) -> None:
-    """A link is safe, since a compile replaces an engine's files and never writes into them."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source.resolve(), destination)
-    except OSError:
-        shutil.copyfile(source, destination)
 
 
 def _config(options: Mapping[str, object]) -> str:

@@ -1,6 +1,7 @@
 """`mbuild verify`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -13,16 +14,20 @@ from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import LAYOUTS
 from mbuild.checkpoints.locate import locate
 from mbuild.report import progress
-from mbuild.trace import trace_parts
-from mbuild.verify.engine_run import Activations, Floats, run_engine
+from mbuild.trace import Part, trace_encoder_parts, trace_parts
+from mbuild.verify.engine_run import Activations, run_encoder, run_engine
 from mbuild.verify.onnx_oracle import OnnxOracle
 from mbuild.verify.transformers_oracle import transformers_logits
+from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.chat.tokenizer import open_tokenizer
 from mbuild_runtime.errors import MbuildError, require_integer
+from mbuild_runtime.executors.interface import Floats, Patches
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER
+from mbuild_runtime.folder.spec import VisionSpec
+from mbuild_runtime.images.patches import cut_into_patches, pack
 
-# BF16 rounding moves a layer's output by under 1%, and a wrong window or scale by over 10%.
+# Between what BF16 rounding does to a layer's output, and what a wrong window or scale does.
 _LAYER_LIMIT = 0.03
 _GAP_LIMIT = 0.08
 # An FP8 activation or key has three bits of mantissa, and transformers knows nothing of --quantize.
@@ -30,6 +35,8 @@ _FP8_LAYER_LIMIT = 0.1
 _FP8_GAP_LIMIT = 0.15
 _DEFAULT_TOKENS = _MAX_SAMPLES = 256
 _TOP = 5
+_DECODER_NAMES = "the embedding", "layer", "the head"
+_ENCODER_NAMES = "the patch embedding", "encoder layer", "the projector"
 _TEXT = (
     "The lighthouse keeper counted 42 steps to the lamp, trimmed the wick, and wrote in the log: "
     "wind from the west, two ships passing. "
@@ -50,11 +57,51 @@ def verify(
     yield f"files: all {len(engine.manifest.files)} match their checksums"
 
     checkpoint = _source(engine, model)
+    image = embeddings = None
     samples = min(len(tokens), _MAX_SAMPLES)
-    ours = run_engine(engine, tokens, samples, executor)
-    errors, logits = _follow_layers(checkpoint, tokens, ours)
+    if vision := engine.spec.vision:
+        image, patches = _test_image(vision)
+        ours = run_encoder(engine, patches, executor)
+        parts = trace_encoder_parts(vision, engine.spec.hidden_size)
+        inputs = {"pixels": patches.pixels, "coordinates": patches.coordinates}
+        errors, _ = _follow_layers(checkpoint, parts, inputs, ours, _ENCODER_NAMES)
+        yield f"encoder: {_check_layers(errors, _LAYER_LIMIT, f'{len(patches.pixels)} patches')}"
+        embeddings = ours.result
+        tokens = [*range(IMAGE_TOKEN, IMAGE_TOKEN + len(embeddings)), *tokens]
+
+    ours = run_engine(engine, tokens, embeddings, samples, executor)
+    inputs = _decoder_inputs(tokens, embeddings, samples)
+    errors, logits = _follow_layers(
+        checkpoint, trace_parts(checkpoint.spec), inputs, ours, _DECODER_NAMES
+    )
     coarse = ours.w8a8 or engine.spec.kv_dtype == "fp8"
     limit = _FP8_LAYER_LIMIT if coarse else _LAYER_LIMIT
+    yield f"layers: {_check_layers(errors, limit, f'{len(tokens)} tokens')}"
+    yield _check_gap("ONNX Runtime", ours.result, logits, _FP8_GAP_LIMIT if coarse else _GAP_LIMIT)
+
+    if against == "transformers":
+        fp8 = coarse or any("fp8" in str(layer) for layer in engine.spec.layers)
+        logits = transformers_logits(checkpoint.location, tokens, image, samples)
+        yield _check_gap("transformers", ours.result, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
+
+
+def _test_image(vision: VisionSpec) -> tuple[Floats, Patches]:
+    """Noise, and not square, so that swapped rows and columns show."""
+    side, cell = math.isqrt(vision.most_cells), vision.patch_size * vision.merge_size
+    shape = 3, min(3, side) * cell, min(5, side) * cell
+    image = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return image, pack([cut_into_patches(image, vision)])
+
+
+def _decoder_inputs(tokens: list[int], embeddings: Floats | None, samples: int) -> dict[str, Any]:
+    positions = np.arange(len(tokens), dtype=np.int32)
+    inputs: dict[str, Any] = {"tokens": np.array(tokens, np.int32), "positions": positions}
+    if embeddings is not None:
+        inputs["image_embeddings"] = np.resize(embeddings, (len(tokens), embeddings.shape[1]))
+    return inputs | {"sample_rows": positions[-samples:]}
+
+
+def _check_layers(errors: dict[str, float], limit: float, what: str) -> str:
     for name, error in errors.items():
         if not error <= limit:
             raise MbuildError(
@@ -62,13 +109,7 @@ def verify(
                 f"where the limit is {limit:.0%}"
             )
     worst = max(errors, key=errors.__getitem__)
-    yield f"layers: all agree on {len(tokens)} tokens; the worst is {worst}, at {errors[worst]:.2%}"
-    yield _check_gap("ONNX Runtime", ours.logits, logits, _FP8_GAP_LIMIT if coarse else _GAP_LIMIT)
-
-    if against == "transformers":
-        fp8 = coarse or any("fp8" in str(layer) for layer in engine.spec.layers)
-        logits = transformers_logits(checkpoint.location, tokens, samples)
-        yield _check_gap("transformers", ours.logits, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
+    return f"all agree on {what}; the worst is {worst}, at {errors[worst]:.2%}"
 
 
 def _prompt(engine: EngineFolder, length: int | None) -> list[int]:
@@ -91,7 +132,7 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
             location = locate(model, weights=True)
     except MbuildError as error:
         raise MbuildError(f"{error}. Say where the checkpoint is with --checkpoint") from None
-    checkpoint = Checkpoint(location, source.quantize)
+    checkpoint = Checkpoint(location, source.quantize, source.text_only)
     theirs = asdict(checkpoint.spec)
     for field, value in asdict(engine.spec).items():
         if value != theirs[field] and field not in ("eos_token_ids", "max_positions", "kv_dtype"):
@@ -102,28 +143,28 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
 
 
 def _follow_layers(
-    checkpoint: Checkpoint, tokens: list[int], ours: Activations
+    checkpoint: Checkpoint,
+    parts: list[Part],
+    inputs: dict[str, Any],
+    ours: Activations,
+    names: tuple[str, str, str],
 ) -> tuple[dict[str, float], Floats]:
-    """Each part's error when it is given the engine's own input, and the reference's logits."""
+    """Each part's error when it is given the engine's own input, and the reference's result."""
     oracle = OnnxOracle(checkpoint, w8a8=ours.w8a8)
-    stem, *layers, head = trace_parts(checkpoint.spec)
-    positions = np.arange(len(tokens), dtype=np.int32)
-    step: dict[str, Any] = {
-        "tokens": np.array(tokens, np.int32),
-        "positions": positions,
-        "sample_rows": positions[-len(ours.logits) :],
-    }
-    hidden, step["rotary"] = oracle.load(stem, step)()
-    errors = {"the embedding": _relative_error(ours.hidden[0], hidden)}
+    stem, *layers, head = parts
+    hidden, rotary = oracle.load(stem, inputs)()
+    step = inputs | {"rotary": rotary}
+    errors = {names[0]: _relative_error(ours.hidden[0], hidden)}
     with progress("layers", len(layers), unit="layer") as bar:
         for n, (before, after) in enumerate(itertools.pairwise(ours.hidden)):
             layer = oracle.load(layers[n], step)
-            errors[f"layer {n}"] = _relative_error(after - before, layer(hidden=before)[0] - before)
+            change = layer(hidden=before)[0] - before
+            errors[f"{names[1]} {n}"] = _relative_error(after - before, change)
             [hidden] = layer(hidden=hidden)
             del layer
             bar.update()
     finish = oracle.load(head, step)
-    errors["the head"] = _relative_error(ours.logits, finish(hidden=ours.hidden[-1])[0])
+    errors[names[2]] = _relative_error(ours.result, finish(hidden=ours.hidden[-1])[0])
     return errors, finish(hidden=hidden)[0]
 
 

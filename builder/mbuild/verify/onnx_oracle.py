@@ -10,7 +10,7 @@ import torch
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.trace import Part
-from mbuild.verify.engine_run import Floats
+from mbuild_runtime.executors.interface import Floats
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
@@ -35,10 +35,14 @@ class OnnxOracle:
 
     def _weights(self, names: list[str]) -> dict[str, torch.Tensor]:
         slabs = defaultdict(list)
-        for module in dict.fromkeys(name.rpartition(".")[0] or name for name in names):
+        for module in dict.fromkeys(_module_of(name) for name in names):
             for name, rows in self._checkpoint.stream(module):
                 slabs[name].append(rows)
         return {name: torch.cat(slabs.pop(name)) for name in list(slabs)}
+
+
+def _module_of(weight: str) -> str:
+    return weight if weight.endswith("frequencies") else weight.rpartition(".")[0]
 
 
 def _session(model: onnx.ModelProto) -> Any:

@@ -6,11 +6,15 @@ import torch
 
 from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location, locate
-from mbuild.verify.engine_run import Floats
+from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.executors.interface import Floats
 
 
-def transformers_logits(location: Location, tokens: list[int], samples: int) -> Floats:
+def transformers_logits(
+    location: Location, tokens: list[int], image: Floats | None, samples: int
+) -> Floats:
+    """`image` is [3, height, width], for the tokens from IMAGE_TOKEN up."""
     try:
         import transformers
     except ImportError:
@@ -34,7 +38,10 @@ def transformers_logits(location: Location, tokens: list[int], samples: int) -> 
     except (ImportError, ValueError, RuntimeError) as error:
         raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
     with torch.inference_mode():
-        logits: Floats = (
-            model(torch.tensor([tokens]), logits_to_keep=samples).logits[0].float().numpy()
-        )
+        ids, pixels = torch.tensor([tokens]), {}
+        if image is not None:
+            ids[ids >= IMAGE_TOKEN] = config.image_token_id
+            pixels["pixel_values"] = torch.from_numpy(image)[None]
+            pixels["image_sizes"] = torch.tensor([image.shape[1:]])
+        logits: Floats = model(ids, **pixels, logits_to_keep=samples).logits[0].float().numpy()
     return logits

@@ -6,9 +6,14 @@
 namespace mbuild {
 namespace {
 
-void embedding(ThreadPool& pool, const int32_t* tokens, const Panels& table, Matrix out) {
+void embedding(ThreadPool& pool, const int32_t* tokens, const Panels& table, Matrix images,
+               Matrix out) {
   const int64_t panel_stride = round_up(table.inputs, kQuad) * kPanelWidth;
   for_each_row(pool, out, [&](int64_t row) {
+    if (tokens[row] >= kImageToken) {
+      std::memcpy(out.row(row), images.row(tokens[row] - kImageToken), out.columns * sizeof(float));
+      return;
+    }
     const Bf16* from = static_cast<const Bf16*>(table.data) +
                        tokens[row] / kPanelWidth * panel_stride + tokens[row] % kPanelWidth * 2;
     for (int64_t i = 0; i < out.columns; ++i) {
@@ -26,6 +31,17 @@ void rotary_table(ThreadPool& pool, const int32_t* positions, const float* frequ
       const float angle = static_cast<float>(positions[row]) * frequencies[i];
       out.row(row)[i] = cosf(angle) * amplitude;
       out.row(row)[half + i] = sinf(angle) * amplitude;
+    }
+  });
+}
+
+void grid_rotary_table(ThreadPool& pool, Matrix coordinates, const float* frequencies, Matrix out) {
+  const int64_t half = out.columns / 2;
+  for_each_row(pool, out, [&](int64_t row) {
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = coordinates.row(row)[i >= half / 2] * frequencies[i];
+      out.row(row)[i] = cosf(angle);
+      out.row(row)[half + i] = sinf(angle);
     }
   });
 }
@@ -66,6 +82,11 @@ void bias_add(ThreadPool& pool, Matrix x, const float* bias, Matrix out) {
   for_each_row(pool, x, [&](int64_t row) { add(x.row(row), bias, x.columns, out.row(row)); });
 }
 
+void residual_add(ThreadPool& pool, Matrix residual, Matrix x, Matrix out) {
+  for_each_row(pool, x,
+               [&](int64_t row) { add(residual.row(row), x.row(row), x.columns, out.row(row)); });
+}
+
 void swiglu(ThreadPool& pool, Matrix gate_up, Matrix out) {
   for_each_row(pool, out, [&](int64_t row) {
     const float* gates = gate_up.row(row);
@@ -77,6 +98,15 @@ void swiglu(ThreadPool& pool, Matrix gate_up, Matrix out) {
       const Floats sigmoid = (gate < 0 ? decay : splat(1)) / (1 + decay);
       store(to + i, gate * sigmoid * load(ups + i, count), count);
     });
+  });
+}
+
+// Left to libm: it runs once for an image, and takes a thousandth of the encoder's time.
+void gelu(ThreadPool& pool, Matrix x, Matrix out) {
+  for_each_row(pool, x, [&](int64_t row) {
+    for (int64_t i = 0; i < x.columns; ++i) {
+      out.row(row)[i] = 0.5f * x.row(row)[i] * (1 + erff(x.row(row)[i] * 0.70710678f));
+    }
   });
 }
 

@@ -18,6 +18,8 @@ from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.schemas import DOMAIN, SCHEMAS, VERSION, Schema
 
 FIELD = "node"
+_ONE_A_ROW = ("tokens", "positions", "sample_rows")
+"""Step arrays with an entry for each row that their op writes."""
 _DTYPES = {"F8_E4M3": "FP8", "BF16": "BF16", "F32": "FLOAT"}
 
 
@@ -122,11 +124,14 @@ def _plugin_class(trt: Any) -> Any:
             return [trt_type(dtype) for dtype, _ in self.node.outputs]
 
         def get_output_shapes(self, inputs: list[Any], _: list[Any], builder: Any) -> list[Any]:
-            # An op's first step array, if it has one, has an entry for each row that it writes.
-            source = self.schema.inputs.index(self.schema.step[0]) if self.schema.step else 0
+            names = self.schema.inputs
+            rows = inputs[next((i for i, name in enumerate(names) if name in _ONE_A_ROW), 0)][0]
+            if patches := self.node.attributes.get("patches"):
+                divisor = builder.constant(int(patches))
+                rows = builder.operation(trt.DimensionOperation.FLOOR_DIV, rows, divisor)
             shapes = [trt.DimsExprs(2) for _ in self.node.outputs]
             for shape, (_dtype, width) in zip(shapes, self.node.outputs, strict=True):
-                shape[0], shape[1] = inputs[source][0], builder.constant(width)
+                shape[0], shape[1] = rows, builder.constant(width)
             return shapes
 
         def supports_format_combination(self, position: int, tensors: list[Any], _: int) -> bool:

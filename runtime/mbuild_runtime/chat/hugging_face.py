@@ -12,6 +12,7 @@ import tokenizers
 from mbuild_runtime.chat.messages import Message
 from mbuild_runtime.chat.template import ChatTemplate
 from mbuild_runtime.chat.tools import CallFormat, Tool
+from mbuild_runtime.images.placement import ImageTokens
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -28,6 +29,7 @@ BYTE_OF = _byte_level_alphabet()
 
 class HuggingFaceTokenizer:
     call_format: CallFormat | None = None
+    image_tokens: ImageTokens | None = None
 
     def __init__(self, path: Path, template: Path) -> None:
         self._path = path
@@ -110,7 +112,7 @@ class HuggingFaceTokenizer:
 
 
 def _for_template(message: Message, disguise: Callable[[str], str]) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": disguise("\n".join(message.parts))}
+    turn: dict[str, Any] = {"role": message.role, "content": disguise("\n".join(message.texts))}
     if message.reasoning:
         turn["reasoning_content"] = disguise(message.reasoning)
     if message.call_id:

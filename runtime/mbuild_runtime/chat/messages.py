@@ -10,6 +10,7 @@ from mbuild_runtime.log import warn_once
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_TYPES = ("image_url", "input_image", "image")
 _READ = {"role", "content", "refusal", "reasoning", "reasoning_content", "prefix"}
 _READ |= {"tool_calls", "tool_call_id"}
 
@@ -22,15 +23,30 @@ class PastCall:
 
 
 @dataclass(frozen=True)
+class ImagePart:
+    name: str
+    """Where the request has it."""
+    source: object
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
-    parts: list[str]
+    parts: list[str | ImagePart]
     reasoning: str = ""
     calls: list[PastCall] = field(default_factory=list)
     call_id: str = ""
     """Of the call that a tool message answers."""
     unfinished: bool = False
     """The reply continues this assistant message."""
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
 def read_messages(messages: object, continue_final_message: bool) -> list[Message]:
@@ -42,6 +58,10 @@ def read_messages(messages: object, continue_final_message: bool) -> list[Messag
         for i, message in enumerate(messages)
     ]
     for i, message in enumerate(read):
+        if message.images and message.role not in ("user", "tool"):
+            raise InputError(
+                f"{message.images[0].name} is an image, which only a user or a tool may send"
+            )
         if message.unfinished and (i < last or message.role != "assistant" or message.calls):
             raise InputError(f"messages[{i}] cannot be continued: only a final assistant text can")
     return read
@@ -66,7 +86,7 @@ def _read_message(name: str, value: object, unfinished: bool) -> Message:
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise InputError(f"{name}.tool_calls must be a list, in an assistant message")
     if thoughts and role != "assistant":
-        parts, thoughts = thoughts + parts, []
+        parts, thoughts = [*thoughts, *parts], []
     return Message(
         _ROLES[role],
         parts,
@@ -77,23 +97,30 @@ def _read_message(name: str, value: object, unfinished: bool) -> Message:
     )
 
 
-def _read_content(name: str, content: object) -> tuple[list[str], list[str]]:
-    """Its texts and its thoughts."""
+def _read_content(name: str, content: object) -> tuple[list[str | ImagePart], list[str]]:
+    """Its parts and its thoughts."""
     if not isinstance(content, list | tuple):
         return [] if content is None else [require_text(name, content)], []
-    texts, thoughts = [], []
+    parts: list[str | ImagePart] = []
+    thoughts = []
     for i, value in enumerate(content):
         where = f"{name}[{i}]"
         part = {"type": "text", "text": value} if isinstance(value, str) else value
         part = require_object(where, part)
         kind = str(part.get("type", "text"))
         if key := _TEXT_KEYS.get(kind):
-            texts.append(require_text(f"{where}.{key}", part.get(key)))
+            parts.append(require_text(f"{where}.{key}", part.get(key)))
         elif kind == "thinking":
-            thoughts += _read_content(f"{where}.thinking", part.get("thinking"))[0]
+            inner = _read_content(f"{where}.thinking", part.get("thinking"))[0]
+            thoughts += [require_text(f"{where}.thinking", thought) for thought in inner]
+        elif kind in _IMAGE_TYPES:
+            source = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
+            parts.append(
+                ImagePart(where, source.get("url") if isinstance(source, Mapping) else source)
+            )
         else:
-            raise InputError(f"{where} is of type {kind!r}, and this engine takes only text")
-    return [text for text in texts if text], thoughts
+            raise InputError(f"{where} is of type {kind!r}, which is neither text nor an image")
+    return [part for part in parts if part], thoughts
 
 
 def _read_call(name: str, value: object) -> PastCall:

@@ -5,14 +5,16 @@ Its validator is passed by: normalise.py has already mended what that would refu
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct import messages as mistral
 from mistral_common.protocol.instruct import tool_calls
-from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
+from mistral_common.protocol.instruct.chunk import ImageURLChunk, TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.normalize import get_normalizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.image import ImageEncoding
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from mbuild_runtime.chat.messages import Message
@@ -27,6 +29,11 @@ class MistralPrompts:
         self._text, self._thinks = self._instruct.tokenizer, thinks
         self._normalizer = get_normalizer(self._text.version, self._text.model_settings_builder)
         self._text_beside_calls = self._text.version.value != "v3"
+        cast(Any, self._instruct).image_encoder = self._mark_image
+
+    def _mark_image(self, _chunk: object) -> ImageEncoding:
+        """mistral-common decides where an image goes. Its pixels wait until it is encoded."""
+        return ImageEncoding([self._text.get_special_token("[IMG]")], np.empty(0))
 
     def encode(self, text: str, *, start: bool) -> list[int]:
         try:
@@ -59,7 +66,10 @@ class MistralPrompts:
             raise InputError(f"messages cannot be encoded: {error}") from None
 
     def _message(self, message: Message, names: Mapping[str, str]) -> Any:
-        content: list[Any] = [TextChunk(text=text) for text in message.parts]
+        content: list[Any] = [
+            TextChunk(text=part) if isinstance(part, str) else ImageURLChunk(image_url="")
+            for part in message.parts
+        ]
         if message.role == "system":
             return mistral.SystemMessage(content=content or "")
         if message.role == "user":

@@ -12,6 +12,7 @@ from mbuild_runtime.errors import InputError
 
 ID_CHARACTERS, ID_LENGTH = string.ascii_letters + string.digits, 9
 NO_RESULT = "The call was not answered."
+IMAGE_FOLLOWS = "The image is in the next message."
 _VALID_ID = re.compile(r"[a-zA-Z0-9]{9}")
 _VALID_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -55,7 +56,17 @@ def _answer_each_call(messages: list[Message]) -> list[Message]:
         answered = {result.call_id for result in group[1:]}
         missing = [call.id for call in group[0].calls if call.id not in answered]
         group += [Message("tool", [NO_RESULT], call_id=call_id) for call_id in missing]
-    return [message for group in turns for message in group]
+    return [message for group in turns for message in _with_images_last(group)]
+
+
+def _with_images_last(turn: list[Message]) -> list[Message]:
+    """The models never saw an image in a result, so a user shows it after the last result."""
+    opening, *results = turn
+    shown = [image for result in results for image in result.images]
+    if not shown:
+        return turn
+    results = [replace(r, parts=[*r.texts, IMAGE_FOLLOWS]) if r.images else r for r in results]
+    return [opening, *results, Message("user", [*shown])]
 
 
 def tool_names(names: Iterable[str]) -> dict[str, str]:

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 
 from mbuild_runtime.chat.messages import Message
 from mbuild_runtime.chat.tools import CallFormat, Tool
+from mbuild_runtime.images.placement import ImageTokens
 from mbuild_runtime.json_file import read_json_object
 
 if TYPE_CHECKING:
     from mbuild_runtime.chat.mistral_prompt import MistralPrompts
 
-_CALLS_IN_OLD_FILES = 9  # they list no control tokens
+_IMAGE_NAMES = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+# Old files list no control tokens.
+_OLD_IDS = {"[TOOL_CALLS]": 9, "[IMG]": 10, "[IMG_BREAK]": 12, "[IMG_END]": 13}
 
 
 class TekkenTokenizer:
@@ -30,9 +33,12 @@ class TekkenTokenizer:
         self._base64: list[str] = [""] * controls + [rank["token_bytes"] for rank in ranks]
 
         ids = {token["token_str"]: token["rank"] for token in content.get("special_tokens") or ()}
+        ids = ids or _OLD_IDS
+        images = [ids[name] for name in _IMAGE_NAMES if name in ids]
+        self.image_tokens = ImageTokens(*images) if len(images) == len(_IMAGE_NAMES) else None
         version = int(config["version"].removeprefix("v"))
         self.call_format: CallFormat | None = CallFormat(
-            calls=ids["[TOOL_CALLS]"] if ids else _CALLS_IN_OLD_FILES,
+            calls=ids["[TOOL_CALLS]"],
             arguments=ids["[ARGS]"] if version >= 11 else None,
             call_id=ids["[CALL_ID]"] if version == 11 else None,
             think=ids.get("[THINK]") if version >= 13 else None,

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mbuild_runtime.chat.messages import Message
 from mbuild_runtime.chat.tools import CallFormat, Tool
+from mbuild_runtime.images.placement import ImageTokens
 
 TEKKEN = "tekken.json"
 HUGGING_FACE = "tokenizer.json"
@@ -15,6 +16,7 @@ TEMPLATE = "template.json"
 class Tokenizer(Protocol):
     has_chat: bool
     call_format: CallFormat | None
+    image_tokens: ImageTokens | None
 
     def encode(self, text: str) -> list[int]:
         """A whole prompt, with the start token if the model has one."""
@@ -27,7 +29,7 @@ class Tokenizer(Protocol):
     ) -> list[int]:
         """A conversation, ready for the reply. No message's text becomes a control token.
 
-        `names` has the name that the model is shown for each tool.
+        `names` has the name that the model is shown for each tool. An image is one [IMG].
         """
 
     def token_bytes(self, token: int) -> bytes:

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError
-from mbuild_runtime.executors.interface import Limits, Mask
+from mbuild_runtime.executors.cpu_encoder import CpuEncoder
+from mbuild_runtime.executors.interface import Floats, Limits, Mask
 from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.folder.manifest import ENCODER
 from mbuild_runtime.folder.program import Program
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.kv_cache import KvGeometry
@@ -30,7 +32,7 @@ def choose_kernels(name: str | None) -> str:
 def open_cpu_executor(
     folder: EngineFolder, limits: Limits, kernels: str, threads: int
 ) -> "CpuExecutor":
-    program = Program.read(folder.target(TARGET, TARGET_VERSION))
+    files = folder.target(TARGET, TARGET_VERSION)
     weights, geometry = folder.weights().map(), KvGeometry(folder.spec)
     free = host.available_memory() - sum(weight.nbytes for weight in weights.values())
     # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
@@ -39,8 +41,9 @@ def open_cpu_executor(
     pages = geometry.pages(limits, spare)
     return CpuExecutor(
         folder.spec,
-        program,
+        Program.read(files),
         weights,
+        encoder=Program.read(files, ENCODER) if folder.spec.vision else None,
         kernels=kernels,
         threads=threads,
         pages=pages,
@@ -57,6 +60,7 @@ class CpuExecutor:
         program: Program,
         weights: Mapping[str, NDArray[np.uint8]],
         *,
+        encoder: Program | None = None,
         kernels: str,
         threads: int,
         pages: int,
@@ -65,7 +69,7 @@ class CpuExecutor:
         groups = spec.groups
         self.pages, self.step_rows = pages, step_rows
         self._samples: list[_core.Sample] = []
-        self._logits = program.logits
+        self._logits = program.result
         self._vocab_size = spec.vocab_size
         self.core = _core.CpuExecutor(
             kernels=kernels,
@@ -80,6 +84,12 @@ class CpuExecutor:
         )
         for buffer in program.buffers:
             self.core.add_buffer(buffer.width, buffer.per_sample)
+        self._images = program.inputs.get("image_embeddings")
+        if self._images is not None:
+            self.core.append("Yield", [self._images], [], {})  # for forward() to fill it
+        self.encoder = None
+        if encoder and spec.vision:
+            self.encoder = CpuEncoder(self.core, encoder, weights, spec.vision.cell_patches)
         for instruction in program.instructions:
             arrays = [weights[name] for name in instruction.weights]
             self.core.append(instruction.op, instruction.buffers, arrays, instruction.attributes)
@@ -99,9 +109,14 @@ class CpuExecutor:
             logprobs=-1 if params.logprobs is None else params.logprobs,
         )
 
-    def forward(self, step: _core.Step) -> None:
-        """One C++ call, with the GIL released."""
-        self.core.run(step)
+    def forward(self, step: _core.Step, images: Floats | None = None) -> int | None:
+        """The layers are one C++ call, with the GIL released. Returns as `resume` does."""
+        paused = self.core.run(step)
+        if self._images is None:
+            return paused
+        if images is not None:
+            self.core.buffer(self._images)[: len(images)] = images
+        return self.core.resume()
 
     def sample(self, samplers: Sequence[_core.Sampler], masks: Sequence[Mask]) -> None:
         self._samples = self.core.sample(self._logits, samplers, masks)
@@ -110,4 +125,4 @@ class CpuExecutor:
         return self._samples
 
     def close(self) -> None:
-        del self.core  # frees the pool and unmaps the weights
+        del self.core, self.encoder  # frees the pool and unmaps the weights

@@ -1,6 +1,6 @@
 """What the step loop asks of an executor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,6 +12,10 @@ from mbuild_runtime.sampling import SamplingParams
 
 Mask = NDArray[np.int32] | None
 """Bit t % 32 of word t // 32 allows token t. None allows every token."""
+Floats = NDArray[np.float32]
+Tap = Callable[[str, Floats], None]
+"""Is given the next rows of a value, under its name in the graph. They last only for the call."""
+MAX_PACKED_IMAGES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,21 @@ class Limits:
     sequences: int
     step_rows: int
     kv_cache_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Images end to end, as trace.py lays out one. In all, no more than the largest image has."""
+
+    pixels: Floats
+    coordinates: Floats
+    offsets: list[int]
+    """Where each image starts, and where the last ends."""
+
+
+class Encoder(Protocol):
+    def encode(self, patches: Patches, tap: Tap | None = None) -> Generator[int, None, Floats]:
+        """Yields each slice's FLOPs, and steps may run there. Returns a row for each cell."""
 
 
 class Sample(Protocol):
@@ -42,10 +61,14 @@ class Executor(Protocol):
     runs_ahead: bool
     """A step's forward() may come before the collect() of the step before."""
 
+    @property
+    def encoder(self) -> Encoder | None: ...
+
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> Any:
         """One request's sampling state."""
 
-    def forward(self, step: _core.Step) -> None: ...
+    def forward(self, step: _core.Step, images: Floats | None = None) -> object:
+        """`images` has an embedding for each of the step's image rows."""
 
     def sample(self, samplers: Sequence[Any], masks: Sequence[Mask]) -> None:
         """Takes one of each for every sampled row of the last forward()."""

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 INDEX = "cubins.json"
-PLAN = "decoder.plan"
 GPU_TARGET_VERSION = 1
 """Raised when a launcher or kernel changes, since a folder's cubins would then not match."""
 

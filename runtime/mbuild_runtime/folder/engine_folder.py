@@ -62,6 +62,7 @@ class EngineFolder:
         source = self.manifest.source
         flags = ["--quantize", source.quantize] if source.quantize else []
         flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []
+        flags += ["--text-only"] if source.text_only else []
         if list(self.manifest.targets) != ["cpu"]:
             flags += [word for target in self.manifest.targets for word in ("--target", target)]
         return shlex.join(["mbuild", "compile", source.model, "-o", str(self.path), *flags])

@@ -11,11 +11,12 @@ from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.json_file import read_json_object
 
 MANIFEST = "manifest.json"
-GRAPH = "decoder.onnx"
+DECODER, ENCODER = "decoder", "encoder"
+"""The stems of each graph's files: NAME.onnx, and a target's NAME.json and NAME.plan."""
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer"
 TARGETS = "targets"
-ENTRIES = {MANIFEST, GRAPH, WEIGHTS, TOKENIZER, TARGETS}
+ENTRIES = {MANIFEST, f"{DECODER}.onnx", f"{ENCODER}.onnx", WEIGHTS, TOKENIZER, TARGETS}
 
 FORMAT = "mbuild-engine"
 FORMAT_VERSION = 1
@@ -42,6 +43,7 @@ class Source:
     revision: str | None
     layout: str
     quantize: str | None
+    text_only: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,6 +58,41 @@ class LayerGroups:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    """A Pixtral encoder. Each cell of merge_size x merge_size patches becomes one token."""
+
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    rope_theta: float
+    patch_size: int
+    merge_size: int
+    max_image_size: int
+    merger: bool
+    projector_norm_epsilon: float | None
+    """None if the projector has no norm."""
+    projector_bias: bool
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_size**2
+
+    @property
+    def cell_patches(self) -> int:
+        return self.merge_size**2
+
+    @property
+    def most_cells(self) -> int:
+        """Of one image."""
+        return math.ceil(self.max_image_size / (self.patch_size * self.merge_size)) ** 2
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -76,16 +111,24 @@ class DecoderSpec:
     layers: tuple[LayerSpec, ...]
     kv_dtype: Literal["bf16", "fp8"] = "bf16"
     """Of the KV cache. FP8 is e4m3 with no scale, and saturates."""
+    vision: VisionSpec | None = None
 
     @property
     def groups(self) -> LayerGroups:
         return LayerGroups.of([layer.window for layer in self.layers])
+
+    @property
+    def flops_per_token(self) -> int:
+        """Of the layers' GEMMs."""
+        outputs = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
+        return 2 * len(self.layers) * self.hidden_size * outputs
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {
             "yarn": fields["yarn"] and Yarn(**fields["yarn"]),
             "query_scaling": fields["query_scaling"] and QueryScaling(**fields["query_scaling"]),
+            "vision": fields["vision"] and VisionSpec(**fields["vision"]),
             "eos_token_ids": tuple(fields["eos_token_ids"]),
             "layers": tuple(LayerSpec(**layer) for layer in fields["layers"]),
         }

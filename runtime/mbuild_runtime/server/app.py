@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fastapi import FastAPI, Request, Response
@@ -52,6 +53,8 @@ class _Routes:
         self._started = int(time.time())
         self._capacity = runner.max_num_seqs + settings.max_queue
         self._preparing = 0
+        # A thread each, so that a slow image host keeps no other request waiting.
+        self._threads = ThreadPoolExecutor(self._capacity, "mbuild-requests")
 
     async def chat(self, request: Request) -> Response:
         return await self._complete(request, ChatCompletion)
@@ -95,7 +98,9 @@ class _Routes:
         self._preparing += 1
         try:
             client = request.headers.get("user-agent", "")
-            completion = await asyncio.to_thread(self._prepare, kind, body, client)
+            completion = await asyncio.wrap_future(
+                self._threads.submit(self._prepare, kind, body, client)
+            )
         finally:
             self._preparing -= 1
         self._check_room(len(completion.jobs))

@@ -55,6 +55,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("mbuild_kv_pages", "In the pool.", stats.total_pages)
         yield GaugeMetricFamily("mbuild_kv_pages_used", "Held by requests.", stats.used_pages)
         yield CounterMetricFamily("mbuild_preemptions", "For want of pages.", stats.preemptions)
+        yield CounterMetricFamily("mbuild_encoded_images", "Not cached.", stats.encoded_images)
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"mbuild_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)

@@ -83,11 +83,13 @@ async def _cancelled(sender: Any) -> None:
 
 def _engine_options(parameters: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
     """From config.pbtxt, where every value is a string. Names in capitals are Triton's own."""
-    known = list(inspect.signature(Runner).parameters)[1:]
+    known = [
+        name for name, p in inspect.signature(Runner).parameters.items() if p.kind == p.KEYWORD_ONLY
+    ]
     options: dict[str, Any] = {}
     for name, parameter in parameters.items():
         text = parameter["string_value"].strip()
-        if name == "kv_cache_bytes":
+        if name in known and name.endswith("_bytes"):
             options[name] = parse_bytes(text)
         elif name in known:
             flags = {"true": True, "false": False}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mbuild_runtime.chat import wire
 from mbuild_runtime.errors import InputError, require_object
 from mbuild_runtime.jobs import JobMaker
+from mbuild_runtime.request import Job
 from mbuild_runtime.request_fields import (
     MAX_TOP_LOGPROBS,
     TEXT_MAX_TOKENS,
@@ -17,6 +18,7 @@ from mbuild_runtime.request_fields import (
     parse_json,
 )
 from mbuild_runtime.results import Delta, Result
+from mbuild_runtime.sampling import SamplingParams
 
 ON_REQUEST = {
     "finish_reason": "STRING",
@@ -47,11 +49,12 @@ class Inference:
         self, inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any], maker: JobMaker
     ) -> None:
         given = {name: _values(name, array) for name, array in inputs.items()}
-        if given.pop("image", None):
-            raise InputError("image cannot be used: this engine takes only text")
+        images = given.pop("image", [])
         one = {name: values[0] for name, values in given.items()}
         if ("text_input" in one) == ("messages" in one):
             raise InputError("a request takes one of text_input and messages")
+        if images and "messages" in one:
+            raise InputError("image goes with text_input: messages hold their own images")
         self._tokenizer, self._chat = maker.tokenizer, "messages" in one
         self._wanted = [name for name in ON_REQUEST if one.get(f"return_{name}")]
 
@@ -71,6 +74,8 @@ class Inference:
             job = maker.chat(
                 parse_json("messages", one["messages"]), params, **fields.chat_options()
             )
+        elif images:
+            job = _about_images(maker, one["text_input"], images, params)
         else:
             job = maker.completion(one["text_input"], params)
         self.jobs = fields.choices([job])
@@ -133,6 +138,15 @@ class Inference:
             }
             for rank, (token, logprob) in enumerate(row.items(), 1)
         }
+
+
+def _about_images(maker: JobMaker, text: str, images: list[str], params: SamplingParams) -> Job:
+    """Text never becomes a control token, so the engine writes the turn around it."""
+    content = [*({"type": "image", "image": image} for image in images), text]
+    try:
+        return maker.chat([{"role": "user", "content": content}], params)
+    except InputError as error:
+        raise InputError(str(error).replace("messages[0].content", "image", 1)) from None
 
 
 def _values(name: str, array: NDArray[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import narrow, widen
+from mbuild_plugins.gpu.kernels.softmax import add_block, owner, rotated
 
 PAGE_TOKENS = tl.constexpr(16)
 
@@ -23,34 +24,6 @@ def _head_cache(
     """Where this program's KV head has its keys in page 0."""
     pool = tl.multiple_of(tl.load(kv_pool).to(tl.pointer_type(CACHE)), 16)
     return pool + (slot * KV_HEADS + tl.program_id(1)) * (2 * PAGE_TOKENS * DIM)
-
-
-@triton.jit
-def _owner(
-    sequence_offsets: tl.tensor,
-    sequences: tl.tensor,
-    TILE: tl.constexpr,
-    SPARE: tl.constexpr,
-) -> tl.tensor:
-    """This program's sequence, where sequence s starts at program offset // TILE + s * SPARE."""
-    low, high = sequences * 0, sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        before = tl.load(sequence_offsets + middle) // TILE + middle * SPARE <= tl.program_id(0)
-        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
-    return low
-
-
-@triton.jit
-def _rotated(
-    heads: tl.tensor, inside: tl.tensor, rotary: tl.tensor, channel: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    low = channel < DIM // 2
-    own = tl.load(heads + channel, inside, 0.0).to(tl.float32)
-    partner = tl.load(heads + (channel + DIM // 2) % DIM, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotary + channel % (DIM // 2))
-    sin = tl.load(rotary + DIM // 2 + channel % (DIM // 2))
-    return own * cos + tl.where(low, -partner, partner) * sin
 
 
 @triton.jit
@@ -90,17 +63,17 @@ def rotate_and_cache(
     scale *= 1.4426950408889634 / DIM**0.5
     member = tl.arange(0, BLOCK_HEADS)[:, None]
     head, inside = (kv_head * SHARING + member) * DIM, (member < SHARING) & (channel < DIM)[None, :]
-    query = _rotated(qkv + head, inside, rotary, channel[None, :], DIM) * scale
+    query = rotated(qkv + head, inside, rotary, channel[None, :], DIM) * scale
     queries += row * (SHARING * KV_HEADS * DIM)
     tl.store(queries + head + channel[None, :], query.to(tl.bfloat16), inside)
 
-    sequence = _owner(sequence_offsets, sequences, 1, 0)
+    sequence = owner(sequence_offsets, sequences, 1, 0)
     table = page_table + tl.load(table_offsets + group * sequences + sequence)
     page = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
     keys = _head_cache(kv_pool, slot, KV_HEADS, DIM, CACHE) + page * PAGE_SIZE
     keys += position % PAGE_TOKENS * DIM + channel
     source = qkv + (SHARING * KV_HEADS + kv_head) * DIM
-    key = _rotated(source, channel < DIM, rotary, channel, DIM)
+    key = rotated(source, channel < DIM, rotary, channel, DIM)
     value = tl.load(source + KV_HEADS * DIM + channel, channel < DIM, 0.0).to(tl.float32)
     tl.store(keys, narrow(key, CACHE), channel < DIM)
     tl.store(keys + PAGE_TOKENS * DIM, narrow(value, CACHE), channel < DIM)
@@ -138,11 +111,8 @@ def _attend(
         visible = (distance >= 0) & (distance < window) & present[None, :]
         scores = tl.where(visible, scores, -float("inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total, peak = total * decay + tl.sum(weights, 1), new_peak
         values = widen(tl.load(keys + PAGE_TOKENS * DIM, inside, 0.0))
-        weighted = tl.dot(weights.to(tl.bfloat16), values, weighted * decay[:, None])
+        weighted, total, peak = add_block(weighted, total, peak, scores, values)
     return weighted / total[:, None], peak + tl.log2(total)
 
 
@@ -170,7 +140,7 @@ def attend_chunks(
 ) -> None:
     """Sequences of several rows. The grid is (rows // TOKENS + sequences, KV heads)."""
     TOKENS: tl.constexpr = BLOCK_QUERIES // SHARING
-    sequence = _owner(sequence_offsets, sequences, TOKENS, 1)
+    sequence = owner(sequence_offsets, sequences, TOKENS, 1)
     begin, end = tl.load(sequence_offsets + sequence), tl.load(sequence_offsets + sequence + 1)
     first_row = begin + (tl.program_id(0) - begin // TOKENS - sequence) * TOKENS
     if end - begin < 2 or first_row >= end:

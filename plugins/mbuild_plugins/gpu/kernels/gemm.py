@@ -44,7 +44,7 @@ def gemm(
         left = tl.load(weights + start, (output < outputs)[:, None] & inside[None, :], 0.0)
         right = tl.load(xs + start, (row < rows)[None, :] & inside[:, None], 0.0)
         if x_scale is None:
-            sums = tl.dot(widen(left), right, sums)
+            sums = tl.dot(widen(left), right.to(tl.bfloat16), sums)
         else:
             # Hopper sums FP8 products in fewer bits than float32's, so add up a block at a time.
             sums = tl.dot(left, right, sums, max_num_imprecise_acc=BLOCK_INPUTS)

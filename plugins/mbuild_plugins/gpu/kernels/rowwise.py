@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import FP8_MAX, narrow
+from mbuild_plugins.schemas import IMAGE_TOKEN
+
+_IMAGE_TOKEN = tl.constexpr(IMAGE_TOKEN)
 
 
 @triton.jit
@@ -106,6 +109,42 @@ def gather(
     source = tl.load(indices + tl.program_id(0)).to(tl.int64)
     values = tl.load(table + source * WIDTH + column, column < WIDTH).to(out.dtype.element_ty)
     tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + column, values, column < WIDTH)
+
+
+@triton.jit
+def gather_with_images(
+    table: tl.tensor,
+    images: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(tokens + tl.program_id(0)).to(tl.int64)
+    if token >= _IMAGE_TOKEN:
+        values = tl.load(images + (token - _IMAGE_TOKEN) * WIDTH + column, column < WIDTH)
+    else:
+        values = tl.load(table + token * WIDTH + column, column < WIDTH).to(tl.float32)
+    tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + column, values, column < WIDTH)
+
+
+@triton.jit
+def residual_add(
+    residual: tl.tensor, x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    tl.store(out + index, tl.load(residual + index, inside) + tl.load(x + index, inside), inside)
+
+
+@triton.jit
+def gelu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    values = tl.load(x + index, inside, 0.0).to(tl.float32)
+    values *= 0.5 * (1.0 + tl.erf(values * 0.7071067811865476))
+    tl.store(out + index, values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launch import Call, Launch
-from mbuild_plugins.gpu.launchers import attention, gemm, rowwise
+from mbuild_plugins.gpu.launchers import attention, gemm, images, rowwise
 
 _BY_SCHEMA = [
     (schemas.EMBEDDING, rowwise.embedding),
@@ -21,6 +21,12 @@ _BY_SCHEMA = [
     (schemas.FP8_GEMM, gemm.gemm),
     (schemas.W8A8_GEMM, gemm.gemm),
     (schemas.PAGED_WINDOW_ATTENTION, attention.attention),
+    (schemas.EMBEDDING_WITH_IMAGES, rowwise.embedding_with_images),
+    (schemas.GRID_ROTARY_TABLE, images.grid_rotary_table),
+    (schemas.IMAGE_ATTENTION, images.attention),
+    (schemas.MERGE_PATCHES, rowwise.activate),  # a copy, since a cell's patches are adjacent
+    (schemas.RESIDUAL_ADD, rowwise.residual_add),
+    (schemas.GELU, rowwise.gelu),
 ]
 LAUNCHERS: dict[str, Callable[[Call], list[Launch]]] = {
     schema.name: launcher for schema, launcher in _BY_SCHEMA

@@ -72,6 +72,20 @@ def embedding(call: Call) -> list[Launch]:
     return _by_blocks(call, "rowwise.gather", table=arrays["table"], indices=arrays["tokens"])
 
 
+def embedding_with_images(call: Call) -> list[Launch]:
+    table, images, tokens = (call.arrays[name] for name in ("table", "image_embeddings", "tokens"))
+    return _by_blocks(call, "rowwise.gather_with_images", table=table, images=images, tokens=tokens)
+
+
+def residual_add(call: Call) -> list[Launch]:
+    arrays = call.arrays
+    return _by_blocks(call, "rowwise.residual_add", residual=arrays["residual"], x=arrays["x"])
+
+
+def gelu(call: Call) -> list[Launch]:
+    return _by_blocks(call, "rowwise.gelu", x=call.arrays["x"])
+
+
 def gather_rows(call: Call) -> list[Launch]:
     arrays = call.arrays
     return _by_blocks(call, "rowwise.gather", table=arrays["x"], indices=arrays["sample_rows"])

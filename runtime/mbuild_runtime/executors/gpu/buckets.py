@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
-from mbuild_plugins.gpu.launch import power_of_two
+from mbuild_plugins.gpu.launch import Array, power_of_two
 
 _SEQUENCES = tuple(2**n for n in range(11))
 _ROWS = (*_SEQUENCES[:9], 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -36,6 +36,17 @@ class Bucket:
             for rows in _ROWS:
                 if sequences <= min(rows, self.sequences) and rows <= self.rows:
                     yield Bucket(rows, sequences)
+
+
+class Layout(Protocol):
+    """The shapes that a program runs in, and where its step arrays are."""
+
+    largest: Bucket
+
+    def buckets(self) -> Iterator[Bucket]:
+        """From the smallest on, enough of them to launch every kernel."""
+
+    def arrays(self, bucket: Bucket) -> dict[str, Array]: ...
 
 
 LARGEST = Bucket(MAX_ROWS, MAX_SEQUENCES)

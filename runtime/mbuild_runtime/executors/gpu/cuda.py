@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Launch
+from mbuild_plugins.gpu.launch import Array, Launch
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.folder.cubins import Cubin
 from mbuild_runtime.units import format_bytes
@@ -120,6 +120,12 @@ class Device:
 
     def download(self, into: NDArray[Any], address: int) -> None:
         self._call("cuMemcpyDtoHAsync", into.ctypes.data, address, into.nbytes, self.stream)
+
+    def read(self, array: Array) -> NDArray[np.float32]:
+        """Waits for all that is queued."""
+        self.download(values := np.empty(array.shape, np.float32), array.address)
+        self.wait()
+        return values
 
     def mark(self) -> None:
         self._call("cuEventRecord", self._event, self.stream)

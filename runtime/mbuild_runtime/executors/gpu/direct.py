@@ -1,13 +1,12 @@
 """The direct forward pass: the step program's launches, in order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from mbuild_plugins.gpu.launch import Arena, Array, Call, Launch, Setup
 from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.schemas import SCHEMAS
-from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
-from mbuild_runtime.executors.gpu.step_inputs import StepLayout
 from mbuild_runtime.folder.program import Instruction, Program
 
 
@@ -19,12 +18,11 @@ class LaunchList:
         setup: Setup,
         program: Program,
         weights: Mapping[str, Array],
-        step: StepLayout,
-        largest: Bucket,
+        step: Layout,
         arena: Arena,
     ) -> None:
         self._setup, self.program, self._weights, self._step = setup, program, weights, step
-        self._largest = largest
+        largest = step.largest
         self._addresses = [
             arena.take(
                 b.dtype, largest.sequences if b.per_sample else largest.rows, b.width
@@ -63,7 +61,7 @@ class LaunchList:
             for i in program.instructions
         }
         launches, workspace = [], 0
-        for bucket in self._largest.and_smaller():
+        for bucket in self._step.buckets():
             for instruction in kinds.values():
                 launches += LAUNCHERS[instruction.op](call := self._call(instruction, bucket))
                 workspace = max(workspace, call.workspace.used)
@@ -79,21 +77,27 @@ class DirectForward:
         setup: Setup,
         program: Program,
         weights: Mapping[str, Array],
-        step: StepLayout,
-        largest: Bucket,
+        step: Layout,
     ) -> None:
-        _, workspace = LaunchList(
-            setup, program, weights, step, largest, measure := Arena()
-        ).survey()
+        _, workspace = LaunchList(setup, program, weights, step, measure := Arena()).survey()
         arena = Arena(device.allocate(measure.used + workspace, "a step's activations"))
         self._device = device
-        self.list = LaunchList(setup, program, weights, step, largest, arena)
-        self.logits = self.list.buffer(program.logits, largest).address
+        self.list = LaunchList(setup, program, weights, step, arena)
+        self.result = self.list.buffer(program.result, step.largest).address
+        self.inputs = {
+            name: self.list.buffer(number, step.largest).address
+            for name, number in program.inputs.items()
+        }
 
     def enqueue(self, bucket: Bucket) -> None:
+        for _ in self.in_slices(bucket):
+            pass
+
+    def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
         for instruction in self.list.program.instructions:
             for launch in self.list.launches(instruction, bucket):
                 self._device.launch(launch)
+            yield [instruction]
 
     def close(self) -> None:
         """The device owns all of its memory."""

@@ -1,6 +1,7 @@
 """A step's arrays on the GPU. They keep their addresses, and travel in one copy."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -26,9 +27,12 @@ def step_shapes(bucket: Bucket, groups: int, listed_pages: int) -> dict[str, tup
 
 class StepLayout:
     def __init__(self, arena: Arena, largest: Bucket, groups: int, listed_pages: int) -> None:
-        self.groups, self._listed_pages = groups, listed_pages
+        self.largest, self.groups, self._listed_pages = largest, groups, listed_pages
         shapes = step_shapes(largest, groups, listed_pages)
         self.whole = {name: arena.take(*shape) for name, shape in shapes.items()}
+
+    def buckets(self) -> Iterator[Bucket]:
+        return self.largest.and_smaller()
 
     def arrays(self, bucket: Bucket) -> dict[str, Array]:
         shapes = step_shapes(bucket, self.groups, self._listed_pages)

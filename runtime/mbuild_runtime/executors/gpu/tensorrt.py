@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,10 @@ from typing import Any
 from mbuild_plugins.gpu.launch import Array, Setup
 from mbuild_plugins.gpu.tensorrt_plugins import Binding, bound_to, register_plugins
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
-from mbuild_runtime.executors.gpu.step_inputs import StepLayout
 from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.folder.program import Instruction, Program
 
 
 def import_plan_library(folder: EngineFolder, target: str) -> Any:
@@ -39,6 +38,13 @@ def import_plan_library(folder: EngineFolder, target: str) -> Any:
     return trt
 
 
+def input_shapes(program: Program, step: Layout, bucket: Bucket) -> dict[str, tuple[int, ...]]:
+    shapes = {name: array.shape for name, array in step.arrays(bucket).items()}
+    return shapes | {
+        name: (bucket.rows, program.buffers[n].width) for name, n in program.inputs.items()
+    }
+
+
 class TensorRtForward:
     warms_up = True
 
@@ -50,12 +56,18 @@ class TensorRtForward:
         setup: Setup,
         program: Program,
         weights: Mapping[str, Array],
-        step: StepLayout,
-        largest: Bucket,
+        step: Layout,
     ) -> None:
-        self._device, self._step = device, step
-        vocabulary = program.buffers[program.logits].width
-        self.logits = device.allocate(4 * largest.sequences * vocabulary, "the logits")
+        self._device, self._program, self._step = device, program, step
+
+        def allocate(number: int, name: str) -> int:
+            buffer, largest = program.buffers[number], step.largest
+            rows = largest.sequences if buffer.per_sample else largest.rows
+            return device.allocate(4 * rows * buffer.width, f"the {name}")
+
+        [output] = program.instructions[-1].outputs
+        self.result = allocate(program.result, output)
+        self.inputs = {name: allocate(number, name) for name, number in program.inputs.items()}
         register_plugins(trt)
         self._logger = trt.Logger(trt.Logger.WARNING)
         self._runtime, image = trt.Runtime(self._logger), plan.read_bytes()
@@ -66,14 +78,21 @@ class TensorRtForward:
             self._context = _require(
                 self._engine.create_execution_context(self._config), "make an execution context"
             )
-        addresses = {name: array.address for name, array in {**weights, **step.whole}.items()}
-        for name, address in (addresses | {"logits": self.logits}).items():
+        addresses = {
+            name: a.address for name, a in {**weights, **step.arrays(step.largest)}.items()
+        }
+        for name, address in (addresses | self.inputs | {output: self.result}).items():
             _require(self._context.set_tensor_address(name, address), f"bind {name}")
 
     def enqueue(self, bucket: Bucket) -> None:
-        for name, array in self._step.arrays(bucket).items():
-            _require(self._context.set_input_shape(name, array.shape), f"take the shape of {name}")
+        for name, shape in input_shapes(self._program, self._step, bucket).items():
+            _require(self._context.set_input_shape(name, shape), f"take the shape of {name}")
         _require(self._context.execute_async_v3(self._device.stream), "run a step")
+
+    def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
+        """A plan runs whole."""
+        self.enqueue(bucket)
+        yield self._program.instructions
 
     def close(self) -> None:
         self._cache.save()

@@ -1,0 +1,112 @@
+"""Small 3.1's encoder and projector at full size, with random weights, beside transformers.
+
+Each figure comes from a process of its own. Memory is its peak, less what it held beforehand.
+"""
+
+import json
+import multiprocessing
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+
+from gpu_speed import random_weights
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.checkpoints.locate import locate
+from mbuild.inject.plugins import inject_encoder_plugins
+from mbuild.targets.lowering import lower
+from mbuild.trace import join, trace_encoder_parts
+from mbuild.weights import stored_types
+from mbuild_runtime import _core, host
+from mbuild_runtime.executors.cpu import choose_kernels
+from mbuild_runtime.executors.cpu_encoder import CpuEncoder
+from mbuild_runtime.executors.interface import Floats
+from mbuild_runtime.images.patches import cut_into_patches, pack
+
+CONFIG = Path(__file__).parents[1] / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503"
+CELL = 28
+Encode = Callable[[Floats], object]
+
+
+def ours(layers: int, executor: str | None) -> Encode:
+    spec = Checkpoint(locate(str(CONFIG), weights=False)).spec
+    assert spec.vision is not None
+    vision = replace(spec.vision, layers=layers)
+    graph = inject_encoder_plugins(join(trace_encoder_parts(vision, spec.hidden_size)), vision)
+    program = lower(graph.graph)
+    shared = random_weights({name: stored_types(spec)[name] for name in program.weights})
+    weights = {name: weight.copy() for name, weight in shared.items()}  # or they would stay cached
+    core = _core.CpuExecutor(
+        choose_kernels(executor), host.usable_threads(), 1, 1, 1, 16, False, [0], 1
+    )
+    encoder = CpuEncoder(core, program, weights, vision.cell_patches)
+    return lambda image: sum(encoder.encode(pack([cut_into_patches(image, vision)])))
+
+
+def theirs(layers: int, dtype: str) -> Encode:
+    import transformers
+
+    config = json.loads((CONFIG / "config.json").read_bytes())
+    config["vision_config"]["num_hidden_layers"] = layers
+    config["text_config"] |= {"num_hidden_layers": 0, "vocab_size": 16}
+    classes: Any = transformers
+    model = classes.Mistral3Model(classes.Mistral3Config(**config)).to(getattr(torch, dtype)).eval()
+
+    @torch.inference_mode()
+    def encode(image: Floats) -> object:
+        pixels = torch.from_numpy(image)[None].to(model.dtype)
+        return model.get_image_features(pixels, image_sizes=torch.tensor([image.shape[1:]]))
+
+    return encode
+
+
+def resident(key: str) -> float:
+    found = re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
+def measure(
+    make: Callable[..., Encode], options: tuple[Any, ...], size: tuple[int, int]
+) -> tuple[float, float]:
+    encode, generator = make(*options), np.random.default_rng(0)
+    encode(generator.standard_normal((3, CELL, CELL), np.float32))
+    width, height = (-(-side // CELL) * CELL for side in size)
+    image = generator.standard_normal((3, height, width), np.float32)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = resident("VmRSS"), time.perf_counter()
+    encode(image)
+    return time.perf_counter() - start, resident("VmHWM") - before
+
+
+def alone(*arguments: Any) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+@click.command(help=__doc__)
+@click.option("--layers", default=24, help="Fewer, where transformers' BF16 is very slow.")
+@click.option("--dtype", "dtypes", multiple=True, default=["bfloat16", "float32"])
+@click.option("--executor")
+def main(layers: int, dtypes: list[str], executor: str | None) -> None:
+    seconds, memory = alone(ours, (layers, executor), (1024, 768))
+    print(f"1024 x 768, {layers} layers\nmbuild: {seconds:.1f} s, {memory:.0f} MiB", flush=True)
+    for dtype in dtypes:
+        peer, memory = alone(theirs, (layers, dtype), (1024, 768))
+        print(
+            f"transformers {dtype}: {peer:.1f} s ({peer / seconds:.2f}x), {memory:.0f} MiB",
+            flush=True,
+        )
+    for side in (784, 1092, 1540):  # no layer keeps anything, so two show the peak
+        _, memory = alone(ours, (2, executor), (side, side))
+        print(f"mbuild, {(side // 14) ** 2:,} patches: {memory:.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+// Attention among the patches of one image, for one head and a range of its rows at a time.
+//
+// The head's keys and values are first written as pages, in the multiplier's own type. Scores exist
+// only for one tile, so memory is linear in the patches.
+#pragma once
+
+#include "ops/softmax.h"
+
+namespace mbuild {
+namespace {
+
+// Enough to reuse a block of keys from L2 sixteen times.
+constexpr int kTaskQueries = 16 * kTileRows;
+
+MBUILD_INLINE void to_operands(const float* from, int64_t count, Operand* to) {
+  for (int64_t i = 0; i < count; i += kLanes) store_operands(to + i, load(from + i));
+}
+
+constexpr int64_t panel_index(int64_t input, int64_t output) {
+  return (input / kSliceDepth * kPanelWidth + output) * kSliceDepth + input % kSliceDepth;
+}
+
+void image_attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePart& part,
+                     Matrix out) {
+  const int64_t dim = rotary.columns, padded = round_up(dim, kPanelWidth);
+  const int64_t pages = ceil_div(qkv.rows, kPageTokens), half_page = kPageTokens * padded;
+  const auto head_of = [&](int64_t row, int which) {
+    return qkv.row(row) + which * out.columns + part.head * dim;
+  };
+
+  auto* cache = static_cast<Operand*>(pool.shared_scratch(pages * 2 * half_page * sizeof(Operand)));
+  pool.parallel_for(pages, [&](int64_t page, int) {
+    Operand *keys = cache + page * 2 * half_page, *values = keys + half_page;
+    for (int64_t slot = 0; slot < kPageTokens; ++slot) {
+      float wide[2][kMaxHeadDim];
+      Operand narrow[2][kMaxHeadDim];
+      for (float* channels : wide) std::memset(channels, 0, padded * sizeof(float));
+      if (const int64_t row = page * kPageTokens + slot; row < qkv.rows) {
+        rotate(head_of(row, 1), rotary.row(row), dim, wide[0]);
+        std::memcpy(wide[1], head_of(row, 2), dim * sizeof(float));
+      }
+      for (int i = 0; i < 2; ++i) to_operands(wide[i], padded, narrow[i]);
+      for (int64_t i = 0; i < padded; ++i) {
+        keys[panel_index(i, slot)] = narrow[0][i];
+        values[i / kPanelWidth * kPanelWidth * kPageTokens + panel_index(slot, i % kPanelWidth)] =
+            narrow[1][i];
+      }
+    }
+  });
+
+  const Softmax<Operand, false> softmax(padded);
+  pool.reserve_thread_scratch(kTaskQueries * sizeof(Query));
+  pool.parallel_for(ceil_div(part.rows, kTaskQueries), [&](int64_t task, int thread) {
+    Query* queries = static_cast<Query*>(pool.thread_scratch(thread));
+    const int64_t first = part.first_row + task * kTaskQueries;
+    const int64_t count = least(kTaskQueries, part.first_row + part.rows - first);
+    float rotated[kMaxHeadDim] = {};
+    for (int64_t q = 0; q < count; ++q) {
+      rotate(head_of(first + q, 0), rotary.row(first + q), dim, rotated);
+      softmax.start(rotated, 1 / sqrtf(static_cast<float>(dim)), 0, qkv.rows - 1, queries[q]);
+    }
+    softmax.attend(queries, count, 0, pages,
+                   [&](int64_t page) { return cache + page * 2 * half_page; });
+    for (int64_t q = 0; q < count; ++q) {
+      softmax.finish(queries[q], 1, dim, out.row(first + q) + part.head * dim);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace mbuild

@@ -1,0 +1,1 @@
+"""From the images in a request to the embeddings that its prompt takes."""

@@ -1,0 +1,30 @@
+"""Lays pixels out as the encoder takes them."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mbuild_runtime.executors.interface import Floats, Patches
+from mbuild_runtime.folder.spec import VisionSpec
+
+
+def cut_into_patches(image: Floats, vision: VisionSpec) -> Patches:
+    """From [3, height, width]. Cells go row by row, and so do the patches within one."""
+    size, merge = vision.patch_size, vision.merge_size
+    rows, columns = (side // (size * merge) for side in image.shape[1:])
+    pixels = image.reshape(3, rows, merge, size, columns, merge, size).transpose(
+        1, 4, 2, 5, 0, 3, 6
+    )
+    grid = np.indices((rows * merge, columns * merge), np.float32)
+    coordinates = grid.reshape(2, rows, merge, columns, merge).transpose(1, 3, 2, 4, 0)
+    count = rows * columns * vision.cell_patches
+    return Patches(pixels.reshape(count, -1), coordinates.reshape(count, 2), [0, count])
+
+
+def pack(images: Sequence[Patches]) -> Patches:
+    return Patches(
+        np.ascontiguousarray(np.concatenate([image.pixels for image in images])),
+        np.ascontiguousarray(np.concatenate([image.coordinates for image in images])),
+        [0, *itertools.accumulate(len(image.pixels) for image in images)],
+    )

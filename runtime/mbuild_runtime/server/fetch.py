@@ -1,0 +1,69 @@
+"""Fetches a request's images, from the hosts that the operator has named and from no other."""
+
+import asyncio
+from collections.abc import Iterable
+
+import httpx
+
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.images.sources import MAX_IMAGE_BYTES, TOO_LARGE
+
+SECONDS, MAX_REDIRECTS = 10, 5
+_PORTS = {"http": 80, "https": 443}
+
+
+class Fetcher:
+    """A host is a name or an address, with a port or else on any. Calls block."""
+
+    def __init__(self, hosts: Iterable[str]) -> None:
+        self._hosts = {_host_and_port(host) for host in hosts}
+        self._tls = httpx.create_ssl_context()
+
+    def __call__(self, url: str) -> bytes:
+        try:
+            return asyncio.run(asyncio.wait_for(self._fetch(url), SECONDS))
+        except TimeoutError:
+            raise InputError(f"took more than {SECONDS} s to fetch") from None
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise InputError(f"cannot be fetched: {error}") from None
+
+    async def _fetch(self, address: str) -> bytes:
+        url = self._allowed(httpx.URL(address))
+        plain = {"Accept-Encoding": "identity"}  # or a small reply could unpack to a vast one
+        async with httpx.AsyncClient(verify=self._tls, timeout=None, headers=plain) as client:
+            for _ in range(MAX_REDIRECTS + 1):
+                async with client.stream("GET", url) as response:
+                    if response.next_request is None:
+                        return await _body(response)
+                    url = self._allowed(response.next_request.url)
+        raise InputError(f"was redirected more than {MAX_REDIRECTS} times")
+
+    def _allowed(self, url: httpx.URL) -> httpx.URL:
+        port = _PORTS.get(url.scheme) if url.port is None else url.port
+        named = {(url.host, None), (url.host, port)} & self._hosts
+        if not named or url.scheme not in _PORTS or not 0 < (port or 0) < 2**16:
+            raise InputError(
+                f"is at {url.netloc.decode()!r}, which --allow-image-host does not name"
+            )
+        return url
+
+
+async def _body(response: httpx.Response) -> bytes:
+    if response.status_code != httpx.codes.OK:
+        raise InputError(f"cannot be fetched: its host answered {response.status_code}")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_IMAGE_BYTES:
+            raise InputError(TOO_LARGE)
+    return bytes(body)
+
+
+def _host_and_port(text: str) -> tuple[str, int | None]:
+    try:
+        url = httpx.URL(f"//{text}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if not url.host or set(text) & set("/*@?#, "):
+        raise InputError(f"--allow-image-host takes HOST or HOST:PORT, not {text!r}")
+    return url.host, url.port

@@ -1,0 +1,74 @@
+"""A compiled GPU engine's encoder. These need no tokenizer, so they run with few packages."""
+
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from mbuild.verify.engine_run import to_the_end
+from mbuild_runtime.executors.choose import open_executor, skus_for
+from mbuild_runtime.executors.gpu.encoder import ImageLayout
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.images.patches import cut_into_patches, pack
+from support.cli import compile_engine, mbuild
+from support.gpu_rig import teach
+from support.layouts import save_hugging_face
+from support.miniature import Miniature
+from support.tensorrt import check_plugins
+from support.tensors import noise
+
+
+@pytest.fixture(scope="module", params=["small-3.1", "pixtral"])
+def built(request, real_gpu, tmp_path_factory):
+    target = skus_for(real_gpu)[0] if real_gpu else "l40s"
+    miniature, work = Miniature(request.param, num_hidden_layers=1), tmp_path_factory.mktemp("gpu")
+    miniature.config["vision_config"]["image_size"] = 112
+    checkpoint = save_hugging_face(miniature, work / "checkpoint")
+    return miniature, compile_engine(checkpoint, work / "engine", "--target", target), target
+
+
+@pytest.mark.parametrize("executor", ["direct", "tensorrt"])
+def test_packed_images_agree_with_transformers(built, use_gpu, executor):
+    miniature, folder, target = built
+    teach(driver := use_gpu(target), folder, target)
+    engine = EngineFolder(folder)
+    if executor == "tensorrt" and (driver or not engine.manifest.targets[target]["plan"]):
+        pytest.skip("running a plan needs a GPU that TensorRT builds for")
+    vision = engine.spec.vision
+    cell = vision.patch_size * vision.merge_size
+    images = [
+        noise(3, rows * cell, columns * cell, seed=rows)
+        for rows, columns in ((2, 3), (1, 1), (3, 1))
+    ]
+    patches = pack([cut_into_patches(image.numpy(), vision) for image in images])
+    limits = Limits(context=16, sequences=1, step_rows=16, kv_cache_bytes=None)
+    with closing(open_executor(engine, limits, executor=executor)) as opened:
+        ours = to_the_end(opened.encoder.encode(patches))
+
+    def error(transform):
+        features = miniature.model.model.get_image_features
+        with torch.inference_mode():
+            theirs = [
+                features(image[None], image_sizes=torch.tensor([image.shape[1:]])).pooler_output[0]
+                for image in map(transform, images)
+            ]
+        return np.linalg.norm(ours - torch.cat(theirs).numpy()) / np.linalg.norm(ours)
+
+    assert error(lambda image: image) < 0.03 < error(lambda image: image.flip(0))
+
+
+def test_verify_follows_an_image_into_the_decoder(built, use_gpu):
+    _, folder, target = built
+    teach(use_gpu(target), folder, target)
+    said = mbuild("verify", folder, "--tokens", 6, "--against", "transformers").stdout
+    assert "encoder: all agree" in said
+
+
+@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
+def test_the_tensorrt_plugins_submit_the_direct_executors_launches(built):
+    _, folder, target = built
+    layout = ImageLayout(256, EngineFolder(folder).spec.vision)
+    check_plugins(folder, target, "encoder", layout, layout.bucket(5))
