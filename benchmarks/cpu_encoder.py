@@ -76,7 +76,7 @@ def measure(
     make: Callable[..., Encode], options: tuple[Any, ...], size: tuple[int, int]
 ) -> tuple[float, float]:
     encode, generator = make(*options), np.random.default_rng(0)
-    encode(generator.standard_normal((3, CELL, CELL), np.float32))
+    encode(generator.standard_normal((3, CELL, 2 * CELL), np.float32))
     width, height = (-(-side // CELL) * CELL for side in size)
     image = generator.standard_normal((3, height, width), np.float32)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

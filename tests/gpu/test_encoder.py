@@ -1,6 +1,7 @@
-"""A compiled GPU engine's encoder. These need no tokenizer, so they run with few packages."""
+"""A compiled GPU engine's encoder."""
 
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from mbuild.verify.engine_run import to_the_end
+from mbuild_runtime import Engine
 from mbuild_runtime.executors.choose import open_executor, skus_for
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
 from mbuild_runtime.executors.interface import Limits
@@ -17,6 +19,7 @@ from support.cli import compile_engine, mbuild
 from support.gpu_rig import teach
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
+from support.parity import GREEDY
 from support.tensorrt import check_plugins
 from support.tensors import noise
 
@@ -41,7 +44,7 @@ def test_packed_images_agree_with_transformers(built, use_gpu, executor):
     cell = vision.patch_size * vision.merge_size
     images = [
         noise(3, rows * cell, columns * cell, seed=rows)
-        for rows, columns in ((2, 3), (1, 1), (3, 1))
+        for rows, columns in ((2, 3), (1, 2), (3, 1))
     ]
     patches = pack([cut_into_patches(image.numpy(), vision) for image in images])
     limits = Limits(context=16, sequences=1, step_rows=16, kv_cache_bytes=None)
@@ -72,3 +75,19 @@ def test_the_tensorrt_plugins_submit_the_direct_executors_launches(built):
     _, folder, target = built
     layout = ImageLayout(256, EngineFolder(folder).spec.vision)
     check_plugins(folder, target, "encoder", layout, layout.bucket(5))
+
+
+@pytest.mark.skipif(not find_spec("mistral_common"), reason="mistral-common is not installed")
+def test_a_chat_with_an_image_while_running_ahead(request, use_gpu, own_sku):
+    from support.images import IMAGE_GAP, IMG, asking, picture
+
+    subject = request.getfixturevalue("vision_model")("small-3.1")
+    folder = compile_engine(subject.checkpoint, subject.folder / "gpu", "--target", own_sku)
+    teach(use_gpu(own_sku), folder, own_sku)
+    chat, params = (
+        asking(picture(70, 30), "?"),
+        replace(GREEDY, max_tokens=3, logit_bias={IMG: -99}),
+    )
+    with Engine(folder, max_batch_tokens=7, max_num_seqs=1, kv_cache_bytes=2**16) as engine:
+        result = engine.chat(chat, params)
+    assert subject.gap(subject.miniature.model, [chat], [result]) < IMAGE_GAP
