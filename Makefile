@@ -3,14 +3,14 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CXX_SOURCES := $(shell find plugins runtime tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format gpu-check
+.PHONY: demo test lint format gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
-test: .venv/.built build/aiperf/.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+test: .venv/.built
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.built
 	$(BIN)/ruff check .
@@ -22,15 +22,19 @@ lint: .venv/.built
 gpu-check: .venv/.built
 	$(BIN)/python benchmarks/gpu_check.py --output build/gpu-check.json
 
+# As JSON, for a workflow's matrix.
+recipes:
+	@$(PYTHON) .ci/prebuilt.py
+
+prebuilt: .venv/.built
+	$(BIN)/python .ci/prebuilt.py "recipes/$$RECIPE.yaml" dist
+
+nightly: .venv/.built
+	$(BIN)/mbuild bench "recipes/$$RECIPE.yaml" $${BASELINE:+--baseline "$$BASELINE"}
+
 format: .venv/.built
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
-
-# Its pins clash with ours, so it has an environment of its own.
-build/aiperf/.installed:
-	$(PYTHON) -m venv build/aiperf
-	build/aiperf/bin/pip install -q --no-compile 'aiperf==0.13.*'
-	touch $@
 
 .venv/.tools:
 	$(PYTHON) -m venv .venv

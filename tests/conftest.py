@@ -6,11 +6,13 @@ import pytest
 
 from mbuild_runtime import _core
 from support.cli import compile_engine
+from support.exports import remember_exports
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
 
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
+remember_exports()
 _KERNELS = ["avx512_bf16", "avx2", "portable"]
 
 

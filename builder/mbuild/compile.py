@@ -12,7 +12,11 @@ import onnx
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.checkpoints.tokenizer import copy_tokenizer
+from mbuild.checkpoints.vocabulary import check_same_vocabulary
+from mbuild.choices import Build
 from mbuild.inject.plugins import inject_encoder_plugins, inject_plugins
+from mbuild.inject.shard import check_degree, shard, weight_splits
+from mbuild.prebuilt import check_same_graph, completed_by
 from mbuild.report import note, progress
 from mbuild.staging import check_destination, link_or_copy, staged
 from mbuild.targets import gpu
@@ -24,10 +28,10 @@ from mbuild_runtime.executors import cpu
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import (
     DECODER,
+    DRAFT,
     ENCODER,
     TARGETS,
     TOKENIZER,
-    WEIGHTS,
     FileRecord,
     Manifest,
 )
@@ -37,38 +41,61 @@ from mbuild_runtime.folder.tensor_file import TensorFile
 _TOOLS = ("mbuild-engines", "torch", "onnx", "onnxscript")
 
 
-def compile_checkpoint(
-    model: str,
-    destination: Path,
-    *,
-    targets: Sequence[str],
-    quantize: str | None,
-    fp8_cache: bool,
-    weights: bool,
-    text_only: bool,
-) -> None:
+def compile_checkpoint(build: Build, destination: Path) -> None:
     check_destination(destination)
-    location = locate(model, weights=weights)
-    checkpoint = Checkpoint(location, quantize, text_only)
-    spec = replace(checkpoint.spec, kv_dtype="fp8" if fp8_cache else "bf16")
-    note(f"reading the {location.layout.name} layout ({location.layout.config_file}) of {model}")
-
+    prebuilt = EngineFolder(build.prebuilt) if build.prebuilt else None
+    build = completed_by(build, prebuilt) if prebuilt else build
+    # Both are opened and checked before either is written.
+    model = _Model(build, prebuilt)
+    draft = None
+    if build.draft:
+        alone = replace(build, model=build.draft, draft=None, tp=1, text_only=True)
+        draft = _Model(alone, prebuilt.draft() if prebuilt else None)
+        check_same_vocabulary(model.checkpoint, draft.checkpoint)
     with staged(destination) as folder:
-        if weights:
-            copy_tokenizer(location.folder, folder / TOKENIZER)
-        note(f"tracing {len(spec.layers)} layers")
-        for name, graph in plugin_graphs(spec).items():
-            onnx.save(graph, folder / f"{name}.onnx")
-        built = _build_targets(spec, folder, targets)
-        if weights:
-            write_weights(checkpoint, folder / WEIGHTS)
+        if build.weights:
+            copy_tokenizer(model.checkpoint.location.folder, folder / TOKENIZER)
+        model.write(folder)
+        if draft:
+            (folder / DRAFT).mkdir()
+            draft.write(folder / DRAFT)
+
+
+class _Model:
+    def __init__(self, build: Build, prebuilt: EngineFolder | None) -> None:
+        self._build, self._prebuilt = build, prebuilt
+        location = locate(build.model, weights=build.weights)
+        self.checkpoint = Checkpoint(location, build.quantize, bool(build.text_only))
+        cache: Any = build.kv_dtype or "bf16"
+        self._spec = replace(self.checkpoint.spec, kv_dtype=cache, tp=build.tp or 1)
+        check_degree(self._spec)
+        if prebuilt:
+            check_same_graph(build.model, self._spec, prebuilt)
+        layout = location.layout
+        note(f"reading the {layout.name} layout ({layout.config_file}) of {build.model}")
+
+    def write(self, folder: Path) -> None:
+        spec, targets = self._spec, self._build.targets or [cpu.TARGET]
+        if engine := self._prebuilt:
+            built = {target: engine.manifest.targets[target] for target in targets}
+            names = [name for name in engine.durable_files() if name.endswith(".onnx")]
+            _take(engine, names + [n for t in targets for n in engine.target_files(t)], folder)
+        else:
+            note(f"tracing {len(spec.layers)} layers")
+            for name, graph in _plugin_graphs(spec).items():
+                onnx.save(graph, folder / f"{name}.onnx")
+            built = _build_targets(spec, folder, targets)
+        if self._build.weights:
+            splits = weight_splits(onnx.load(folder / f"{DECODER}.onnx").graph, spec)
+            write_weights(self.checkpoint, spec, splits, folder)
         Manifest(
             spec=spec,
-            source=checkpoint.source,
-            tools={tool: version(tool) for tool in _TOOLS},
-            weights_layout=panels.LAYOUT if weights else None,
+            source=self.checkpoint.source,
+            tools=engine.manifest.tools if engine else {tool: version(tool) for tool in _TOOLS},
+            weights_layout=panels.LAYOUT if self._build.weights else None,
             targets=built,
             files=_records(folder, known={}),
+            has_draft=self._build.draft is not None,
         ).write(folder)
 
 
@@ -76,23 +103,31 @@ def rebuild_targets(source: Path, destination: Path, targets: Sequence[str]) -> 
     """From the engine folder alone. With no targets named, it rebuilds those that it has."""
     check_destination(destination)
     engine = EngineFolder(source)
-    manifest = engine.manifest
-    targets = targets or list(manifest.targets)
-    kept = engine.durable_files()
+    with staged(destination) as folder:
+        _rebuild(engine, folder, targets or list(engine.manifest.targets))
+
+
+def _rebuild(engine: EngineFolder, folder: Path, targets: Sequence[str]) -> None:
+    manifest, kept = engine.manifest, engine.durable_files()
     for target in manifest.targets.keys() - targets:
         kept += engine.target_files(target)
-
-    with staged(destination) as folder:
-        for name in kept:
-            engine.check(name)
-            link_or_copy(source / name, folder / name)
-        built = _build_targets(manifest.spec, folder, targets)
-        files = _records(folder, known={name: manifest.files[name] for name in kept})
-        replace(manifest, targets=manifest.targets | built, files=files).write(folder)
+    _take(engine, kept, folder)
+    built = _build_targets(manifest.spec, folder, targets)
+    files = _records(folder, known={name: manifest.files[name] for name in kept})
+    replace(manifest, targets=manifest.targets | built, files=files).write(folder)
+    if draft := engine.draft():
+        _rebuild(draft, folder / DRAFT, targets)
 
 
-def plugin_graphs(spec: DecoderSpec) -> dict[str, onnx.ModelProto]:
+def _take(engine: EngineFolder, names: list[str], folder: Path) -> None:
+    for name in names:
+        engine.check(name)
+        link_or_copy(engine.path / name, folder / name)
+
+
+def _plugin_graphs(spec: DecoderSpec) -> dict[str, onnx.ModelProto]:
     graphs = {DECODER: inject_plugins(join(trace_parts(spec), DECODER), spec)}
+    shard(graphs[DECODER], spec)
     if spec.vision:
         standard = join(trace_encoder_parts(spec.vision, spec.hidden_size), ENCODER)
         graphs[ENCODER] = inject_encoder_plugins(standard, spec.vision)
@@ -128,5 +163,5 @@ def _record(path: Path) -> FileRecord:
         while block := file.read(2**22):
             digest.update(block)
             bar.update(len(block))
-    header = TensorFile(path).header_sha256 if path.name == WEIGHTS else None
+    header = TensorFile(path).header_sha256 if path.suffix == ".safetensors" else None
     return FileRecord(size, digest.hexdigest(), header)

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
+from mbuild.choices import Build
 from mbuild.inject.plugins import expected_encoder_plugins, expected_plugins
+from mbuild.inject.shard import check_degree
 from mbuild.models.declared import declared_weights, weight_bytes
+from mbuild.recipe import is_recipe, read_recipe
 from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
@@ -22,18 +26,30 @@ Rows = list[tuple[str, str]]
 _128K = 131_072
 
 
-def describe(model: str, target: str | None) -> str:
+def describe(model: str, target: str | None, tp: int | None) -> str:
+    draft_bytes = 0
     if is_engine(Path(model)):
         engine = EngineFolder(Path(model))
         spec, rows = engine.spec, _engine_rows(engine)
         targets = list(engine.manifest.targets)
+        if draft := engine.draft():
+            draft_bytes = weight_bytes(draft.spec)
+            rows.append(("draft", f"{draft.manifest.source.model} ({format_bytes(draft_bytes)})"))
+        spec = replace(spec, tp=tp or spec.tp)
     else:
-        checkpoint = Checkpoint(locate(model, weights=False))
-        source = checkpoint.source
-        spec, rows = checkpoint.spec, [("checkpoint", f"{source.model} ({source.layout} layout)")]
-        targets = ["cpu"]
+        build = read_recipe(Path(model)).build if is_recipe(model) else Build(model=model)
+        checkpoint = Checkpoint(
+            locate(build.model, weights=False), build.quantize, bool(build.text_only)
+        )
+        source, cache = checkpoint.source, cast(Any, build.kv_dtype or "bf16")
+        spec = replace(checkpoint.spec, tp=tp or build.tp or 1, kv_dtype=cache)
+        rows, targets = (
+            [("checkpoint", f"{source.model} ({source.layout} layout)")],
+            list(build.targets or ["cpu"]),
+        )
+    check_degree(spec)
     rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
-    rows += [("fits", _fit(spec, name)) for name in ([target] if target else targets)]
+    rows += [("fits", _fit(spec, name, draft_bytes)) for name in ([target] if target else targets)]
     return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
 
@@ -96,21 +112,33 @@ def _memory_rows(spec: DecoderSpec) -> Rows:
     parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
     rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
 
+    each = " on each rank" * (spec.tp > 1)
+    if spec.tp > 1:
+        own = format_bytes(weight_bytes(spec.one_rank()))
+        rows.append(
+            (
+                "ranks",
+                f"{spec.tp}, each with {own} of weights",
+            )
+        )
+
     geometry = KvGeometry(spec)
     for tokens in sorted({min(spec.max_positions, _128K), spec.max_positions}):
-        cache = f"{format_bytes(geometry.bytes_for(tokens))} for {tokens:,} tokens"
+        cache = f"{format_bytes(geometry.bytes_for(tokens))}{each} for {tokens:,} tokens"
         share = f"{geometry.share_of_full_attention(tokens):.0%} of what full attention would hold"
         rows.append(("KV cache", f"{cache}, {share}" if any(geometry.windows) else cache))
     return rows
 
 
-def _fit(spec: DecoderSpec, target: str) -> str:
-    geometry, size = KvGeometry(spec), weight_bytes(spec)
+def _fit(spec: DecoderSpec, target: str, draft_bytes: int) -> str:
+    geometry, size = KvGeometry(spec), weight_bytes(spec.one_rank()) + draft_bytes
     memory = host.available_memory()
     where = f"in this machine's {format_bytes(memory)} of free memory"
+    memory //= spec.tp
     if sku := SKUS.get(target):
         memory = usable_bytes(sku)
-        where = f"in the {format_bytes(memory)} that one {target} leaves for weights and cache"
+        gpu = f"each {target}" if spec.tp > 1 else f"one {target}"
+        where = f"in the {format_bytes(memory)} that {gpu} leaves for weights and cache"
     if size >= memory:
         return f"nothing: the weights alone do not fit {where}"
     pages = (memory - size) // geometry.page_bytes

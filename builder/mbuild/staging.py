@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.manifest import ENTRIES, is_engine
+from mbuild_runtime.folder.manifest import is_engine, is_entry
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -26,7 +26,7 @@ def check_destination(destination: Path) -> None:
         raise MbuildError(
             f"{destination} is not an engine, so it will not be replaced: choose another -o"
         )
-    if strays := sorted(entries - ENTRIES):
+    if strays := sorted(name for name in entries if not is_entry(name)):
         raise MbuildError(
             f"{destination} holds {', '.join(strays)} beside the engine, and replacing it would "
             "lose that: move it away, or choose another -o"

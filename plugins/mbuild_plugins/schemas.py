@@ -63,6 +63,9 @@ PAGED_WINDOW_ATTENTION = Schema(
     },
 )
 
+ALL_REDUCE = Schema("AllReduce", ("x",))
+"""Sums over the ranks, in place. It has no kernel: an executor stops there for its caller."""
+
 GRID_ROTARY_TABLE = Schema("GridRotaryTable", ("coordinates",), ("frequencies",))
 IMAGE_ATTENTION = Schema(
     "ImageAttention", ("qkv", "rotary"), step=("image_offsets",), attributes={"heads": int}
@@ -101,6 +104,7 @@ SCHEMAS = {
         SWIGLU,
         GATHER_ROWS,
         PAGED_WINDOW_ATTENTION,
+        ALL_REDUCE,
         GRID_ROTARY_TABLE,
         IMAGE_ATTENTION,
         MERGE_PATCHES,

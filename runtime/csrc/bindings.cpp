@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "cpu_executor.h"
 #include "scheduler.h"
 
@@ -40,6 +42,27 @@ void bind_scheduler(nb::module_& m) {
         [](const Ints& windows, int64_t tokens) { return pages_needed(windows, tokens); });
 
   nb::class_<Step>(m, "Step")
+      // As another rank needs it: with no request's name, and no row to sample.
+      .def("__init__",
+           [](Step* self, Ints sequence_offsets, Ints tokens, Ints positions, Ints table_offsets,
+              Ints page_table) {
+             new (self) Step;
+             self->requests.resize(sequence_offsets.size() - 1);
+             self->sequence_offsets = std::move(sequence_offsets);
+             self->tokens = std::move(tokens);
+             self->positions = std::move(positions);
+             self->table_offsets = std::move(table_offsets);
+             self->page_table = std::move(page_table);
+           })
+      .def("sample_spans",
+           [](const Step& self) {
+             nb::dict spans;
+             for (size_t i = 0; i + 1 < self.sample_offsets.size(); ++i) {
+               const int32_t start = self.sample_offsets[i], end = self.sample_offsets[i + 1];
+               if (end > start) spans[nb::int_(self.requests[i])] = nb::make_tuple(start, end);
+             }
+             return spans;
+           })
       .def_ro("requests", &Step::requests)
       .def_ro("sequence_offsets", &Step::sequence_offsets)
       .def_ro("tokens", &Step::tokens)
@@ -66,6 +89,8 @@ void bind_scheduler(nb::module_& m) {
       .def("add", &Scheduler::add)
       .def("remove", &Scheduler::remove)
       .def("propose", &Scheduler::propose)
+      .def("confirm", &Scheduler::confirm)
+      .def("guess_next", &Scheduler::guess_next)
       .def("plan", &Scheduler::plan)
       .def("commit", &Scheduler::commit)
       .def("cached_tokens", &Scheduler::cached_tokens)
@@ -135,19 +160,26 @@ void bind_executor(nb::module_& m) {
            })
       .def("run", &OwningExecutor::run, ReleaseGil())
       .def("resume", &OwningExecutor::resume, ReleaseGil())
-      .def("sample",
-           [](OwningExecutor& self, int logits, const std::vector<Sampler*>& samplers,
-              const std::vector<std::optional<Mask>>& masks) {
-             std::vector<const int32_t*> words;
-             for (const std::optional<Mask>& mask : masks) {
-               if (mask && int64_t(mask->size()) * 32 < self.buffer(logits).columns) {
-                 throw std::invalid_argument("a mask is shorter than the vocabulary");
-               }
-               words.push_back(mask ? mask->data() : nullptr);
-             }
-             nb::gil_scoped_release release;
-             return self.sample(logits, samplers, words);
-           })
+      .def(
+          "sample",
+          [](OwningExecutor& self, int logits, const std::vector<Sampler*>& samplers,
+             const std::vector<std::optional<Mask>>& masks,
+             std::optional<std::vector<int64_t>> rows) {
+            if (!rows) {
+              rows.emplace(self.buffer(logits).rows);
+              std::iota(rows->begin(), rows->end(), 0);
+            }
+            std::vector<const int32_t*> words;
+            for (const std::optional<Mask>& mask : masks) {
+              if (mask && int64_t(mask->size()) * 32 < self.buffer(logits).columns) {
+                throw std::invalid_argument("a mask is shorter than the vocabulary");
+              }
+              words.push_back(mask ? mask->data() : nullptr);
+            }
+            nb::gil_scoped_release release;
+            return self.sample(logits, *rows, samplers, words);
+          },
+          "logits"_a, "samplers"_a, "masks"_a, "rows"_a = nb::none())
       .def(
           "buffer",
           [](OwningExecutor& self, int number) {

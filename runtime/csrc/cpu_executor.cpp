@@ -88,10 +88,11 @@ std::optional<int> CpuExecutor::resume() {
 
 Matrix CpuExecutor::buffer(int number) { return buffers_.at(number).matrix; }
 
-std::vector<Sample> CpuExecutor::sample(int logits, const std::vector<Sampler*>& samplers,
+std::vector<Sample> CpuExecutor::sample(int logits, const std::vector<int64_t>& rows,
+                                        const std::vector<Sampler*>& samplers,
                                         const std::vector<const int32_t*>& masks) {
   if (buffer(logits).columns != vocabulary_) throw std::invalid_argument("those are not logits");
-  return Sampler::sample(kernels_, pool_, buffer(logits), samplers, masks);
+  return Sampler::sample(kernels_, pool_, buffer(logits), rows, samplers, masks);
 }
 
 }  // namespace mbuild

@@ -62,7 +62,8 @@ class CpuExecutor {
   // Valid until the next run().
   Matrix buffer(int number);
 
-  std::vector<Sample> sample(int logits, const std::vector<Sampler*>& samplers,
+  std::vector<Sample> sample(int logits, const std::vector<int64_t>& rows,
+                             const std::vector<Sampler*>& samplers,
                              const std::vector<const int32_t*>& masks);
 
  private:

@@ -50,9 +50,11 @@ Sampler::Sampler(SamplingOptions options, std::span<const int32_t> prompt)
 }
 
 std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Matrix logits,
+                                    const std::vector<int64_t>& rows,
                                     const std::vector<Sampler*>& samplers,
                                     const std::vector<const int32_t*>& masks) {
-  if (std::ssize(samplers) != logits.rows || masks.size() != samplers.size()) {
+  if (samplers.size() != rows.size() || masks.size() != rows.size() ||
+      !std::ranges::all_of(rows, [&](int64_t row) { return 0 <= row && row < logits.rows; })) {
     throw std::invalid_argument("each row needs a sampler and a mask");
   }
   const size_t vocabulary = logits.columns;
@@ -61,10 +63,10 @@ std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Ma
     samples[i].logprobs.resize(std::min<int64_t>(samplers[i]->options_.logprobs, vocabulary) + 1);
   }
   pool.reserve_thread_scratch(2 * vocabulary * sizeof(float));
-  pool.parallel_for(logits.rows, [&](int64_t i, int thread) {
+  pool.parallel_for(std::ssize(rows), [&](int64_t i, int thread) {
     float* scratch = static_cast<float*>(pool.thread_scratch(thread));
     const Row row{kernels,
-                  {logits.row(i), vocabulary},
+                  {logits.row(rows[i]), vocabulary},
                   {scratch, vocabulary},
                   {scratch + vocabulary, vocabulary},
                   masks[i]};

@@ -34,9 +34,10 @@ class Sampler {
  public:
   Sampler(SamplingOptions options, std::span<const int32_t> prompt);
 
-  // Draws one token for each sampler from its row of `logits`, and adds it to that one's history.
+  // Draws one token for each sampler from its one of `rows`, and adds it to that one's history.
   // A row's mask has a bit for each token that it allows, or is null.
   static std::vector<Sample> sample(const Kernels& kernels, ThreadPool& pool, Matrix logits,
+                                    const std::vector<int64_t>& rows,
                                     const std::vector<Sampler*>& samplers,
                                     const std::vector<const int32_t*>& masks);
 

@@ -51,7 +51,30 @@ void Scheduler::propose(RequestId id, std::vector<int32_t> draft) {
   sequences_.at(id)->draft = std::move(draft);
 }
 
+void Scheduler::confirm(RequestId id, const std::vector<int32_t>& tokens) {
+  Sequence& sequence = *sequences_.at(id);
+  const int32_t known = std::min(sequence.confirmed, sequence.length());
+  if (!in_flight_.empty() || known + std::ssize(tokens) >= sequence.max_length) {
+    throw std::invalid_argument("a request cannot be confirmed during a step, or to its end");
+  }
+  const auto guesses = std::span(sequence.tokens).subspan(known);
+  const auto right =
+      static_cast<int32_t>(std::ranges::mismatch(guesses, tokens).in1 - guesses.begin());
+  sequence.tokens.resize(known);
+  sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+  sequence.confirmed = sequence.pause_at = sequence.length();
+  if (sequence.pages.groups.empty()) return;  // it is waiting
+  sequence.planned = std::min({sequence.planned, known + right, sequence.length() - 1});
+  tables_.advance(sequence.pages, sequence.certain(sequence.planned), sequence.planned);
+}
+
+void Scheduler::guess_next(RequestId id) {
+  Sequence& sequence = *sequences_.at(id);
+  sequence.pause_at = sequence.length() + 1;
+}
+
 int32_t Scheduler::Sequence::pending_rows() const {
+  if (length() >= pause_at) return 0;
   if (verifying) return 0;  // its next position depends on how many drafts are accepted
   if (planned < length()) return length() - planned;
   return length() + 1 < max_length ? 1 : 0;  // the token that is being sampled now
@@ -98,7 +121,9 @@ Step Scheduler::plan() {
 bool Scheduler::admit() {
   if (waiting_.empty() || std::ssize(running_) >= limits_.max_sequences) return false;
   Sequence& sequence = *waiting_.front();
-  const PageTables::Hit hit = tables_.look_up(sequence.pages, sequence.tokens);
+  const auto known =
+      std::span(sequence.tokens).first(std::min(sequence.length(), sequence.confirmed));
+  const PageTables::Hit hit = tables_.look_up(sequence.pages, known);
   if (tables_.needed(sequence.length()) - hit.shared_pages > tables_.pool().free_pages()) {
     return false;
   }
@@ -193,8 +218,8 @@ void Scheduler::commit(const std::vector<std::vector<int32_t>>& tokens) {
       sequence.draft.clear();
       sequence.verifying = false;
     }
-    const auto computed = std::span(sequence.tokens).first(chunk.start + chunk.rows - rejected);
-    tables_.advance(sequence.pages, computed, sequence.planned);
+    tables_.advance(sequence.pages, sequence.certain(chunk.start + chunk.rows - rejected),
+                    sequence.planned);
     if (sequence.length() == sequence.max_length) remove(sequence.id);
   }
   in_flight_.pop_front();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -41,6 +42,12 @@ class Scheduler {
   // Offers guesses at a request's next tokens. The next step verifies as many as fit.
   void propose(RequestId id, std::vector<int32_t> draft);
 
+  // For a draft model, with no step uncommitted. Its own tokens are guesses, which `confirm`
+  // replaces with those that really came next, keeping the cache of the ones that were right. From
+  // then on the request stands still, but for one token after each `guess_next`.
+  void confirm(RequestId id, const std::vector<int32_t>& tokens);
+  void guess_next(RequestId id);
+
   // The next step, which may be planned while one is still uncommitted. An empty step is not
   // committed: it means that nothing can run before the next commit or add.
   Step plan();
@@ -63,8 +70,10 @@ class Scheduler {
     RequestId id;
     std::vector<int32_t> tokens, draft;
     int32_t max_length;
-    int32_t planned = 0;  // tokens in the cache once every planned step has run
-    int32_t cached = -1;  // set when first admitted
+    int32_t planned = 0;            // tokens in the cache once every planned step has run
+    int32_t cached = -1;            // set when first admitted
+    int32_t confirmed = INT32_MAX;  // no page is published or left behind for a guess
+    int32_t pause_at = INT32_MAX;
     int steps_in_flight = 0;
     int32_t awaited_sample = -1;  // where the newest planned step samples its next token
     bool verifying = false, ended = false;
@@ -72,6 +81,10 @@ class Scheduler {
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
     int32_t pending_rows() const;
+    std::span<const int32_t> certain(int32_t count) const {
+      // The last confirmed token may be computed again, so its page stays writable.
+      return std::span(tokens).first(std::min(count, confirmed - 1));
+    }
   };
 
   struct Chunk {

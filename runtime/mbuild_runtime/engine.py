@@ -39,7 +39,7 @@ class Engine:
         *,
         max_batch_tokens: int = 512,
         prefix_cache: bool = True,
-        speculate: str = "off",
+        speculate: str | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
         kv_cache_bytes: int | None = None,

@@ -12,10 +12,14 @@ _MAX_PAGES = 2**26  # the pool's bookkeeping takes 20 bytes a page, and is alloc
 
 
 class KvGeometry:
+    """Of one rank."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         groups = spec.groups
         self.windows = groups.windows
-        token_bytes = 2 * spec.kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
+        token_bytes = (
+            2 * spec.one_rank().kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
+        )
         self.page_bytes = groups.layers_per_group * _core.PAGE_TOKENS * token_bytes
 
     def pages_for(self, tokens: int) -> int:

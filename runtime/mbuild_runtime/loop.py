@@ -14,19 +14,25 @@ from mbuild_runtime.images.feed import ImageFeed
 from mbuild_runtime.log import logger
 from mbuild_runtime.request import Event, Request, is_last
 from mbuild_runtime.results import EngineStats
+from mbuild_runtime.speculation.speculator import Speculator, accepts
 
 
 class StepLoop:
     """Owns the scheduler and the executor. Other threads reach them only through its inbox."""
 
     def __init__(
-        self, scheduler: _core.Scheduler, executor: Executor, images: ImageFeed | None = None
+        self,
+        scheduler: _core.Scheduler,
+        executor: Executor,
+        images: ImageFeed | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        self._images = images
+        self._images, self._speculator = images, speculator
+        self._drafts: dict[int, list[int]] = {}
         self._scheduler = scheduler
         self._executor = executor
         self._samplers: dict[int, object] = {}
-        self._unfinished: tuple[list[tuple[int, int]], list[int]] | None = None
+        self._unfinished: _core.Step | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._masker = ThreadPoolExecutor(1, "mbuild-masks")
         self._ids = itertools.count()
@@ -56,6 +62,12 @@ class StepLoop:
         for request_id in ids:
             if request_id in self._requests:
                 self._inbox.put(partial(self._remove, request_id))
+
+    def fail(self, error: Exception) -> None:
+        def stop() -> None:
+            raise error
+
+        self._inbox.put(stop)
 
     @property
     def open_requests(self) -> int:
@@ -88,6 +100,8 @@ class StepLoop:
         self._masker.shutdown()
         if self._images:
             self._images.close()
+        if self._speculator:
+            self._speculator.close()
         self._executor.close()
 
     def _busy(self) -> bool:
@@ -129,33 +143,42 @@ class StepLoop:
         job = self._requests[request_id].job
         self._samplers[request_id] = self._executor.sampler(job.prompt, job.params)
         self._scheduler.add(request_id, prompt, len(prompt) + job.max_tokens)
+        if self._speculator:
+            self._speculator.add(request_id, job)
 
     def _remove(self, request_id: int) -> None:
         if self._images:
             self._images.remove(request_id)
+        if self._speculator:
+            self._speculator.remove(request_id)
         self._scheduler.remove(request_id)
         self._samplers.pop(request_id, None)
         self._requests.pop(request_id, None)
 
     def _step(self) -> None:
         """On a GPU, a step is queued while the last one runs, and is finished next time."""
+        if self._speculator:
+            replies = {i: self._requests[i].tokens for i in self._samplers}
+            self._drafts = dict(self._speculator.drafts(replies))
+            for request_id, draft in self._drafts.items():
+                self._scheduler.propose(request_id, draft)
         step = self._scheduler.plan()
-        spans = list(itertools.pairwise(step.sample_offsets))
-        sampled = [i for i, (start, end) in zip(step.requests, spans, strict=True) if end > start]
-        samplers = [self._samplers[i] for i in sampled]
+        spans = step.sample_spans()
+        samplers = [self._samplers[i] for i in spans]
         images = self._images.embeddings(step) if self._images else None
-        if not spans:
+        if not step.requests:
             self._finish()
-        elif self._executor.runs_ahead:
+        elif self._executor.runs_ahead and not self._speculator:
             self._executor.forward(step, images)
             self._finish()
-            self._executor.sample(samplers, self._start_masks(sampled)())
-            self._unfinished = spans, sampled
+            self._executor.sample(samplers, self._start_masks(list(spans))())
+            self._unfinished = step
         else:
-            masks = self._start_masks(sampled)
+            masks = self._start_masks(list(spans))
             self._executor.forward(step, images)
-            self._executor.sample(samplers, masks())
-            self._unfinished = spans, sampled
+            rows = [start for start, _ in spans.values()] if self._speculator else None
+            self._executor.sample(samplers, masks(), rows)
+            self._unfinished = step
             self._finish()
 
     def _start_masks(self, ids: list[int]) -> Callable[[], Sequence[Mask]]:
@@ -168,20 +191,48 @@ class StepLoop:
     def _finish(self) -> None:
         if self._unfinished is None:
             return
-        (spans, sampled), self._unfinished = self._unfinished, None
-        samples = self._executor.collect()
-        events: dict[int, tuple[Request, Event]] = {}
-        for request_id, sample in zip(sampled, samples, strict=True):
-            if request := self._requests.get(request_id):  # it may have ended since the plan
-                if not request.tokens:
-                    request.cached_tokens = self._scheduler.cached_tokens(request_id)
-                events[request_id] = request, request.advance(sample)
-        self._scheduler.commit([[s.token for s in samples[start:end]] for start, end in spans])
-        for request_id, (_, event) in events.items():
+        step, self._unfinished = self._unfinished, None
+        events: list[tuple[int, Request, Event]] = []
+        tokens = self._take_samples(step.sample_spans(), events)
+        self._scheduler.commit([tokens.get(request_id, []) for request_id in step.requests])
+        for request_id, _, event in events:
             if is_last(event):
                 self._remove(request_id)
 
         # Listeners hear last, so that whoever has a result sees its pages free.
         self.stats = self._stats()
-        for request, event in events.values():
+        for _, request, event in events:
             request.listener(event)
+
+    def _take_samples(
+        self, spans: dict[int, tuple[int, int]], events: list[tuple[int, Request, Event]]
+    ) -> dict[int, list[int]]:
+        """A draft's rows are sampled in turn, and only while it has been right.
+
+        So samplers, grammars and stops see kept tokens alone, and have nothing to undo.
+        """
+        tokens: dict[int, list[int]] = {request_id: [] for request_id in spans}
+        going = list(spans)
+        for turn in itertools.count():
+            sampled, going = zip(going, self._executor.collect(), strict=True), []
+            for request_id, sample in sampled:
+                tokens[request_id].append(sample.token)
+                if not (request := self._requests.get(request_id)):
+                    continue  # it has ended since the plan
+                if not request.tokens:
+                    request.cached_tokens = self._scheduler.cached_tokens(request_id)
+                drafted = spans[request_id][1] - spans[request_id][0] - 1
+                right = turn < drafted and accepts(self._drafts[request_id][turn], sample.token)
+                request.drafted_tokens += drafted if turn == 0 else 0
+                request.accepted_tokens += right
+                events.append((request_id, request, event := request.advance(sample)))
+                if right and not is_last(event):
+                    going.append(request_id)
+            if not going:
+                break
+            samplers, masks = (
+                [self._samplers[i] for i in going],
+                [self._requests[i].mask() for i in going],
+            )
+            self._executor.sample(samplers, masks, [spans[i][0] + turn + 1 for i in going])
+        return tokens

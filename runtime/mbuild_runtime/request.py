@@ -31,6 +31,12 @@ class Job:
     reply_format: ReplyFormat | None = None
     images: Sequence[Placed] = ()
 
+    @property
+    def text_prompt(self) -> list[int]:
+        """Without its images."""
+        edges = [0, *(edge for image in self.images for edge in (image.start, image.end)), None]
+        return [t for a, b in zip(edges[::2], edges[1::2], strict=True) for t in self.prompt[a:b]]
+
     @cached_property
     def image_cells(self) -> dict[bytes, int]:
         """By each different image's key."""
@@ -41,7 +47,7 @@ class Request:
     def __init__(self, job: Job, tokenizer: Tokenizer | None, listener: Listener) -> None:
         self.job = job
         self.listener = listener
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.tokens: list[int] = []
         self._tokenizer = tokenizer
         self._reply = Reply(job.params.stop, job.reply_format)
@@ -100,6 +106,8 @@ class Request:
             logprobs=self._logprobs,
             finish_reason=reason,
             cached_tokens=self.cached_tokens,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
 

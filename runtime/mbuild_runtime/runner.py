@@ -12,9 +12,9 @@ from typing import Any
 from mbuild_runtime import _core
 from mbuild_runtime.admission import Admission
 from mbuild_runtime.chat.tokenizer import open_tokenizer
-from mbuild_runtime.errors import InputError, MbuildError, require_flag, require_integer
+from mbuild_runtime.errors import MbuildError, require_flag, require_integer
 from mbuild_runtime.executors.choose import open_executor
-from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import TOKENIZER
 from mbuild_runtime.folder.spec import DecoderSpec
@@ -24,11 +24,15 @@ from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.jobs import JobMaker
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.loop import StepLoop
+from mbuild_runtime.ranks.torchrun import torchrun_rank
 from mbuild_runtime.request import Event, Job, Request
 from mbuild_runtime.results import Delta
+from mbuild_runtime.speculation.choose import open_guesser
+from mbuild_runtime.speculation.speculator import Speculator
 
 _MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
 _MAX_STEP_ROWS = 2**31 - 1
+_SAMPLES_FOR_ONE_DRAFT = 16
 _INLINE_ONLY = ImageSources()
 
 
@@ -41,7 +45,7 @@ class Runner:
         *,
         max_batch_tokens: int = 512,
         prefix_cache: bool = True,
-        speculate: str = "off",
+        speculate: str | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
         kv_cache_bytes: int | None = None,
@@ -53,33 +57,51 @@ class Runner:
         step_rows = min(require_integer("max_batch_tokens", max_batch_tokens, 1), _MAX_STEP_ROWS)
         self.max_num_seqs = require_integer("max_num_seqs", max_num_seqs, 1, _MAX_STEP_ROWS)
         require_flag("prefix_cache", prefix_cache)
-        if speculate != "off":
-            raise InputError(f"speculate must be 'off', not {speculate!r}")
 
         self.folder = EngineFolder(Path(folder))
         spec, tokenizer = self.folder.spec, open_tokenizer(self.folder.path / TOKENIZER)
         limits = Limits(
             context=_context(max_model_len, spec.max_positions),
-            sequences=self.max_num_seqs,
+            sequences=max(self.max_num_seqs, _SAMPLES_FOR_ONE_DRAFT),
             step_rows=step_rows,
-            kv_cache_bytes=kv_cache_bytes,
+            kv_cache_bytes=None
+            if kv_cache_bytes is None
+            else require_integer("kv_cache_bytes", kv_cache_bytes, 1),
         )
         cells = _image_cells(spec, limits.context, image_cache_bytes)
-        hardware = open_executor(
-            self.folder, limits, device=device, executor=executor, threads=threads
-        )
+        where: dict[str, Any] = {"device": device, "executor": executor, "threads": threads}
+        leading = not torchrun_rank(spec.tp)
+        mode = speculate if leading else "off"
+        guesser = open_guesser(mode, self.folder, limits, partial(open_executor, **where))
+        hardware: Executor
+        try:
+            if spec.tp == 1:
+                hardware = open_executor(self.folder, limits, **where)
+            else:
+                from mbuild_runtime.ranks.leader import ShardedExecutor
+
+                hardware = sharded = ShardedExecutor(self.folder, limits, **where)
+        except BaseException:
+            if guesser:
+                guesser.close()
+            raise
         geometry, pages = KvGeometry(spec), hardware.pages
         self.jobs = JobMaker(
             tokenizer, Admission(spec, limits.context, geometry, pages, cells), sources
         )
-        encoder = hardware.encoder
+        encoder, samples = hardware.encoder, min(limits.sequences, hardware.step_rows)
         self.loop = StepLoop(
             _core.Scheduler(
-                pages, geometry.windows, hardware.step_rows, limits.sequences, prefix_cache
+                pages, geometry.windows, hardware.step_rows, self.max_num_seqs, prefix_cache
             ),
             hardware,
             ImageFeed(encoder, spec, cells, hardware.step_rows) if encoder else None,
+            Speculator(guesser, free_rows=hardware.free_rows, most_samples=samples)
+            if guesser
+            else None,
         )
+        if spec.tp > 1:
+            sharded.watch(self.loop.fail)
 
     def submit(self, jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
         """`listener` is given a job's index with each of its events. Returns the ids to cancel."""

@@ -88,17 +88,34 @@ def test_matrix_kernels_use_tensor_cores_and_no_hot_kernel_spills(build):
         if re.search(r"gemm\.gemm|attend_", kernel.function):
             w8a8, sm = "x_scale" in dict(kernel.parameters), sku.architecture.sm
             assert re.search(
-                (FP8_INSTRUCTIONS if w8a8 else BF16_INSTRUCTIONS)[sm], dump("-sass", stem)
-            ), stem
-            seen.add((sm, w8a8))
-    assert all((sm, sm >= 89) in seen for sm, _ in seen)
+                r"mma\S*\.e4m3|kind::f8" if w8a8 else "mma", stem.with_suffix(".ptx").read_text()
+            )
+            # Disassembly is slow, so one of each kind shows what that PTX becomes.
+            if (kind := (sm, w8a8, kernel.function)) not in seen:
+                instruction = (FP8_INSTRUCTIONS if w8a8 else BF16_INSTRUCTIONS)[sm]
+                assert re.search(instruction, dump("-sass", stem)), stem
+                seen.add(kind)
+    assert all((sm, sm >= 89, "gemm.gemm") in seen for sm, *_ in seen)
+
+
+def test_the_123b_builds_for_eight_gpus(tmp_path):
+    config = CONFIGS / FAMILIES["devstral-2"]
+    said = mbuild("compile", config, "-o", tmp_path, "--no-weights", "--target", "h200", "--tp", 8)
+    assert "warning" not in said.stderr
+    program = Program.read(tmp_path / "targets/h200")
+    assert sum(instruction.op == "AllReduce" for instruction in program.instructions) == 2 * 88
+    assert program.weights["layers.0.qkv.weight"].shape == ((12 + 2) * 128, 12288)
+    assert program.weights["layers.0.down.weight"].shape == (12288, 3584)
+    shown = mbuild("inspect", tmp_path).stdout
+    assert "8, each with 20.2 GiB of weights" in shown
+    assert re.search(r"\d+ x 262,144 tokens of context in the 138.0 GiB that each h200", shown)
 
 
 @pytest.mark.parametrize(
     ("family", "target", "advice"),
     [
         ("small-3.1", "rtx5090", "With --quantize fp8 the weights are 23.2 GiB, which fits"),
-        ("devstral-2", "h100", "It would fit on 2 of them (--tp 2"),
+        ("devstral-2", "h100", "It would fit on 2 of them (--tp 2)"),
     ],
 )
 def test_a_model_that_cannot_fit_gets_a_warning(family, target, advice, tmp_path):

@@ -33,15 +33,11 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy(source, repository, windowed_checkpoint, windowed_engine, tmp_path):
+def test_a_wheel_built_from_a_git_url(repository, windowed_checkpoint, windowed_engine, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/mbuild"
-    requirement = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        run(pip, "wheel", "--no-deps", repository, cwd=tmp_path)
-        [requirement] = tmp_path.glob("*.whl")
-    run(pip, "install", "--no-deps", requirement, cwd=tmp_path)
+    run(pip, "wheel", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
+    run(pip, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
     # Dependencies are borrowed. The .pth files among them, with the editable install, are not read.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))

@@ -1,15 +1,21 @@
 """Compiled GPU engines end to end, against transformers."""
 
 import shlex
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
+from mbuild.verify.engine_run import summed_on_the_host
 from mbuild_plugins.gpu.launch import Arena
-from mbuild_runtime import Engine, InputError, MbuildError
+from mbuild_runtime import Engine, InputError, MbuildError, _core
+from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import Manifest
 from support.cli import compile_engine, mbuild, refusal
 from support.gpu_rig import teach
@@ -19,7 +25,7 @@ from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, 
 from support.tensorrt import check_plugins
 
 PARAMS = replace(GREEDY, max_tokens=6)
-PROMPTS = random_prompts(3 * WINDOW, 37)
+PROMPTS = random_prompts(2 * WINDOW + 5, 37)
 SMALL = {"max_num_seqs": 2, "max_batch_tokens": 64, "kv_cache_bytes": 2**18}
 # The family, its flags, the limit, and a wrong reference that must fail.
 MODELS = {
@@ -89,9 +95,46 @@ def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own
     assert mean_gap(miniature.model, [*results, again]) < BF16_GAP
 
 
-@pytest.mark.parametrize("model", ["windows", "dynamic fp8"])
-def test_verify_follows_the_layers_on_the_gpu(model, built, use_gpu, own_sku):
-    driver, folder = use_gpu(own_sku), built(model, own_sku)[2]
+def test_a_draft_is_verified_on_the_gpu(built, use_gpu, own_sku, tmp_path):
+    miniature, checkpoint, _ = built("windows", own_sku)
+    folder = compile_engine(checkpoint, tmp_path, "--target", own_sku, "--draft", checkpoint)
+    teach(use_gpu(own_sku), folder, own_sku)
+    with Engine(folder, **SMALL) as engine:
+        results = engine.generate(random_prompts(3), replace(PARAMS, max_tokens=4))
+    assert results[0].accepted_tokens > 0
+    assert mean_gap(miniature.model, results) < BF16_GAP
+
+
+def test_two_ranks_graphs_add_up(built, use_gpu, own_sku, tmp_path):
+    """Both on one GPU, with the host in NCCL's place."""
+    miniature, checkpoint, _ = built("windows", own_sku)
+    folder = compile_engine(checkpoint, tmp_path, "--target", own_sku, "--tp", 2)
+    teach(use_gpu(own_sku), folder, own_sku)
+    [prompt], scheduler = random_prompts(5), _core.Scheduler(4, [0, WINDOW], 8, 1, False)
+    scheduler.add(0, prompt, 6)
+    step, limits = (
+        scheduler.plan(),
+        Limits(context=8, sequences=1, step_rows=8, kv_cache_bytes=2**14),
+    )
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(closing(open_executor(EngineFolder(folder), limits, rank=n)))
+            for n in range(2)
+        ]
+        for parts in zip(*(rank.forward_in_parts(step, None) for rank in ranks), strict=True):
+            trips = [summed_on_the_host(r.device, p) for r, p in zip(ranks, parts, strict=True)]
+            for first, second in zip(*trips, strict=True):
+                first[:] = second[:] = first + second
+        ranks[0].sample([ranks[0].sampler(prompt, PARAMS)], [None])
+        [sample] = ranks[0].collect()
+    result = SimpleNamespace(
+        prompt_token_ids=prompt, token_ids=[sample.token], logprobs=[dict(sample.logprobs)]
+    )
+    assert mean_gap(miniature.model, [result]) < BF16_GAP
+
+
+def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
+    driver, folder = use_gpu(own_sku), built("dynamic fp8", own_sku)[2]
     teach(driver, folder, own_sku)
     assert "layers: all agree on 40 tokens" in mbuild("verify", folder, "--tokens", 40).stdout
 

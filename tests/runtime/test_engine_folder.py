@@ -11,7 +11,7 @@ from mbuild_runtime.folder.manifest import Manifest
 from support.cli import mbuild, refusal
 from support.layouts import edit_json
 
-FILES = ["manifest.json", "decoder.onnx", "weights.safetensors", "targets/cpu/program.json"]
+FILES = ["manifest.json", "decoder.onnx", "weights.safetensors", "targets/cpu/decoder.json"]
 DAMAGE = {
     "removed": lambda path: path.unlink(),
     "cut off": lambda path: path.write_bytes(path.read_bytes()[:-9]),

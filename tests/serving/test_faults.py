@@ -22,7 +22,7 @@ from mbuild.cli import main
 from mbuild_runtime.executors.cpu import CpuExecutor
 
 forward = CpuExecutor.forward
-CpuExecutor.forward = lambda cpu, step: 1 / 0 if step.tokens[-2:] == [7, 7] else forward(cpu, step)
+CpuExecutor.forward = lambda cpu, step, _: 1 / 0 if len(step.tokens) > 50 else forward(cpu, step)
 main()
 """
 
@@ -160,7 +160,7 @@ def test_when_the_engine_dies_nothing_hangs(folder):
         stream, whole = send(server, TEXT, LONG | {"stream": True}), send(server, TEXT, LONG)
         eventually(lambda: server.metric("requests_running") == 2)
         assert ask(server, "/health")[0] == 200
-        assert ask(server, TEXT, {"prompt": [7, 7]})[0] == 500
+        assert ask(server, TEXT, {"prompt": [7] * 60})[0] == 500
         assert "ZeroDivisionError" in events(stream)[-1]["error"]["message"]
         assert whole.getresponse().status == 500
         assert ask(server, "/health")[0] == ask(server, TEXT, SHORT)[0] == 503

@@ -1,18 +1,16 @@
 """Past one machine: two servers behind vllm-router."""
 
-import json
-import subprocess
 import sys
 from pathlib import Path
 
 import openai
 import pytest
 
+from mbuild.bench.sweep import sweep
+from mbuild.recipe import Bench
 from mbuild_runtime import SamplingParams
 from support.servers import free_ports, get, running, serving
 from support.tools import QUESTION, WEATHER, assert_valid
-
-AIPERF = Path(__file__).parents[2] / "build/aiperf/bin/aiperf"
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +45,8 @@ def test_both_servers_answer(cluster, engine):
     assert all(server.metric("requests_finished_total") for server in servers)
 
 
-@pytest.mark.skipif(not AIPERF.exists(), reason="`make test` installs aiperf")
 def test_aiperf_completes_a_run(cluster, tmp_path):
-    flags = "--model mini --endpoint-type chat --streaming --concurrency 4 --request-count 12"
-    flags += " --isl 40 --osl 16 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --ui-type none"
-    flags += " --no-gpu-telemetry --no-server-metrics"
-    command = [AIPERF, "profile", "--url", cluster[0], "--artifact-dir", tmp_path, *flags.split()]
-    run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
-    assert run.returncode == 0, run.stdout + run.stderr
-    report = json.loads((tmp_path / "profile_export_aiperf.json").read_text())
-    assert (report["request_count"]["avg"], report["error_summary"]) == (12, [])
+    tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    bench = Bench(concurrency=(4,), input_tokens=40, output_tokens=16, tokenizer=tokenizer)
+    [row] = sweep("the router", cluster[0], "mini", bench, tmp_path)  # it checks every reply
+    assert row.tokens_per_second > 0

@@ -1,14 +1,18 @@
 """The commands that read checkpoints."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from mbuild_plugins.gpu.skus import SKUS
+from mbuild.choices import TARGETS, Build
+from mbuild.cli.engine_options import given
+from mbuild.recipe import is_recipe, read_recipe
 from mbuild_runtime.folder.manifest import is_engine
 
-_TARGET = click.Choice(["cpu", *SKUS], case_sensitive=False)
+_TARGET = click.Choice(TARGETS, case_sensitive=False)
 
 
 @click.command("compile")
@@ -24,45 +28,40 @@ _TARGET = click.Choice(["cpu", *SKUS], case_sensitive=False)
 @click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
 @click.option("--kv-dtype", type=click.Choice(["bf16", "fp8"]), help="[default: bf16]")
 @click.option("--no-weights", is_flag=True, help="Build from the config alone.")
-@click.option("--text-only", is_flag=True, help="Leave the image encoder out.")
-def compile_command(
-    model: str,
-    output: Path | None,
-    targets: tuple[str, ...],
-    quantize: str | None,
-    kv_dtype: str | None,
-    no_weights: bool,
-    text_only: bool,
-) -> None:
+@click.option("--text-only", is_flag=True, default=None, help="Leave the image encoder out.")
+@click.option("--tp", type=click.IntRange(1), help="Split each layer over this many ranks.")
+@click.option("--draft", metavar="MODEL", help="A small model whose guesses speed this one up.")
+@click.option(
+    "--prebuilt",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Attach MODEL's weights to this engine, with no trace and no build.",
+)
+def compile_command(model: str, output: Path | None, no_weights: bool, **flags: Any) -> None:
     """Compile MODEL into an engine folder.
 
-    MODEL is a hub name or a checkpoint folder. Given an engine folder, it builds that engine's
-    targets again, with no checkpoint.
+    MODEL is a hub name, a checkpoint folder or a recipe, which flags override. Given an engine
+    folder, it builds that engine's targets again, with no checkpoint.
     """
-    start = time.monotonic()
-    rebuilding = is_engine(Path(model))
-    if rebuilding and (quantize or kv_dtype or no_weights or text_only):
-        raise click.UsageError(
-            f"{model} is an engine: to change its weights or cache, compile its checkpoint"
-        )
-    if output is None and not rebuilding:
-        raise click.UsageError("say where the engine goes, with -o DIR")
-    destination = output or Path(model)
+    start, flags = time.monotonic(), given(flags)
+    if is_engine(Path(model)):
+        if no_weights or flags.keys() - {"targets"}:
+            raise click.UsageError(
+                f"{model} is an engine: to change more than its targets, compile its checkpoint"
+            )
+        from mbuild.compile import rebuild_targets
 
-    from mbuild.compile import compile_checkpoint, rebuild_targets
-
-    if rebuilding:
-        rebuild_targets(Path(model), destination, targets)
+        rebuild_targets(Path(model), destination := output or Path(model), flags.get("targets", ()))
     else:
-        compile_checkpoint(
-            model,
-            destination,
-            targets=targets or ["cpu"],
-            quantize=quantize,
-            fp8_cache=kv_dtype == "fp8",
-            weights=not no_weights,
-            text_only=text_only,
-        )
+        recipe = read_recipe(Path(model)) if is_recipe(model) else None
+        if not (place := output or (recipe and recipe.engine)):
+            raise click.UsageError("say where the engine goes, with -o DIR")
+        build = recipe.build if recipe else Build(model=model)
+        if "prebuilt" in flags:
+            build = replace(build, targets=None)  # it may be for just one of the recipe's
+        from mbuild.compile import compile_checkpoint
+
+        compile_checkpoint(replace(build, **flags, weights=not no_weights), destination := place)
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
 
 
@@ -71,11 +70,12 @@ def compile_command(
 @click.option(
     "--target", type=_TARGET, help="Where it must fit.  [default: the engine's targets, or cpu]"
 )
-def inspect_command(model: str, target: str | None) -> None:
+@click.option("--tp", type=click.IntRange(1), help="For a checkpoint: split over this many ranks.")
+def inspect_command(model: str, target: str | None, tp: int | None) -> None:
     """Show a model's layers, windows, plugins and bytes, and how much context fits."""
     from mbuild.inspection import describe
 
-    click.echo(describe(model, target))
+    click.echo(describe(model, target, tp))
 
 
 @click.command("verify")
@@ -88,6 +88,7 @@ def inspect_command(model: str, target: str | None) -> None:
     help="transformers also checks how the checkpoint was read, and holds all of it in memory.",
 )
 @click.option("--checkpoint", metavar="MODEL", help="Where the checkpoint is, if it has moved.")
+@click.option("--draft", metavar="MODEL", help="Where the draft's checkpoint is, if it has moved.")
 @click.option(
     "--tokens",
     type=click.IntRange(min=1),
@@ -95,10 +96,22 @@ def inspect_command(model: str, target: str | None) -> None:
 )
 @click.option("--executor", help="A CPU kernel version, or direct.  [default: the fastest]")
 def verify_command(
-    folder: Path, against: str, checkpoint: str | None, tokens: int | None, executor: str | None
+    folder: Path,
+    against: str,
+    checkpoint: str | None,
+    draft: str | None,
+    tokens: int | None,
+    executor: str | None,
 ) -> None:
     """Check an engine's files, and its log-probabilities against its checkpoint's."""
     from mbuild.verify.compare import verify
 
-    for line in verify(folder, against=against, model=checkpoint, length=tokens, executor=executor):
+    for line in verify(
+        folder,
+        against=against,
+        model=checkpoint,
+        length=tokens,
+        executor=executor,
+        draft_model=draft,
+    ):
         click.echo(line)

@@ -17,7 +17,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--kv-cache-bytes": {"type": parse_bytes, "metavar": "SIZE", "help": "Such as 8GiB."},
     "--image-cache-bytes": {"type": parse_bytes, "metavar": "SIZE", "help": "For embeddings."},
     "--prefix-cache/--no-prefix-cache": {"help": "Reuse prompts' pages.  [default: on]"},
-    "--speculate": {"help": "Only 'off'."},
+    "--speculate": {"help": "off, ngram or draft.  [default: draft, if the engine has one]"},
     "--threads": {"type": int, "help": "[default: the cores that this process may use]"},
     "--device": {"help": "cpu, cuda or cuda:N.  [default: the GPU, if the engine is built for it]"},
     "--executor": {"help": "CPU: avx512_bf16, avx2 or portable. GPU: direct or tensorrt."},
@@ -31,4 +31,4 @@ def engine_options(command: Command) -> Command:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in options.items() if value not in (None, ())}

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from mbuild.cli.bench import bench_command
 from mbuild.cli.build import compile_command, inspect_command, verify_command
 from mbuild.cli.run import run_command
 from mbuild.cli.serve import serve_command, triton_command, tritonserver_command
@@ -30,6 +31,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
+        bench_command,
         compile_command,
         inspect_command,
         run_command,

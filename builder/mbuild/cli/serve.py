@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mbuild.cli.engine_options import engine_options, given
+from mbuild.cli.recipes import engine_for
+from mbuild.recipe import is_recipe, read_recipe
 from mbuild.report import note
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.folder.manifest import Manifest
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.log import logger
+from mbuild_runtime.ranks.torchrun import torchrun_rank
 from mbuild_runtime.runner import Runner
 
 _PORT, _PATH = click.IntRange(0, 65535), click.Path(path_type=Path)
@@ -22,7 +27,7 @@ _host = click.option(
 
 
 @click.command("serve", context_settings={"show_default": True})
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR|RECIPE")
 @_host
 @click.option("--port", type=_PORT, default=8000, help="0 takes a free one.")
 @click.option("--served-model-name", help="The only name to answer to.  [default: any]")
@@ -33,24 +38,33 @@ _host = click.option(
 )
 @click.option(
     "--allow-image-host",
-    "image_hosts",
     metavar="HOST",
     multiple=True,
     help="Fetch image URLs from it.",
 )
 @engine_options
-def serve_command(
-    folder: str,
+@click.pass_context
+def serve_command(context: click.Context, /, folder: str, **flags: Any) -> None:
+    """Serve an engine with OpenAI's API. A recipe is compiled first, if it has not been."""
+    recipe = read_recipe(Path(folder)) if is_recipe(folder) else None
+    for name, value in recipe.serve.items() if recipe else ():
+        if context.get_parameter_source(name) is ParameterSource.DEFAULT:
+            flags[name] = value
+    _serve(engine_for(recipe) if recipe else Path(folder), **flags)
+
+
+def _serve(
+    folder: Path,
+    *,
     host: str,
     port: int,
     served_model_name: str | None,
     api_key: str | None,
     max_queue: int,
     drain_seconds: int,
-    image_hosts: tuple[str, ...],
+    allow_image_host: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Serve an engine with OpenAI's API."""
     try:
         from mbuild_runtime.server.app import Settings
         from mbuild_runtime.server.fetch import Fetcher
@@ -65,7 +79,9 @@ def serve_command(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     settings = Settings(model_name=served_model_name, api_key=api_key, max_queue=max_queue)
-    sources = ImageSources(fetch=Fetcher(image_hosts))
+    sources = ImageSources(fetch=Fetcher(allow_image_host))
+    if torchrun_rank(Manifest.read(folder).spec.tp):
+        Runner(folder, **given(options))  # it follows rank 0, and then exits
     with listen(host, port) as listener:
         runner = Runner(folder, sources, **given(options))
         with closing(runner.loop):

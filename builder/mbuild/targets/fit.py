@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 
+from mbuild.inject.shard import degrees
 from mbuild.models.declared import weight_bytes
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
@@ -19,25 +20,27 @@ def usable_bytes(sku: Sku) -> int:
 
 
 def _needed(spec: DecoderSpec) -> int:
-    return weight_bytes(spec) + KvGeometry(spec).bytes_for(min(_LEAST_CONTEXT, spec.max_positions))
+    return weight_bytes(spec.one_rank()) + KvGeometry(spec).bytes_for(
+        min(_LEAST_CONTEXT, spec.max_positions)
+    )
 
 
 def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
     if _needed(spec) <= usable_bytes(sku):
         return
     in_fp8 = replace(spec, layers=tuple(LayerSpec(la.window, *["fp8"] * 4) for la in spec.layers))  # type: ignore[arg-type]
-    degrees = (n for n in range(2, spec.kv_heads + 1) if spec.kv_heads % n == 0)
-    degree = next((n for n in degrees if _needed(spec) / n <= usable_bytes(sku)), None)
+    degree = next(
+        (n for n in degrees(spec) if _needed(replace(spec, tp=n)) <= usable_bytes(sku)), None
+    )
     advice = "Choose a GPU with more memory"
     if _needed(in_fp8) <= usable_bytes(sku):
-        advice = (
-            f"With --quantize fp8 the weights are {format_bytes(weight_bytes(in_fp8))}, which fits"
-        )
+        size = format_bytes(weight_bytes(in_fp8.one_rank()))
+        advice = f"With --quantize fp8 the weights are {size}, which fits"
     elif degree:
-        advice = f"It would fit on {degree} of them (--tp {degree}, which mbuild does not have yet)"
+        advice = f"It would fit on {degree} of them (--tp {degree})"
     warnings.warn(
         f"this model will not fit one {sku.name}: its weights are "
-        f"{format_bytes(weight_bytes(spec))}, {format_bytes(_needed(spec))} with "
+        f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_needed(spec))} with "
         f"{_LEAST_CONTEXT:,} tokens of context, and that GPU's {sku.memory_gib} GiB leave "
         f"{format_bytes(usable_bytes(sku))} for both. {advice}",
         stacklevel=1,

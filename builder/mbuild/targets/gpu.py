@@ -14,7 +14,7 @@ from mbuild.targets.lowering import lower
 from mbuild.targets.plan import Profile, build_plan
 from mbuild_plugins.gpu.launch import Arena, Array, Kernel, Launch, Setup
 from mbuild_plugins.gpu.launchers.gemm import unpack_panels
-from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, fill_in_tokens, sample
+from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, fill_in_tokens, pick_rows, sample
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket, Layout
 from mbuild_runtime.executors.gpu.direct import LaunchList
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
@@ -43,14 +43,13 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
             own, workspace = needed_kernels(setup, spec, name, program)
             kernels += own
             profile, path = _profile(spec, name, program), folder / f"{name}.plan"
-            plans.append(pool.submit(build_plan, model, setup.sku, profile, workspace, path))
+            if spec.tp == 1:
+                plans.append(pool.submit(build_plan, model, setup.sku, profile, workspace, path))
         triton = compile_cubins(list(dict.fromkeys(kernels)), architecture, folder)
-    plan, *_ = (future.result() for future in plans)
+    plan, *_ = [future.result() for future in plans] or [None]
     if plan is None:
-        note(
-            f"{folder.name} has cubins for the direct executor, and no TensorRT plan: no TensorRT "
-            f"here can build for sm{architecture.sm}"
-        )
+        why = f"no TensorRT here can build for sm{architecture.sm}" if plans else "it is sharded"
+        note(f"{folder.name} has cubins for the direct executor, and no TensorRT plan: {why}")
     return {"version": GPU_TARGET_VERSION, "triton": triton, "plan": plan}
 
 
@@ -91,4 +90,8 @@ def _sampling(setup: Setup, vocabulary: int) -> list[Launch]:
         **dict.fromkeys(("logits", "scores", "changes", "settings", "logprobs"), floats),
         **dict.fromkeys(("masks", "mask_of_row", "indices", "tokens", "offsets", "ids"), integers),
     )
-    return [*sample(setup, arrays), fill_in_tokens(setup, integers, integers)]
+    return [
+        *sample(setup, arrays),
+        fill_in_tokens(setup, integers, integers),
+        pick_rows(setup, floats, integers, floats),
+    ]

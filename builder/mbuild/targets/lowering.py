@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import onnx
 
-from mbuild_plugins.schemas import SAMPLES, SCHEMAS
+from mbuild_plugins.schemas import ALL_REDUCE, SAMPLES, SCHEMAS
 from mbuild_runtime.folder.program import Buffer, Instruction, Program
 from mbuild_runtime.folder.tensor_file import TensorType
 
@@ -45,8 +45,9 @@ def lower(graph: onnx.GraphProto) -> Program:
         for name in reads:
             if name not in homes:
                 homes[name] = inputs[name] = place(name, reuse=False)
+        in_place = schema is ALL_REDUCE
         for name in node.output:
-            homes[name] = place(name, reuse=True)
+            homes[name] = homes[reads[0]] if in_place else place(name, reuse=True)
         instructions.append(
             Instruction(
                 op=node.op_type,
@@ -56,7 +57,7 @@ def lower(graph: onnx.GraphProto) -> Program:
                 outputs=list(node.output),
             )
         )
-        for name in dict.fromkeys([*reads, *node.output]):
+        for name in () if in_place else dict.fromkeys([*reads, *node.output]):
             if name != result and name not in inputs and last_reader.get(name, index) == index:
                 free[buffers[homes[name]]].append(homes[name])
     weights = {

@@ -4,21 +4,17 @@ Its Python backend needs NumPy 1, so it gets a small environment that borrows ev
 this one.
 """
 
-import fcntl
-import hashlib
 import os
 import shutil
 import site
-import subprocess
 import sys
 import sysconfig
-import venv
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mbuild.report import note
+from mbuild.tool_environment import digest, tool_environment
 from mbuild_runtime.errors import MbuildError
 
 _REQUIREMENTS = ["nvidia-pytriton==0.7.0", "numpy==1.26.4"]
@@ -33,9 +29,11 @@ def start_server(
     """This process becomes the server."""
     if not any(repository.glob("*/config.pbtxt")):
         raise MbuildError(f"{repository} holds no model: write one with `mbuild triton DIR -o …`")
-    root = _environment()
+    if sys.version_info >= (3, 13):
+        raise MbuildError("this tritonserver needs NumPy 1, and so Python 3.11 or 3.12")
+    root = tool_environment("tritonserver", ["--no-deps", *_REQUIREMENTS], _finish)
     # The backend puts a model's path into a shell command unquoted, so it gets a plain one.
-    link = root / f"repository-{_digest(str(repository.resolve()))}"
+    link = root / f"repository-{digest(str(repository.resolve()))}"
     with suppress(FileExistsError):
         link.symlink_to(repository.resolve())
     command = [
@@ -55,30 +53,7 @@ def start_server(
     os.execve(command[0], command, os.environ | paths)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
-
-
-def _environment() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mbuild")
-    cache.mkdir(parents=True, exist_ok=True)
-    root = cache / f"tritonserver-{_digest((sys.prefix, _PYTHON, _REQUIREMENTS))}"
-    with root.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (root / "ready").exists():
-            _install(root)
-            (root / "ready").touch()
-    return root
-
-
-def _install(root: Path) -> None:
-    if sys.version_info >= (3, 13):
-        raise MbuildError("this tritonserver needs NumPy 1, and so Python 3.11 or 3.12")
-    note(f"installing {' and '.join(_REQUIREMENTS)} in {root}, once")
-    venv.create(root, clear=True, symlinks=True, with_pip=True)
-    pip = [str(root / "bin/python"), "-m", "pip", "install", "--no-deps", *_REQUIREMENTS]
-    if (result := subprocess.run(pip, capture_output=True, text=True)).returncode:
-        raise MbuildError(f"pip cannot install tritonserver: {result.stderr.strip()[-500:]}")
+def _finish(root: Path) -> None:
     stub = root / _SERVER / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
     shutil.copy(stub, root / _SERVER / "backends/python")
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []

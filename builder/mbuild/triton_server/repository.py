@@ -9,7 +9,6 @@ from google.protobuf.text_encoding import CEscape
 from mbuild.staging import link_or_copy, staged
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.manifest import MANIFEST
 from mbuild_runtime.triton.tensors import INPUTS, OUTPUTS
 
 _CONFIG = "config.pbtxt"
@@ -27,7 +26,7 @@ def write_model(engine: Path, repository: Path, name: str, options: Mapping[str,
         raise InputError(f"{destination} would be inside the engine: choose another -o")
     _check_destination(destination)
     with staged(destination, _check_destination) as model:
-        for file in (MANIFEST, *folder.manifest.files):
+        for file in folder.all_files():
             link_or_copy(engine / file, model / "1/engine" / file)
         (model / "1/model.py").write_text(_MODEL)
         (model / _CONFIG).write_text(_config(options))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import LAYOUTS
 from mbuild.checkpoints.locate import locate
+from mbuild.prebuilt import check_same_graph
 from mbuild.report import progress
 from mbuild.trace import Part, trace_encoder_parts, trace_parts
 from mbuild.verify.engine_run import Activations, run_encoder, run_engine
@@ -46,7 +47,13 @@ _TEXT = (
 
 
 def verify(
-    folder: Path, *, against: str, model: str | None, length: int | None, executor: str | None
+    folder: Path,
+    *,
+    against: str,
+    model: str | None,
+    length: int | None,
+    executor: str | None,
+    draft_model: str | None = None,
 ) -> Iterator[str]:
     """Yields a line for each check that passes, and raises at the first that fails."""
     engine = EngineFolder(folder)
@@ -83,6 +90,9 @@ def verify(
         fp8 = coarse or any("fp8" in str(layer) for layer in engine.spec.layers)
         logits = transformers_logits(checkpoint.location, tokens, image, samples)
         yield _check_gap("transformers", ours.result, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
+    if draft := engine.draft():
+        options: dict[str, Any] = {"against": against, "length": length, "executor": executor}
+        yield from (f"draft: {line}" for line in verify(draft.path, model=draft_model, **options))
 
 
 def _test_image(vision: VisionSpec) -> tuple[Floats, Patches]:
@@ -131,14 +141,12 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
         else:
             location = locate(model, weights=True)
     except MbuildError as error:
-        raise MbuildError(f"{error}. Say where the checkpoint is with --checkpoint") from None
+        raise MbuildError(
+            f"{error}. Say where the checkpoint is with --checkpoint, or --draft for a draft's"
+        ) from None
     checkpoint = Checkpoint(location, source.quantize, source.text_only)
-    theirs = asdict(checkpoint.spec)
-    for field, value in asdict(engine.spec).items():
-        if value != theirs[field] and field not in ("eos_token_ids", "max_positions", "kv_dtype"):
-            raise MbuildError(
-                f"{location.model} is not this engine's model: they differ in {field}"
-            )
+    spec = replace(checkpoint.spec, kv_dtype=engine.spec.kv_dtype, tp=engine.spec.tp)
+    check_same_graph(location.model, spec, engine)
     return checkpoint
 
 

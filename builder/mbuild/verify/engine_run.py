@@ -1,22 +1,25 @@
 """Runs one prompt through an engine's own program, and keeps what passes between its layers."""
 
 from collections import defaultdict
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
+import torch
 
 from mbuild.trace import hidden_name
+from mbuild_plugins.gpu.launch import Array
+from mbuild_plugins.schemas import ALL_REDUCE
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError, require_integer
 from mbuild_runtime.executors import cpu
 from mbuild_runtime.executors.choose import choose_gpu, open_executor
 from mbuild_runtime.executors.gpu.buckets import MAX_ROWS
-from mbuild_runtime.executors.gpu.cuda import Gpu
+from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.direct import DirectForward
-from mbuild_runtime.executors.gpu.executor import open_gpu_executor
+from mbuild_runtime.executors.gpu.executor import GpuExecutor
 from mbuild_runtime.executors.interface import Floats, Limits, Patches
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.program import Instruction, Program
@@ -30,6 +33,10 @@ class Activations:
     result: Floats
     w8a8: bool = False
     """FP8 layers had their inputs rounded to FP8 too."""
+
+
+_Rank = Generator[Floats, None, Activations]
+"""Yields what is to be summed over the ranks, in place."""
 
 
 def run_engine(
@@ -48,9 +55,28 @@ def run_engine(
     known = len(tokens) - samples + 1
     scheduler.add(0, tokens[:known], len(tokens) + 1)
     scheduler.propose(0, tokens[known:])
-    if found := choose_gpu(engine, None, executor):
-        return _on_gpu(engine, *found, scheduler.plan(), images, pages * geometry.page_bytes)
-    return _on_cpu(engine, cpu.choose_kernels(executor), scheduler.plan(), images, pages)
+    step, ranks = scheduler.plan(), range(engine.spec.tp)
+    if choose_gpu(engine, None, executor):
+        return _in_lockstep(
+            [_on_gpu(engine, r, step, images, pages * geometry.page_bytes) for r in ranks]
+        )
+    kernels = cpu.choose_kernels(executor)
+    return _in_lockstep([_on_cpu(engine, r, kernels, step, images, pages) for r in ranks])
+
+
+def _in_lockstep(ranks: list[_Rank]) -> Activations:
+    """All ranks run in this process, which does their sums."""
+    with ExitStack() as stack:
+        for rank in ranks:
+            stack.callback(rank.close)
+        try:
+            while True:
+                parts = [next(rank) for rank in ranks]
+                total = sum(parts)
+                for part in parts:
+                    part[:] = total
+        except StopIteration as end:
+            return cast(Activations, end.value)
 
 
 def run_encoder(engine: EngineFolder, patches: Patches, executor: str | None) -> Activations:
@@ -90,8 +116,13 @@ def _taps(engine: EngineFolder, instruction: Instruction) -> list[int]:
 
 
 def _on_cpu(
-    engine: EngineFolder, kernels: str, step: _core.Step, images: Floats | None, pages: int
-) -> Activations:
+    engine: EngineFolder,
+    rank: int,
+    kernels: str,
+    step: _core.Step,
+    images: Floats | None,
+    pages: int,
+) -> _Rank:
     program = Program.read(engine.target(cpu.TARGET, cpu.TARGET_VERSION))
     tapped = []
     for instruction in program.instructions:
@@ -100,39 +131,55 @@ def _on_cpu(
     executor = cpu.CpuExecutor(
         engine.spec,
         replace(program, instructions=tapped),
-        engine.weights().map(),
+        engine.weights(rank),
         kernels=kernels,
         threads=host.usable_threads(),
         pages=pages,
         step_rows=len(step.tokens),
     )
-    hidden = []
-    buffer = executor.forward(step, images)
-    while buffer is not None:
-        hidden.append(executor.core.buffer(buffer).copy())
-        buffer = executor.core.resume()
+    hidden, stops = [], (i.op for i in tapped if i.op in ("Yield", ALL_REDUCE.name))
+    for values, op in zip(executor.forward_in_parts(step, images), stops, strict=True):
+        if op == ALL_REDUCE.name:
+            yield values
+        elif rank == 0:
+            hidden.append(values.copy())
     return Activations(hidden, executor.core.buffer(program.result).copy())
 
 
 def _on_gpu(
-    engine: EngineFolder,
-    gpu: Gpu,
-    target: str,
-    step: _core.Step,
-    images: Floats | None,
-    cache_bytes: int,
-) -> Activations:
+    engine: EngineFolder, rank: int, step: _core.Step, images: Floats | None, cache_bytes: int
+) -> _Rank:
     rows, samples = (
         require_integer("--tokens", len(step.tokens), 1, MAX_ROWS),
         len(step.sample_rows),
     )
     limits = Limits(context=rows, sequences=samples, step_rows=rows, kv_cache_bytes=cache_bytes)
-    with closing(open_gpu_executor(engine, gpu, target, limits, tensorrt=False)) as executor:
+    with closing(open_executor(engine, limits, device=f"cuda:{rank}", rank=rank)) as executor:
+        assert isinstance(executor, GpuExecutor)
         assert isinstance(executor.model, DirectForward)
-        read, launches = executor.device.read, executor.model.list
-        bucket = executor.upload(step, images)
+        device, launches, bucket = (
+            executor.device,
+            executor.model.list,
+            executor.upload(step, images),
+        )
         hidden, program = [], launches.program
         for [instruction] in executor.model.in_slices(bucket):
-            hidden += [read(launches.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)]
-        logits = read(launches.buffer(program.result, bucket))[:samples]
+            if instruction.op == ALL_REDUCE.name:
+                yield from summed_on_the_host(
+                    device, launches.buffer(instruction.buffers[0], bucket)
+                )
+            hidden += [
+                device.read(launches.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)
+            ]
+        logits = device.read(launches.buffer(program.result, bucket))[:samples]
     return Activations(hidden, logits, any(b.dtype == "F8_E4M3" for b in program.buffers))
+
+
+def summed_on_the_host(device: Device, part: Array) -> Iterator[Floats]:
+    """Yields a GPU's BF16 array, and writes back what the caller has made of it."""
+    device.download(bits := np.empty(part.shape, np.int16), part.address)
+    device.wait()
+    values = torch.from_numpy(bits).view(torch.bfloat16).float()
+    yield values.numpy()
+    device.enter()
+    device.upload(part.address, values.bfloat16().view(torch.int16).numpy())

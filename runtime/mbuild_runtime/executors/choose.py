@@ -8,7 +8,7 @@ from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
 from mbuild_runtime.errors import InputError, MbuildError, require_integer
 from mbuild_runtime.executors import cpu
-from mbuild_runtime.executors.interface import Executor, Limits
+from mbuild_runtime.executors.interface import Limits, LocalExecutor
 from mbuild_runtime.folder.engine_folder import EngineFolder
 
 if TYPE_CHECKING:
@@ -25,14 +25,15 @@ def open_executor(
     device: str | None = None,
     executor: str | None = None,
     threads: int | None = None,
-) -> Executor:
+    rank: int = 0,
+) -> LocalExecutor:
     threads = host.usable_threads() if threads is None else threads
     threads = require_integer("threads", threads, 1, _MAX_THREADS)
     if found := choose_gpu(folder, device, executor):
         from mbuild_runtime.executors.gpu.executor import open_gpu_executor
 
-        return open_gpu_executor(folder, *found, limits, tensorrt=executor == "tensorrt")
-    return cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(executor), threads)
+        return open_gpu_executor(folder, *found, limits, tensorrt=executor == "tensorrt", rank=rank)
+    return cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(executor), threads, rank)
 
 
 def choose_gpu(

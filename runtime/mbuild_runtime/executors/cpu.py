@@ -1,11 +1,12 @@
 """The CPU target: a step program, run by the C++ kernels over memory-mapped weights."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mbuild_plugins.schemas import ALL_REDUCE
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.cpu_encoder import CpuEncoder
@@ -30,11 +31,13 @@ def choose_kernels(name: str | None) -> str:
 
 
 def open_cpu_executor(
-    folder: EngineFolder, limits: Limits, kernels: str, threads: int
+    folder: EngineFolder, limits: Limits, kernels: str, threads: int, rank: int
 ) -> "CpuExecutor":
     files = folder.target(TARGET, TARGET_VERSION)
-    weights, geometry = folder.weights().map(), KvGeometry(folder.spec)
-    free = host.available_memory() - sum(weight.nbytes for weight in weights.values())
+    weights, geometry = folder.weights(rank), KvGeometry(folder.spec)
+    free = host.available_memory() // folder.spec.tp - sum(
+        weight.nbytes for weight in weights.values()
+    )
     # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
     # fills whatever it is given in time, and a host has other tenants.
     spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
@@ -43,7 +46,7 @@ def open_cpu_executor(
         folder.spec,
         Program.read(files),
         weights,
-        encoder=Program.read(files, ENCODER) if folder.spec.vision else None,
+        encoder=Program.read(files, ENCODER) if folder.spec.vision and rank == 0 else None,
         kernels=kernels,
         threads=threads,
         pages=pages,
@@ -52,7 +55,7 @@ def open_cpu_executor(
 
 
 class CpuExecutor:
-    runs_ahead = False
+    runs_ahead, device = False, None
 
     def __init__(
         self,
@@ -68,6 +71,7 @@ class CpuExecutor:
     ) -> None:
         groups = spec.groups
         self.pages, self.step_rows = pages, step_rows
+        self.free_rows = 16 if kernels == "avx512_bf16" else 6
         self._samples: list[_core.Sample] = []
         self._logits = program.result
         self._vocab_size = spec.vocab_size
@@ -76,7 +80,7 @@ class CpuExecutor:
             threads=threads,
             pages=pages,
             layers=groups.layers_per_group,
-            kv_heads=spec.kv_heads,
+            kv_heads=spec.one_rank().kv_heads,
             head_dim=spec.head_dim,
             fp8=spec.kv_dtype == "fp8",
             windows=groups.windows,
@@ -92,7 +96,8 @@ class CpuExecutor:
             self.encoder = CpuEncoder(self.core, encoder, weights, spec.vision.cell_patches)
         for instruction in program.instructions:
             arrays = [weights[name] for name in instruction.weights]
-            self.core.append(instruction.op, instruction.buffers, arrays, instruction.attributes)
+            op = "Yield" if instruction.op == ALL_REDUCE.name else instruction.op
+            self.core.append(op, instruction.buffers, arrays, instruction.attributes)
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> _core.Sampler:
         return _core.Sampler(
@@ -109,17 +114,27 @@ class CpuExecutor:
             logprobs=-1 if params.logprobs is None else params.logprobs,
         )
 
-    def forward(self, step: _core.Step, images: Floats | None = None) -> int | None:
-        """The layers are one C++ call, with the GIL released. Returns as `resume` does."""
-        paused = self.core.run(step)
-        if self._images is None:
-            return paused
-        if images is not None:
-            self.core.buffer(self._images)[: len(images)] = images
-        return self.core.resume()
+    def forward(self, step: _core.Step, images: Floats | None = None) -> None:
+        """The layers are one C++ call, with the GIL released."""
+        next(self.forward_in_parts(step, images), None)
 
-    def sample(self, samplers: Sequence[_core.Sampler], masks: Sequence[Mask]) -> None:
-        self._samples = self.core.sample(self._logits, samplers, masks)
+    def forward_in_parts(self, step: _core.Step, images: Floats | None) -> Iterator[Floats]:
+        paused = self.core.run(step)
+        if self._images is not None:
+            if images is not None:
+                self.core.buffer(self._images)[: len(images)] = images
+            paused = self.core.resume()
+        while paused is not None:
+            yield self.core.buffer(paused)
+            paused = self.core.resume()
+
+    def sample(
+        self,
+        samplers: Sequence[_core.Sampler],
+        masks: Sequence[Mask],
+        rows: Sequence[int] | None = None,
+    ) -> None:
+        self._samples = self.core.sample(self._logits, samplers, masks, rows)
 
     def collect(self) -> list[_core.Sample]:
         return self._samples

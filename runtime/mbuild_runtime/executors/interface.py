@@ -1,14 +1,18 @@
 """What the step loop asks of an executor."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mbuild_runtime import _core
 from mbuild_runtime.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from mbuild_plugins.gpu.launch import Array
+    from mbuild_runtime.executors.gpu.cuda import Device
 
 Mask = NDArray[np.int32] | None
 """Bit t % 32 of word t // 32 allows token t. None allows every token."""
@@ -58,6 +62,8 @@ class Executor(Protocol):
 
     pages: int
     step_rows: int
+    free_rows: int
+    """About where a step's arithmetic takes as long as reading its weights."""
     runs_ahead: bool
     """A step's forward() may come before the collect() of the step before."""
 
@@ -67,13 +73,27 @@ class Executor(Protocol):
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> Any:
         """One request's sampling state."""
 
-    def forward(self, step: _core.Step, images: Floats | None = None) -> object:
+    def forward(self, step: _core.Step, images: Floats | None = None) -> None:
         """`images` has an embedding for each of the step's image rows."""
 
-    def sample(self, samplers: Sequence[Any], masks: Sequence[Mask]) -> None:
-        """Takes one of each for every sampled row of the last forward()."""
+    def sample(
+        self, samplers: Sequence[Any], masks: Sequence[Mask], rows: Sequence[int] | None = None
+    ) -> None:
+        """Takes one of each for these sampled rows of the last forward(), or for all."""
 
     def collect(self) -> Sequence[Sample]:
         """Waits for the last sample()."""
 
     def close(self) -> None: ...
+
+
+class LocalExecutor(Executor, Protocol):
+    """One rank's, in this process."""
+
+    @property
+    def device(self) -> "Device | None": ...
+
+    def forward_in_parts(
+        self, step: _core.Step, images: Floats | None
+    ) -> "Iterator[Floats | Array]":
+        """Stops at each all-reduce, with what the caller must replace by the sum."""

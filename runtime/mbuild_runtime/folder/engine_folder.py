@@ -1,10 +1,23 @@
 """An engine folder that has been opened and checked."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.manifest import TARGETS, WEIGHTS, FileRecord, Manifest, file_sha256
+from mbuild_runtime.folder.manifest import (
+    DRAFT,
+    MANIFEST,
+    TARGETS,
+    WEIGHTS,
+    FileRecord,
+    Manifest,
+    file_sha256,
+    rank_weights,
+)
 from mbuild_runtime.folder.tensor_file import TensorFile
 
 
@@ -40,13 +53,26 @@ class EngineFolder:
             self.check(name)
         return self.path / TARGETS / target
 
-    def weights(self) -> TensorFile:
+    def draft(self) -> "EngineFolder | None":
+        return EngineFolder(self.path / DRAFT) if self.manifest.has_draft else None
+
+    def all_files(self) -> list[str]:
+        inner = draft.all_files() if (draft := self.draft()) else []
+        return [MANIFEST, *self.manifest.files, *(f"{DRAFT}/{name}" for name in inner)]
+
+    def step_bytes(self) -> int:
+        """About what one rank reads in a step."""
+        return sum(weight.nbytes for weight in self.weights().values())
+
+    def weights(self, rank: int = 0) -> dict[str, NDArray[np.uint8]]:
+        """Maps what all ranks share, and this one's part of the rest."""
         if self.manifest.weights_layout is None:
             raise MbuildError(
                 f"{self.path} was compiled with --no-weights, so it cannot run: "
                 f"build it whole with `{self.compile_command()}`"
             )
-        return TensorFile(self.path / WEIGHTS)
+        own = TensorFile(self.path / rank_weights(rank)).map() if self.spec.tp > 1 else {}
+        return TensorFile(self.path / WEIGHTS).map() | own
 
     def check(self, name: str, *, thorough: bool = False) -> None:
         """Only a thorough check reads weights past their header."""
@@ -62,6 +88,9 @@ class EngineFolder:
         source = self.manifest.source
         flags = ["--quantize", source.quantize] if source.quantize else []
         flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []
+        flags += ["--tp", str(self.spec.tp)] if self.spec.tp > 1 else []
+        with suppress(MbuildError):  # the draft may be damaged too
+            flags += ["--draft", Manifest.read(self.path / DRAFT).source.model]
         flags += ["--text-only"] if source.text_only else []
         if list(self.manifest.targets) != ["cpu"]:
             flags += [word for target in self.manifest.targets for word in ("--target", target)]

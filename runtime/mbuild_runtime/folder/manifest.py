@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +17,22 @@ DECODER, ENCODER = "decoder", "encoder"
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer"
 TARGETS = "targets"
-ENTRIES = {MANIFEST, f"{DECODER}.onnx", f"{ENCODER}.onnx", WEIGHTS, TOKENIZER, TARGETS}
+DRAFT = "draft"
+"""An engine folder of its own."""
+_ENTRY = re.compile(
+    rf"{MANIFEST}|({DECODER}|{ENCODER})\.onnx|weights(\.\d+)?\.safetensors|{TOKENIZER}|{TARGETS}|{DRAFT}"
+)
 
 FORMAT = "mbuild-engine"
 FORMAT_VERSION = 1
+
+
+def rank_weights(rank: int) -> str:
+    return f"weights.{rank}.safetensors"
+
+
+def is_entry(name: str) -> bool:
+    return bool(_ENTRY.fullmatch(name))
 
 
 def file_sha256(path: Path) -> str:
@@ -55,6 +68,7 @@ class Manifest:
     """None in an engine that was compiled without weights."""
     targets: dict[str, dict[str, Any]]
     files: dict[str, FileRecord]
+    has_draft: bool = False
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -87,6 +101,7 @@ class Manifest:
             tools=content["tools"],
             weights_layout=content["weights_layout"],
             targets=content["targets"],
+            has_draft=content["has_draft"],
             files={name: FileRecord(**record) for name, record in content["files"].items()},
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 Precision = Literal["bf16", "fp8", "fp8_static"]
@@ -112,6 +112,14 @@ class DecoderSpec:
     kv_dtype: Literal["bf16", "fp8"] = "bf16"
     """Of the KV cache. FP8 is e4m3 with no scale, and saturates."""
     vision: VisionSpec | None = None
+    tp: int = 1
+    """How many ranks share each layer's heads and MLP channels."""
+
+    def one_rank(self) -> Self:
+        heads, kv_heads = self.heads // self.tp, max(self.kv_heads // self.tp, 1)
+        return replace(
+            self, heads=heads, kv_heads=kv_heads, mlp_size=self.mlp_size // self.tp, tp=1
+        )
 
     @property
     def groups(self) -> LayerGroups:

@@ -23,10 +23,13 @@ class Placed:
     start: int
     """Its first token's position in the prompt."""
 
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.rows * (self.picture.columns + 1)
+
     def cells_before(self, position: int) -> int:
-        line = self.picture.columns + 1
-        tokens = min(max(position - self.start, 0), self.picture.rows * line)
-        return tokens - tokens // line
+        tokens = min(max(position, self.start), self.end) - self.start
+        return tokens - tokens // (self.picture.columns + 1)
 
     def fill(self, prompt: list[int], token: int) -> None:
         """Writes `token` over each of its cells."""

@@ -84,6 +84,14 @@ def sample(setup: Setup, arrays: SamplingArrays) -> list[Launch]:
     return launches
 
 
+def pick_rows(setup: Setup, logits: Array, rows: Array, out: Array) -> Launch:
+    count, width = out.shape
+    grid = (count, ceil_div(width, _BLOCK))
+    return setup.launch(
+        "rowwise.gather", grid, table=logits, indices=rows, out=out, WIDTH=width, BLOCK=_BLOCK
+    )
+
+
 def fill_in_tokens(setup: Setup, tokens: Array, sampled: Array) -> Launch:
     [rows] = tokens.shape
     grid = (ceil_div(rows, _BLOCK),)

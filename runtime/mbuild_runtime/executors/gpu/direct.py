@@ -1,10 +1,11 @@
 """The direct forward pass: the step program's launches, in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from mbuild_plugins.gpu.launch import Arena, Array, Call, Launch, Setup
 from mbuild_plugins.gpu.launchers import LAUNCHERS
-from mbuild_plugins.schemas import SCHEMAS
+from mbuild_plugins.schemas import ALL_REDUCE, SCHEMAS
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.folder.program import Instruction, Program
@@ -47,7 +48,8 @@ class LaunchList:
         return Call(self._setup, arrays, instruction.attributes, Arena(self._workspace))
 
     def launches(self, instruction: Instruction, bucket: Bucket) -> list[Launch]:
-        return LAUNCHERS[instruction.op](self._call(instruction, bucket))
+        summed = instruction.op == ALL_REDUCE.name
+        return [] if summed else LAUNCHERS[instruction.op](self._call(instruction, bucket))
 
     def survey(self) -> tuple[list[Launch], int]:
         """The launches of each kind of instruction in every bucket, and the workspace's bytes."""
@@ -59,6 +61,7 @@ class LaunchList:
                 *map(program.weights.get, i.weights),
             ): i
             for i in program.instructions
+            if i.op != ALL_REDUCE.name
         }
         launches, workspace = [], 0
         for bucket in self._step.buckets():
@@ -90,14 +93,30 @@ class DirectForward:
         }
 
     def enqueue(self, bucket: Bucket) -> None:
-        for _ in self.in_slices(bucket):
-            pass
+        self._launch(self.list.program.instructions, bucket)
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
         for instruction in self.list.program.instructions:
+            self._launch([instruction], bucket)
+            yield [instruction]
+
+    def between_sums(self, bucket: Bucket) -> Iterator[tuple[Callable[[], None], Array | None]]:
+        """What queues each part, and the array that is summed over the ranks after it."""
+        part = []
+        for instruction in self.list.program.instructions:
+            part.append(instruction)
+            if instruction.op == ALL_REDUCE.name:
+                yield (
+                    partial(self._launch, part, bucket),
+                    self.list.buffer(instruction.buffers[0], bucket),
+                )
+                part = []
+        yield partial(self._launch, part, bucket), None
+
+    def _launch(self, instructions: list[Instruction], bucket: Bucket) -> None:
+        for instruction in instructions:
             for launch in self.list.launches(instruction, bucket):
                 self._device.launch(launch)
-            yield [instruction]
 
     def close(self) -> None:
         """The device owns all of its memory."""

@@ -1,6 +1,6 @@
 """Runs steps on a GPU: upload the inputs, replay the bucket's graph, sample."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Setup
+from mbuild_plugins.gpu.launch import Array, Setup
 from mbuild_plugins.gpu.launchers.sampling import fill_in_tokens
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import _core
@@ -41,15 +41,16 @@ def setup_for(spec: DecoderSpec, target: str) -> Setup:
 
 
 def open_gpu_executor(
-    folder: EngineFolder, gpu: Gpu, target: str, limits: Limits, *, tensorrt: bool
+    folder: EngineFolder, gpu: Gpu, target: str, limits: Limits, *, tensorrt: bool, rank: int = 0
 ) -> "GpuExecutor":
     files = folder.target(target, GPU_TARGET_VERSION)
     trt = import_plan_library(folder, target) if tensorrt else None
-    return GpuExecutor(gpu, folder.spec, files, folder.weights().map(), limits, trt)
+    return GpuExecutor(gpu, folder.spec, files, folder.weights(rank), limits, trt, rank)
 
 
 class GpuExecutor:
     runs_ahead = True
+    free_rows = 128  # from the SKUs' stated arithmetic and bandwidth, which give 100 to 300
 
     def __init__(
         self,
@@ -59,12 +60,14 @@ class GpuExecutor:
         weights: Mapping[str, NDArray[np.uint8]],
         limits: Limits,
         trt: Any = None,
+        rank: int = 0,
     ) -> None:
         """Given a TensorRT module, it runs the target's plans."""
         require_integer("on a GPU, max_num_seqs", limits.sequences, 1, MAX_SEQUENCES)
         self.step_rows = min(limits.step_rows, MAX_ROWS)
         self._vocabulary, self._setup = spec.vocab_size, setup_for(spec, target.name)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
+        self._parts: dict[Bucket, list[tuple[Callable[[], None], Array | None]]] = {}
         largest = Bucket.largest(self.step_rows, limits.sequences)
         geometry = KvGeometry(spec)
         listed = geometry.most_pages(limits.context) * largest.sequences
@@ -85,7 +88,7 @@ class GpuExecutor:
             self._sampler = GpuSampler(device, self._setup, largest.sequences, spec.vocab_size)
             _, self.model = open_forward(DECODER, self._inputs.layout)
             self.encoder = None
-            if spec.vision:
+            if spec.vision and rank == 0:
                 self.encoder = GpuEncoder(device, spec.vision, partial(open_forward, ENCODER))
             self.pages = geometry.pages(limits, device.free_bytes() - RESERVE_BYTES)
             self._pool = device.allocate(self.pages * geometry.page_bytes, "the KV cache")
@@ -120,8 +123,23 @@ class GpuExecutor:
             self._graphs[bucket] = self.device.capture(partial(self.model.enqueue, bucket))
         self._graphs[bucket]()
 
-    def sample(self, samplers: Sequence[History], masks: Sequence[Mask]) -> None:
-        self._sampler.start(self.model.result, samplers, masks)
+    def forward_in_parts(self, step: _core.Step, images: Floats | None) -> Iterator[Array]:
+        """Each part is a graph of its own, so that NCCL is never captured."""
+        assert isinstance(self.model, DirectForward)
+        bucket = self.upload(step, images)
+        if bucket not in self._parts:
+            parts = self.model.between_sums(bucket)
+            self._parts[bucket] = [(self.device.capture(run), array) for run, array in parts]
+        for replay, partial_sum in self._parts[bucket]:
+            if partial_sum or step.sample_rows:  # the last part is the head
+                replay()
+            if partial_sum:
+                yield partial_sum
+
+    def sample(
+        self, samplers: Sequence[History], masks: Sequence[Mask], rows: Sequence[int] | None = None
+    ) -> None:
+        self._sampler.start(self.model.result, samplers, masks, rows)
 
     def collect(self) -> list[Drawn]:
         return self._sampler.collect()

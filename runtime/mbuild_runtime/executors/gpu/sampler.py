@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mbuild_plugins.gpu.launch import Arena, Array, Setup, ceil_div, power_of_two
-from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, sample
+from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, pick_rows, sample
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.interface import Mask
 from mbuild_runtime.sampling import SamplingParams
@@ -97,29 +97,42 @@ class GpuSampler:
     def __init__(self, device: Device, setup: Setup, rows: int, vocabulary: int) -> None:
         self._device, self._setup, self._vocabulary = device, setup, vocabulary
         self._scores = device.allocate(4 * rows * vocabulary, "sampling")
+        self._picked_logits = device.allocate(4 * rows * vocabulary, "sampling")
         self._inputs, self._outputs = _Mirror(device), _Mirror(device)
         self._histories: Sequence[History] = ()
         self._results: dict[str, Array] = {}
         self.tokens = Array(self._scores, "I32", (0,))
         """Where the last step's tokens are."""
 
-    def start(self, logits: int, histories: Sequence[History], masks: Sequence[Mask]) -> None:
+    def start(
+        self,
+        logits: int,
+        histories: Sequence[History],
+        masks: Sequence[Mask],
+        rows: Sequence[int] | None = None,
+    ) -> None:
         """The step before must have been collected."""
         self._histories = histories
         if histories:
-            inputs = self._upload(histories, masks)
-            rows, reported = len(histories), sum(history.reported for history in histories)
+            inputs = self._upload(histories, masks, rows or ())
+            count, reported = len(histories), sum(history.reported for history in histories)
+            shape, picked = (count, self._vocabulary), inputs.pop("rows")
+            if rows:
+                table, logits = Array(logits, "F32", shape), self._picked_logits
+                self._device.launch(
+                    pick_rows(self._setup, table, picked, Array(logits, "F32", shape))
+                )
             self._results = self._outputs.lay_out(
                 {
-                    "tokens": ("I32", (rows,)),
+                    "tokens": ("I32", (count,)),
                     "ids": ("I32", (reported,)),
                     "logprobs": ("F32", (reported,)),
                 }
             )
             self.tokens = self._results["tokens"]
             arrays = SamplingArrays(
-                logits=Array(logits, "F32", (rows, self._vocabulary)),
-                scores=Array(self._scores, "F32", (rows, self._vocabulary)),
+                logits=Array(logits, "F32", shape),
+                scores=Array(self._scores, "F32", shape),
                 **inputs,
                 **self._results,
             )
@@ -128,11 +141,14 @@ class GpuSampler:
             self._outputs.download()
         self._device.mark()
 
-    def _upload(self, histories: Sequence[History], masks: Sequence[Mask]) -> dict[str, Array]:
+    def _upload(
+        self, histories: Sequence[History], masks: Sequence[Mask], rows: Sequence[int]
+    ) -> dict[str, Array]:
         tokens, changes = zip(*(history.changes() for history in histories), strict=True)
         given = [mask for mask in masks if mask is not None]
         masked = np.array([mask is not None for mask in masks])
         values = {
+            "rows": np.array(rows, np.int32),
             "masks": np.array(given, np.int32).reshape(-1, ceil_div(self._vocabulary, 32)),
             "mask_of_row": np.where(masked, masked.cumsum() - 1, -1),
             "indices": np.concatenate([t + i * self._vocabulary for i, t in enumerate(tokens)]),

@@ -20,6 +20,8 @@ from mbuild_runtime.folder.program import Instruction, Program
 def import_plan_library(folder: EngineFolder, target: str) -> Any:
     """The TensorRT that built the target's plan. No other kind or version can load it."""
     rebuild = f"`{folder.retarget_command(target)}`"
+    if folder.spec.tp > 1:
+        raise MbuildError(f"{folder.path} is sharded, and so runs only on the direct executor")
     if not (plan := folder.manifest.targets[target]["plan"]):
         raise MbuildError(
             f"the {target} target of {folder.path} has no TensorRT plan: use the direct executor, "

@@ -1,0 +1,35 @@
+"""Builds RECIPE for each of its targets with --no-weights, as archives with checksums in FOLDER.
+
+With no arguments, it lists the recipes as JSON.
+"""
+
+import hashlib
+import json
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+
+def build(path: Path, output: Path) -> None:
+    from mbuild.compile import compile_checkpoint
+    from mbuild.recipe import read_recipe
+
+    recipe = read_recipe(path)
+    for target in recipe.build.targets or ():
+        name = f"{path.stem}-{target}"
+        with tempfile.TemporaryDirectory() as work:
+            compile_checkpoint(
+                replace(recipe.build, targets=(target,), weights=False), Path(work, name)
+            )
+            archive = Path(shutil.make_archive(str(output.resolve() / name), "gztar", work, name))
+        checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
+        Path(f"{archive}.sha256").write_text(f"{checksum}  {archive.name}\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        build(*map(Path, sys.argv[1:]))
+    else:
+        print(json.dumps(sorted(path.stem for path in Path("recipes").glob("*.yaml"))))

@@ -1,0 +1,16 @@
+# This file has never been built.
+#
+#   docker build -t mbuild .
+#   docker run --gpus all -p 8000:8000 -v "$PWD/repository:/models" mbuild
+ARG TRITON_RELEASE=25.10
+FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY . /opt/mbuild
+# NumPy stays at the image's version, for which its Python backend was built.
+RUN python3 -m pip install --no-cache-dir '/opt/mbuild[server,tensorrt]' \
+    "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
+
+CMD ["tritonserver", "--model-repository=/models"]

@@ -1,0 +1,1 @@
+"""`mbuild bench`: one workload against mbuild and any other OpenAI-compatible server."""

@@ -1,0 +1,30 @@
+"""A draft guesses token ids, so they must mean to it what they mean to the model."""
+
+import tempfile
+from pathlib import Path
+
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.checkpoints.tokenizer import copy_tokenizer
+from mbuild_runtime.chat.tokenizer import HUGGING_FACE, TEKKEN, open_tokenizer
+from mbuild_runtime.errors import MbuildError
+
+
+def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
+    fault = f"the draft {draft.source.model} has another vocabulary than {model.source.model}"
+    if draft.spec.vocab_size != model.spec.vocab_size:
+        raise MbuildError(f"{fault}: {draft.spec.vocab_size} tokens, not {model.spec.vocab_size}")
+    for token, (ours, theirs) in enumerate(zip(_texts(model), _texts(draft), strict=False)):
+        if ours and theirs and ours != theirs:  # control tokens are named freely
+            raise MbuildError(f"{fault}: token {token} is {theirs!r}, not {ours!r}")
+
+
+def _texts(checkpoint: Checkpoint) -> list[bytes]:
+    """Empty with no tokenizer."""
+    folder = checkpoint.location.folder
+    if not any((folder / name).is_file() for name in (TEKKEN, HUGGING_FACE)):
+        return []
+    with tempfile.TemporaryDirectory() as work:
+        copy_tokenizer(folder, Path(work, "tokenizer"))
+        tokenizer = open_tokenizer(Path(work, "tokenizer"))
+    assert tokenizer is not None
+    return [tokenizer.token_bytes(token) for token in range(checkpoint.spec.vocab_size)]

@@ -1,0 +1,38 @@
+"""How `serve` and `bench` take a recipe in place of an engine."""
+
+import fcntl
+from pathlib import Path
+
+from mbuild.prebuilt import choices_of
+from mbuild.recipe import Recipe
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.folder.engine_folder import EngineFolder
+
+_DEFAULTS = {"kv_dtype": "bf16", "tp": 1, "text_only": False}
+
+
+def engine_for(recipe: Recipe) -> Path:
+    """Compiles it, unless an engine with the recipe's choices is already in its place."""
+    recipe.engine.parent.mkdir(parents=True, exist_ok=True)
+    # torchrun starts several of these at once.
+    with recipe.engine.with_name(f".{recipe.engine.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not recipe.engine.exists():
+            from mbuild.compile import compile_checkpoint
+
+            compile_checkpoint(recipe.build, recipe.engine)
+    engine = EngineFolder(recipe.engine)
+    for name, has in {"model": engine.manifest.source.model, **choices_of(engine)}.items():
+        wanted = getattr(recipe.build, name) or _DEFAULTS.get(name)
+        if (
+            isinstance(wanted, str)
+            and name in ("model", "draft")
+            and Path(wanted).expanduser().is_dir()
+        ):
+            wanted = str(Path(wanted).expanduser().resolve())
+        if has != wanted:
+            raise MbuildError(
+                f"{recipe.engine} has {name} {has}, where the recipe has {wanted}: give that "
+                "folder itself, or replace it with `mbuild compile RECIPE`"
+            )
+    return recipe.engine

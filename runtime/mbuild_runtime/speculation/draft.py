@@ -1,0 +1,104 @@
+"""Guesses with a small model, which has a scheduler and a page pool of its own.
+
+It never holds the large one up: a request that it cannot fit just gets no guesses.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mbuild_runtime import _core
+from mbuild_runtime.executors.interface import Executor, Limits
+from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.request import Job
+from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.speculation.speculator import Guesses
+
+_CONFIDENCES = (0.2, 0.4, 0.7, 0.9)
+"""A guess's kind is how many of these the draft's own probability for it reaches."""
+_MOST_TOKENS = 8
+_PROBE_EVERY = 32
+"""Where the draft is not worth running, it is tried again after this many tokens."""
+_GREEDY = SamplingParams(temperature=0, logprobs=0)
+
+
+@dataclass
+class _Sequence:
+    room: int
+    """How many more tokens the draft's context holds."""
+    untried: int = 0
+
+
+class DraftGuesser:
+    priors: Sequence[float] = (0.35, 0.5, 0.7, 0.85, 0.95)
+
+    def __init__(self, executor: Executor, spec: DecoderSpec, limits: Limits, cost: float) -> None:
+        """`cost` is that of one of its steps, in steps of the large model."""
+        geometry = KvGeometry(spec)
+        self._executor, self._cost = executor, cost
+        self._context = geometry.tokens_that_fit(executor.pages, limits.context)
+        self._scheduler = _core.Scheduler(
+            executor.pages, geometry.windows, executor.step_rows, limits.sequences, True
+        )
+        self._sampler = executor.sampler([], _GREEDY)
+        self._sequences: dict[int, _Sequence] = {}
+
+    def add(self, request: int, job: Job) -> None:
+        if (room := self._context - len(prompt := job.text_prompt)) > 1:
+            self._sequences[request] = _Sequence(room)
+            self._scheduler.add(request, prompt, self._context + 1)
+            self._scheduler.confirm(request, [])
+
+    def extend(self, request: int, tokens: Sequence[int]) -> None:
+        if sequence := self._sequences.get(request):
+            sequence.room -= len(tokens)
+            sequence.untried += len(tokens)
+            if sequence.room > 0:
+                self._scheduler.confirm(request, tokens)
+            else:
+                self.remove(request)
+
+    def remove(self, request: int) -> None:
+        self._sequences.pop(request, None)
+        self._scheduler.remove(request)
+
+    def close(self) -> None:
+        del self._sampler
+        self._executor.close()
+
+    def guess(self, requests: Mapping[int, Guesses], row_cost: float) -> None:
+        going = {i: requests[i] for i in requests.keys() & self._sequences}
+        # A long prompt takes several steps, and so is spread over several rounds.
+        for _ in range(_MOST_TOKENS):
+            going = {
+                i: guesses for i, guesses in going.items() if self._goes_on(i, guesses, row_cost)
+            }
+            for request in going:
+                self._scheduler.guess_next(request)
+            if not going or not (step := self._scheduler.plan()).requests:
+                return
+            for request, (token, logprob) in self._run(step).items():
+                if request in going:
+                    kind = bisect.bisect(_CONFIDENCES, math.exp(logprob))
+                    going[request].add(token, kind, row_cost)
+                    self._sequences[request].untried = 0
+
+    def _goes_on(self, request: int, guesses: Guesses, row_cost: float) -> bool:
+        sequence = self._sequences[request]
+        pays = guesses.chance * guesses.overall.chance >= row_cost + self._cost
+        probing = sequence.untried >= _PROBE_EVERY and row_cost + self._cost < 0.8
+        return (pays or probing) and len(guesses.tokens) < sequence.room
+
+    def _run(self, step: _core.Step) -> dict[int, tuple[int, float]]:
+        rows = step.sample_spans()
+        self._executor.forward(step)
+        self._executor.sample([self._sampler] * len(rows), [None] * len(rows))
+        # A draft whose logits are not finite guesses token 0, and is soon left alone.
+        guessed = {
+            request: sample.logprobs[-1] if sample.token != _core.NO_TOKEN else (0, -math.inf)
+            for request, sample in zip(rows, self._executor.collect(), strict=True)
+        }
+        self._scheduler.commit([[guessed[i][0]] if i in guessed else [] for i in step.requests])
+        return guessed

@@ -1,0 +1,122 @@
+"""Decides how far to guess, from how often each kind of guess has been right, and from the load."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mbuild_runtime.request import Job
+
+_MEMORY = 0.92
+"""How much of a kind's record is left after another of its guesses."""
+_PRIOR_GUESSES = 2
+
+
+def accepts(guess: int, sampled: int) -> bool:
+    """A guess is certain, so exact rejection sampling comes down to this.
+
+    It is kept with the model's own probability for it, and otherwise the sample is already one from
+    the residual. So a seed gives the same tokens with speculation as without.
+    """
+    return guess == sampled
+
+
+class Record:
+    def __init__(self, prior: float) -> None:
+        self._prior, self._right, self._tried = prior, 0.0, 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self._right + _PRIOR_GUESSES * self._prior) / (self._tried + _PRIOR_GUESSES)
+
+    def add(self, right: bool) -> None:
+        self._right, self._tried = self._right * _MEMORY + right, self._tried * _MEMORY + 1
+
+
+@dataclass
+class Guesses:
+    """One request's."""
+
+    records: list[Record]
+    """By kind of guess."""
+    overall: Record = field(default_factory=lambda: Record(0.7))
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[int] = field(default_factory=list)
+    worthwhile: int = 0
+    """How many of the tokens are worth a row of the step."""
+    chance: float = 1.0
+    """That all the tokens are right."""
+    seen: int = 0
+    """How many tokens the reply had when these were made."""
+
+    def add(self, token: int, kind: int, row_cost: float) -> None:
+        self.tokens.append(token)
+        self.kinds.append(kind)
+        self.chance *= self.records[kind].chance
+        self.worthwhile += self.chance >= row_cost
+
+    def settle(self, reply: Sequence[int]) -> Sequence[int]:
+        """Scores the guesses, verified or not. Returns the tokens that have come since."""
+        fresh = reply[self.seen :]
+        for guess, kind, token in zip(self.tokens, self.kinds, fresh, strict=False):
+            self.records[kind].add(guess == token)
+            self.overall.add(guess == token)
+            if guess != token:
+                break
+        self.tokens, self.kinds, self.worthwhile, self.chance, self.seen = (
+            [],
+            [],
+            0,
+            1.0,
+            len(reply),
+        )
+        return fresh
+
+
+class Guesser(Protocol):
+    priors: Sequence[float]
+    """The chance of each kind of guess, before any is known."""
+
+    def add(self, request: int, job: Job) -> None: ...
+
+    def extend(self, request: int, tokens: Sequence[int]) -> None: ...
+
+    def remove(self, request: int) -> None: ...
+
+    def guess(self, requests: Mapping[int, Guesses], row_cost: float) -> None:
+        """Adds to each request's guesses."""
+
+    def close(self) -> None: ...
+
+
+class Speculator:
+    def __init__(self, guesser: Guesser, *, free_rows: int, most_samples: int) -> None:
+        """At `free_rows`, a step's arithmetic takes as long as reading its weights."""
+        self._guesser, self._free_rows, self._most_samples = guesser, free_rows, most_samples
+        self._guesses: dict[int, Guesses] = {}
+
+    def add(self, request: int, job: Job) -> None:
+        self._guesses[request] = Guesses([Record(prior) for prior in self._guesser.priors])
+        self._guesser.add(request, job)
+
+    def remove(self, request: int) -> None:
+        if self._guesses.pop(request, None):
+            self._guesser.remove(request)
+
+    def close(self) -> None:
+        self._guesser.close()
+
+    def drafts(self, replies: Mapping[int, Sequence[int]]) -> Iterable[tuple[int, list[int]]]:
+        """`replies` has the tokens so far of every scheduled request."""
+        # A row's cost, in what one accepted token saves. It nears 1 as the batch fills.
+        row_cost = len(replies) / (len(replies) + self._free_rows)
+        due = {i: self._guesses[i] for i in replies if len(replies[i]) > self._guesses[i].seen}
+        for request, guesses in due.items():
+            self._guesser.extend(request, guesses.settle(replies[request]))
+        room = self._most_samples - len(replies)
+        if room > 0:
+            self._guesser.guess(due, row_cost)
+        for request in replies:
+            guesses = self._guesses[request]
+            draft = guesses.tokens[: max(min(guesses.worthwhile, room), 0)]
+            room -= len(draft)
+            yield request, draft

@@ -1,0 +1,140 @@
+"""Tensor parallelism, with every rank a real process."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from mbuild_runtime import Engine, MbuildError, SamplingParams
+from support.cli import compile_engine, mbuild, refusal
+from support.images import IMAGE_GAP, IMG, asking, picture
+from support.layouts import save_hugging_face
+from support.miniature import WINDOW, Miniature
+from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, random_prompts
+from support.servers import eventually, free_ports
+
+PROMPTS = random_prompts(5 * WINDOW + 1, 30)
+# It has no __main__ guard, so a rank that imported it would start ranks of its own.
+SCRIPT = """
+import sys, torch.distributed as dist
+from mbuild_runtime import Engine
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+engine = Engine(sys.argv[1])
+print(len(engine.generate([5] * 2047)[0].token_ids), dist.get_world_size(), flush=True)
+input()
+"""
+
+
+def ranks_under(pid):
+    children = [
+        c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()
+    ]
+    return [
+        int(c) for c in children if b"ranks.follower" in Path(f"/proc/{c}/cmdline").read_bytes()
+    ]
+
+
+def alive(pid):
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    except OSError:
+        return False
+
+
+@pytest.fixture(scope="module")
+def halves(windowed_checkpoint, tmp_path_factory):
+    return compile_engine(windowed_checkpoint, tmp_path_factory.mktemp("tp"), "--tp", 2)
+
+
+def test_four_ranks_share_two_kv_heads(windowed, windowed_checkpoint, tmp_path):
+    folder = compile_engine(
+        windowed_checkpoint, tmp_path, "--tp", 4, "--draft", windowed_checkpoint
+    )
+    with Engine(folder, max_batch_tokens=50, prefix_cache=False) as engine:
+        results, ranks = engine.generate(PROMPTS, GREEDY), ranks_under(os.getpid())
+        assert engine.generate(PROMPTS[1], GREEDY)[0].logprobs == results[1].logprobs
+        mapped = [Path(f"/proc/{pid}/maps").read_text() for pid in ranks]
+    assert mean_gap(windowed.model, results) < BF16_GAP
+    assert mean_gap(windowed.altered(sliding_window=WINDOW + 1), results) > BF16_GAP
+    assert results[0].accepted_tokens
+    own = sorted([n for n in range(4) if f"weights.{n}.safetensors" in maps] for maps in mapped)
+    assert own == [[1], [2], [3]]
+    assert not any(map(alive, ranks))
+    assert "layers: all agree" in mbuild("verify", folder, "--tokens", 40).stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("devstral-2", 2), ("small-3.1-fp8", 4), ("draft", 2)]
+)
+def test_scales_and_biases_are_split_with_their_rows(family, ranks, tmp_path):
+    """`verify` runs the ranks' programs and weights in one process."""
+    checkpoint = save_hugging_face(Miniature(family, num_hidden_layers=2), tmp_path / "checkpoint")
+    folder = compile_engine(checkpoint, tmp_path / "engine", "--tp", ranks)
+    assert "of transformers" in mbuild("verify", folder, "--against", "transformers").stdout
+    if family == "devstral-2":
+        with Engine(folder) as engine:
+            assert mean_gap(load_reference(checkpoint), engine.generate(PROMPTS, GREEDY)) < FP8_GAP
+
+
+def test_images_reach_every_rank(vision_model, tmp_path):
+    small, chat = vision_model("small-3.1"), asking(picture(97, 61), "What?")
+    with Engine(
+        compile_engine(small.checkpoint, tmp_path, "--tp", 2), max_batch_tokens=7
+    ) as engine:
+        result = engine.chat(chat, replace(GREEDY, logit_bias={IMG: -100}))
+    assert small.gap(small.miniature.model, [chat], [result]) < IMAGE_GAP
+
+
+@pytest.mark.parametrize("busy", [True, False])
+def test_when_a_rank_dies_requests_fail(halves, busy):
+    with Engine(halves) as engine, ThreadPoolExecutor() as pool:
+        [rank] = ranks_under(os.getpid())
+        if busy:
+            running = pool.submit(engine.generate, [[5]] * 200, SamplingParams(ignore_eos=True))
+            eventually(lambda: engine.stats().running)
+        os.kill(rank, signal.SIGKILL)
+        if busy:
+            assert "has died" in str(running.exception(60))
+        eventually(lambda: engine._runner.loop.end)  # which /health reports
+        with pytest.raises(MbuildError, match="has died"):
+            engine.generate([5])
+    assert not torch.distributed.is_initialized()
+
+
+def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(halves, tmp_path):
+    (script := tmp_path / "caller.py").write_text(SCRIPT)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script, halves], **pipes) as caller:
+        try:
+            assert caller.stdout.readline() == b"1 1\n"
+            [rank] = ranks_under(caller.pid)
+        finally:
+            caller.kill()
+    eventually(lambda: not alive(rank))
+
+
+def test_under_torchrun(halves, windowed_engine):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "-m", "mbuild"]
+    flags = ["5 6 7", "--max-tokens", "4"]
+    done = subprocess.run(
+        [*command, "run", halves, *flags],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == mbuild("run", windowed_engine, *flags).stdout.split()
+
+
+def test_a_degree_that_does_not_divide_is_refused(windowed_checkpoint, tmp_path):
+    assert refusal("compile", windowed_checkpoint, "-o", tmp_path, "--tp", 3).endswith(
+        "do: 1, 2, 4"
+    )
