@@ -18,6 +18,7 @@ _KERNELS = ["avx512_bf16", "avx2", "portable"]
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on this machine's GPU")
+    parser.addoption("--soak", type=int, default=200, help="how many requests the soak sends")
 
 
 @pytest.fixture(params=_KERNELS)

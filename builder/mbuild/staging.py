@@ -1,6 +1,7 @@
 """Puts a new engine in place all at once, so that a compile which dies leaves the old one whole."""
 
 import ctypes
+import errno
 import fcntl
 import glob
 import os
@@ -49,6 +50,7 @@ def staged(destination: Path, check: Callable[[Path], None] = check_destination)
             shutil.rmtree(leftover)
 
     with (
+        _naming_a_full_disk(destination),
         tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as work,
         _locked(Path(work)),
     ):
@@ -83,6 +85,16 @@ def _replace(destination: Path, new: Path) -> None:
             new.rename(destination)
         finally:
             previous.rename(new if destination.exists() else destination)
+
+
+@contextmanager
+def _naming_a_full_disk(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise MbuildError(f"cannot write {destination}: {error.strerror}") from None
 
 
 @contextmanager

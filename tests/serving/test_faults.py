@@ -1,7 +1,5 @@
 """Bad requests, bad clients and a failing engine harm nobody else."""
 
-import http.client
-import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from support.cli import refusal
-from support.servers import eventually, serving
+from support.servers import ask, events, eventually, send, serving
 from support.tools import QUESTION, record, tool, user
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -25,25 +23,6 @@ forward = CpuExecutor.forward
 CpuExecutor.forward = lambda cpu, step, _: 1 / 0 if len(step.tokens) > 50 else forward(cpu, step)
 main()
 """
-
-
-def send(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
-    data = json.dumps(body).encode() if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, data, headers)
-    return connection
-
-
-def ask(server, path, body=None, **headers):
-    with closing(send(server, path, body, **headers)) as connection:
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
-
-
-def events(connection):
-    lines = connection.getresponse().read().decode().split("\n\n")
-    assert lines[-2:] == ["data: [DONE]", ""]
-    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
 
 
 @pytest.fixture(scope="module")

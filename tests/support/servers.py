@@ -1,5 +1,7 @@
 """Real server processes, on loopback ports of their own."""
 
+import http.client
+import json
 import re
 import socket
 import subprocess
@@ -7,7 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +38,25 @@ def get(url):
     """None until something answers there with a 200."""
     with suppress(OSError), _DIRECT.open(url, timeout=10) as response:
         return response.read().decode() or "ok"
+
+
+def send(server, path, body=None, **headers):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, data, headers)
+    return connection
+
+
+def ask(server, path, body=None, **headers):
+    with closing(send(server, path, body, **headers)) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def events(connection):
+    lines = connection.getresponse().read().decode().split("\n\n")
+    assert lines[-2:] == ["data: [DONE]", ""]
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
 
 
 @dataclass

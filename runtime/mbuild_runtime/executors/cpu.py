@@ -1,6 +1,7 @@
 """The CPU target: a step program, run by the C++ kernels over memory-mapped weights."""
 
 import secrets
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -17,10 +18,12 @@ from mbuild_runtime.folder.program import Program
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.units import format_bytes
 
 TARGET = "cpu"
 TARGET_VERSION = 1
 """Raised when a step program of the previous version would no longer run."""
+_FREE_ROWS = {"avx512_bf16": 16, "avx512": 12}
 
 
 def choose_kernels(name: str | None) -> str:
@@ -35,9 +38,7 @@ def open_cpu_executor(
 ) -> "CpuExecutor":
     files = folder.target(TARGET, TARGET_VERSION)
     weights, geometry = folder.weights(rank), KvGeometry(folder.spec)
-    free = host.available_memory() // folder.spec.tp - sum(
-        weight.nbytes for weight in weights.values()
-    )
+    free = _memory_beside(sum(weight.nbytes for weight in weights.values()), folder.spec.tp, limits)
     # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
     # fills whatever it is given in time, and a host has other tenants.
     spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
@@ -52,6 +53,23 @@ def open_cpu_executor(
         pages=pages,
         step_rows=limits.step_rows,
     )
+
+
+def _memory_beside(weights: int, ranks: int, limits: Limits) -> int:
+    memory = host.available_memory()
+    # The prefix cache would fill such a pool in time, and the system would then kill the process.
+    if (asked := limits.kv_cache_bytes or 0) > memory:
+        raise InputError(
+            f"kv_cache_bytes is {format_bytes(asked)}, and {format_bytes(memory)} of memory is free"
+        )
+    if weights < (share := memory // ranks):
+        return share - weights
+    warnings.warn(
+        f"the weights take {format_bytes(weights)}, and {format_bytes(share)} of memory is free, "
+        "so every step will read them from disk: free more, or compile with --quantize fp8",
+        stacklevel=2,
+    )
+    return share
 
 
 class CpuExecutor:
@@ -71,7 +89,7 @@ class CpuExecutor:
     ) -> None:
         groups = spec.groups
         self.pages, self.step_rows = pages, step_rows
-        self.free_rows = 16 if kernels == "avx512_bf16" else 6
+        self.free_rows = _FREE_ROWS.get(kernels, 6)
         self._samples: list[_core.Sample] = []
         self._logits = program.result
         self._vocab_size = spec.vocab_size

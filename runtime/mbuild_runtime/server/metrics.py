@@ -25,6 +25,8 @@ class Metrics(Collector):
         self._prompt = self._counter("prompt_tokens", "Of finished replies.")
         self._cached = self._counter("prefix_cache_hit_tokens", "Prompt tokens not computed again.")
         self._generated = self._counter("generation_tokens", "Sampled tokens.")
+        self._drafted = self._counter("drafted_tokens", "Guesses that were verified.")
+        self._accepted = self._counter("accepted_tokens", "Guesses that were right.")
         self._finished = self._counter("requests_finished", "One for each choice.", "reason")
         self.refused = self._counter("requests_refused", "By HTTP status.", "status")
 
@@ -44,6 +46,8 @@ class Metrics(Collector):
             if event.result:
                 self._prompt.inc(len(jobs[index].prompt))
                 self._cached.inc(event.result.cached_tokens)
+                self._drafted.inc(event.result.drafted_tokens)
+                self._accepted.inc(event.result.accepted_tokens)
                 self._finished.labels(finish_reason(event.result)).inc()
 
         return watch

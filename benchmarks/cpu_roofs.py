@@ -1,0 +1,143 @@
+"""This machine's bandwidth and FLOP roofs, and each kernel's share of the one that binds it.
+
+Kernels are timed in place, inside real steps of the engine in FOLDER.
+"""
+
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import click
+import numpy as np
+
+from mbuild_runtime import _core, host
+from mbuild_runtime.executors import cpu
+from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.folder.program import Instruction, Program
+from mbuild_runtime.kv_cache import KvGeometry
+
+FLAGS = {"avx512_bf16": "-mavx512bf16", "avx512": "-mavx512f", "avx2": "-mavx2"}
+# Sequences, the tokens that each has behind it, and its rows in the step.
+STEPS = {
+    "decode_1": (1, 128, 1),
+    "decode_1 at 4,096": (1, 4096, 1),
+    "decode_16": (16, 128, 1),
+    "prefill_512": (1, 0, 512),
+}
+ATTENTION = "PagedWindowAttention"
+
+
+def roofs(kernels: str, threads: int) -> tuple[float, float]:
+    """Bytes and operations per second, each the best of several tries."""
+    with tempfile.TemporaryDirectory() as work:
+        source, library = Path(__file__).with_name("roofs.cpp"), f"{work}/roofs.so"
+        compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-mfma"]
+        subprocess.run([*compiler, FLAGS[kernels], source, "-o", library], check=True)
+        loops = ctypes.CDLL(library)
+    loops.read_bytes.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+    loops.multiply.argtypes, loops.multiply.restype = [ctypes.c_int64], ctypes.c_int64
+    memory, share = np.ones(2**30 + 64, np.uint8), 2**30 // threads // 64 * 64
+    start = memory.ctypes.data + -memory.ctypes.data % 64
+
+    def rate(work: Callable[[int], int]) -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            begun = time.perf_counter()
+            return sum(pool.map(work, range(threads))) / (time.perf_counter() - begun)
+
+    def reading(streams: int) -> Callable[[int], int]:
+        return lambda i: (loops.read_bytes(start + i * share, share, streams), share)[1]
+
+    return (
+        max(rate(reading(streams)) for streams in (1, 2, 4, 8) * 3),
+        max(rate(lambda _: loops.multiply(2 * 10**7)) for _ in range(5)),
+    )
+
+
+@dataclass
+class TimedEngine:
+    folder: EngineFolder
+    kernels: str
+    threads: int
+
+    def __post_init__(self) -> None:
+        spec, self.weights = self.folder.spec, self.folder.weights()
+        self.program = Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION))
+        self.geometry = KvGeometry(spec)
+        pages = self.geometry.most_pages(8192)
+        empty = Program(self.program.buffers, {}, [], {}, 0)
+        where = {"kernels": self.kernels, "threads": self.threads, "pages": pages}
+        self.executor = cpu.CpuExecutor(spec, empty, {}, step_rows=512, **where)  # type: ignore[arg-type]
+        for each in self.program.instructions:
+            arrays = [self.weights[name] for name in each.weights]
+            self.executor.core.append(each.op, each.buffers, arrays, each.attributes)
+            self.executor.core.append("Yield", [0], [], {})
+
+    def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:
+        """The seconds of each instruction, in each step of that shape."""
+        scheduler = _core.Scheduler(self.executor.pages, self.geometry.windows, 512, 16, False)
+        for request in range(sequences if rows == 1 else 5):
+            prompt = np.random.randint(100, 40000, behind or rows).tolist()
+            scheduler.add(request, prompt, len(prompt) + (24 if rows == 1 else 1))
+        while (step := scheduler.plan()).requests:
+            times = [time.perf_counter()]
+            times += (time.perf_counter() for _ in self.executor.forward_in_parts(step, None))
+            spans = step.sample_spans()
+            scheduler.commit([[7] * (request in spans) for request in step.requests])
+            if len(step.tokens) == sequences * rows:
+                yield [end - start for start, end in pairwise(times)]
+
+    def work(self, each: Instruction, sequences: int, behind: int, rows: int) -> tuple[int, int]:
+        """The bytes that it must read from memory, and the operations that it must do."""
+        spec = self.folder.spec
+        if each.op == ATTENTION:
+            keys = min(behind + rows // 2, int(each.attributes["window"]) or 2**62)
+            key_bytes = 2 * spec.kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
+            pairs = sequences * rows * keys
+            return sequences * keys * key_bytes, 4 * pairs * spec.heads * spec.head_dim
+        if not each.op.endswith("Gemm"):
+            return 0, 0
+        rows = 1 if self.program.buffers[each.buffers[0]].per_sample else rows
+        return self.weights[each.weights[0]].nbytes, self.program.gemm_flops(each, sequences * rows)
+
+    def label(self, each: Instruction) -> str:
+        if each.op.endswith("Gemm"):
+            return f"{each.op} {'x'.join(map(str, self.program.weights[each.weights[0]].shape))}"
+        return each.op if each.op == ATTENTION else "the rest"
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@click.option("--executor", type=click.Choice(list(FLAGS)))
+def main(folder: Path, executor: str | None) -> None:
+    kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
+    bandwidth, flops = roofs(kernels, threads)
+    print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
+    engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
+    for shape in STEPS.values():
+        taken: dict[str, float] = Counter()
+        least: dict[str, float] = Counter()
+        timings = zip(*engine.steps(*shape), strict=True)
+        for each, seconds in zip(engine.program.instructions, timings, strict=True):
+            size, operations = engine.work(each, *shape)
+            taken[engine.label(each)] += statistics.median(seconds)
+            least[engine.label(each)] += max(size / bandwidth, operations / flops)
+        taken["whole step"], least["whole step"] = sum(taken.values()), sum(least.values())
+        for name in taken:
+            share = f" ({least[name] / taken[name]:.0%})" if least[name] else ""
+            cells[name].append(f"{taken[name] * 1e3:.1f}{share}")
+    print(f"| Milliseconds (share of the roof) | {' | '.join(STEPS)} |\n{'|---' * 5}|")
+    for name in sorted(cells, key=str.islower):
+        print(f"| {name} | {' | '.join(cells[name])} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+// The machine's limits, for cpu_roofs.py: loops that do nothing but read, or nothing but multiply.
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace {
+
+#if defined(__AVX512F__)
+using Vector = __m512;
+#else
+using Vector = __m256;
+#endif
+
+}  // namespace
+
+// Reads `streams` equal parts side by side. Which number is fastest differs among processors.
+extern "C" float read_bytes(const Vector* data, int64_t bytes, int64_t streams) {
+  constexpr int kStride = 4, kAheadBytes = 1024;
+  const int64_t part = bytes / sizeof(Vector) / streams;
+  Vector sums[kStride] = {};
+  for (int64_t i = 0; i + kStride <= part; i += kStride) {
+    for (int64_t stream = 0; stream < streams; ++stream) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kStride; ++j) {
+        const Vector* from = data + stream * part + i + j;
+        __builtin_prefetch(reinterpret_cast<const char*>(from) + kAheadBytes);
+        sums[j] += *from;
+      }
+    }
+  }
+  return (sums[0] + sums[1] + sums[2] + sums[3])[0];
+}
+
+// Returns the floating-point operations that it did.
+extern "C" int64_t multiply(int64_t rounds) {
+  constexpr int kChains = 12;
+  Vector sums[kChains] = {}, a = {}, b = {};
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (Vector& sum : sums) {
+#if defined(__AVX512BF16__)
+      asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+      asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    }
+  }
+#if defined(__AVX512BF16__)
+  return rounds * kChains * sizeof(Vector);
+#else
+  return rounds * kChains * sizeof(Vector) / 2;
+#endif
+}

@@ -1,0 +1,102 @@
+"""Ctrl-C, a full disk and too little memory each end in one message, with nothing left behind."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from mbuild_runtime import Engine, SamplingParams, host
+from support.cli import refusal
+from support.servers import MBUILD, eventually, running, serving
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def interrupted(process):
+    process.process.send_signal(signal.SIGINT)
+    process.process.wait(60)
+    assert "Traceback" not in process.log.read_text()
+    return process.process.returncode
+
+
+def limited(resource, size, *arguments):
+    """The one message of a command that meets the limit."""
+    script = f"""if True:
+        import resource
+        import mbuild.cli
+        resource.setrlimit(resource.{resource}, ({size}, {size}))
+        mbuild.cli.main()"""
+    command = [sys.executable, "-B", "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_ctrl_c_ends_an_answer(tekken_engine):
+    with running(*MBUILD, "run", tekken_engine("v13"), "a", "--raw", "--threads", 1) as run:
+        run.wait_for(run.log.read_bytes)
+        assert interrupted(run) == 1
+
+
+def test_ctrl_c_ends_a_server(tekken_engine):
+    with serving(tekken_engine("v13")) as server:
+        assert interrupted(server) == 0
+
+
+def test_ctrl_c_during_a_compile_leaves_the_old_engine(windowed_checkpoint, engine_copy):
+    before = files(engine_copy.parent)
+    with running(*MBUILD, "compile", windowed_checkpoint, "-o", engine_copy) as build:
+        build.wait_for(lambda: "tracing" in build.log.read_text())
+        assert interrupted(build) == 1
+    assert files(engine_copy.parent) == before
+
+
+def test_a_full_disk_leaves_the_old_engine(windowed_checkpoint, engine_copy):
+    """A limit on a file's size stands for the disk, since filling one needs a mount."""
+    before = files(engine_copy.parent)
+    message = limited("RLIMIT_FSIZE", 2**18, "compile", windowed_checkpoint, "-o", engine_copy)
+    assert message.startswith(f"Error: cannot write {engine_copy}: File too large")
+    assert files(engine_copy.parent) == before
+
+
+def test_a_pool_larger_than_the_memory_is_refused(windowed_engine, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2**30)
+    message = refusal("run", windowed_engine, "5 6", "--kv-cache-bytes", "2GiB")
+    assert "kv_cache_bytes is 2.0 GiB, and 1.0 GiB of memory is free" in message
+
+
+def test_weights_larger_than_the_memory_still_run_with_a_warning(windowed_engine, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2**18)
+    with pytest.warns(match="256.0 KiB of memory is free"), Engine(windowed_engine) as engine:
+        assert engine.generate([5] * 100, SamplingParams(max_tokens=2))[0].token_ids
+
+
+def test_a_failed_allocation_is_one_message(windowed_engine):
+    message = limited("RLIMIT_AS", 2**31, "run", windowed_engine, "5", "--kv-cache-bytes", "2GiB")
+    assert message == "Error: there is not enough memory"
+
+
+def test_an_idle_engines_threads_all_sleep(windowed_engine):
+    before = set(Path("/proc/self/task").iterdir())
+
+    def switches_once_asleep():
+        tasks = set(Path("/proc/self/task").iterdir()) - before
+        states = [(task / "status").read_text() for task in sorted(tasks)]
+        return all("S (sleeping)" in state for state in states) and [
+            state.partition("voluntary_ctxt_switches")[2] for state in states
+        ]
+
+    with Engine(windowed_engine, threads=3) as engine:
+        engine.generate([5] * 200, SamplingParams(max_tokens=4))
+
+        def undisturbed():
+            first = switches_once_asleep()
+            time.sleep(0.5)
+            return first == switches_once_asleep() and first
+
+        assert len(eventually(undisturbed)) >= 3

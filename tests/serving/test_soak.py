@@ -1,0 +1,99 @@
+"""Mixed traffic against a pool that is small enough to preempt. `make soak` runs it for long."""
+
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from support.cli import compile_engine
+from support.images import asking, picture
+from support.servers import ask, events, eventually, send, serving
+from support.tools import TOOLS, WEATHER, user
+
+CHAT = "/v1/chat/completions"
+CLIENTS, ROUNDS = 12, 4
+# One leaked request's prompt and grammar would be kilobytes. The allocator's own drift is this.
+DRIFT_BYTES, BYTES_PER_REQUEST = 16 * 2**20, 256
+BAD = [
+    b'{"messages": ',
+    {"messages": [user("a " * 3000)]},
+    {"messages": asking(b"no picture")},
+    {"messages": [user("a")], "guided_regex": "("},
+    {"messages": [user("a")], "temperature": -1},
+]
+
+
+def greedy_requests():
+    generator, requests = random.Random(0), []
+    forms = [
+        {"ignore_eos": True},
+        {"guided_regex": "[a-z ]{40}"},
+        {"guided_json": WEATHER["function"]["parameters"]},
+        {"tools": TOOLS[:3], "tool_choice": "required"},
+    ]
+    for n in range(24):
+        text = " ".join(generator.choices(["sun", "rain", "é", "42"], k=generator.randint(1, 40)))
+        images = [picture(generator.randint(20, 150), 60, seed=n) for _ in range(n % 3)]
+        body = {"messages": asking(*images, text), "max_tokens": generator.randint(20, 70)}
+        requests.append(body | forms[n % 4] | {"temperature": 0, "return_token_ids": True})
+    return requests
+
+
+def answer(server, body):
+    status, reply = ask(server, CHAT, body)
+    assert status == 200, reply
+    return reply["choices"][0]["token_ids"]
+
+
+def one_client(server, requests, solo, seed):
+    generator = random.Random(seed)
+    body, expected = generator.choice(list(zip(requests, solo, strict=True)))
+    match generator.choice(["whole", "whole", "streamed", "streamed", "sampled", "gone", "bad"]):
+        case "whole":
+            assert answer(server, body) == expected
+        case "streamed":
+            with closing(send(server, CHAT, body | {"stream": True})) as connection:
+                choices = [event["choices"][0] for event in events(connection)]
+            assert [token for c in choices for token in c.get("token_ids") or []] == expected
+        case "sampled":
+            # Never seen before, so that each cache has to evict.
+            fresh = asking(picture(90, 60, seed=seed), str(seed))
+            change = {"messages": fresh, "guided_regex": f"{seed}[a-z]+", "temperature": 1, "n": 2}
+            assert answer(server, {"max_tokens": 30, "return_token_ids": True} | change)
+        case "gone":
+            stream = generator.random() < 0.5
+            with closing(send(server, CHAT, body | {"stream": stream})) as connection:
+                if stream:
+                    connection.getresponse().read(generator.randint(1, 500))
+        case "bad":
+            assert ask(server, CHAT, generator.choice(BAD))[0] == 400
+
+
+def resident_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024
+
+
+def test_soak(vision_model, tmp_path, pytestconfig):
+    small, requests = vision_model("small-3.1"), greedy_requests()
+    folder = compile_engine(small.checkpoint, tmp_path / "e", "--draft", small.checkpoint)
+    with serving(folder, "--speculate", "off", "--no-prefix-cache") as server:
+        solo = [answer(server, body) for body in requests]
+
+    share, memory = pytestconfig.getoption("--soak") // ROUNDS, []
+    flags = "--kv-cache-bytes", "192KiB", "--image-cache-bytes", "32KiB", "--max-batch-tokens", 64
+    with serving(folder, *flags) as server, ThreadPoolExecutor(CLIENTS) as clients:
+        for first in range(0, ROUNDS * share, share):
+            seeds = range(first, first + share)
+            list(clients.map(lambda seed: one_client(server, requests, solo, seed), seeds))
+            held = "requests_running", "requests_waiting", "kv_pages_used"
+            eventually(lambda held=held: not any(map(server.metric, held)))
+            memory.append(resident_bytes(server))
+        counted = "preemptions", "accepted_tokens", "prefix_cache_hit_tokens", "encoded_images"
+        counts = {name: server.metric(f"{name}_total") for name in counted}
+        assert "Traceback" not in server.log.read_text()
+    print(json.dumps(counts | {"MiB": [round(size / 2**20, 1) for size in memory]}))
+    assert all(counts.values()), counts
+    assert memory[-1] - memory[0] < DRIFT_BYTES + BYTES_PER_REQUEST * (ROUNDS - 1) * share
