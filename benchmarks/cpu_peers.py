@@ -1,22 +1,30 @@
-"""SmolLM2-360M on mbuild, llama.cpp and OpenVINO, in turn, on an otherwise idle machine.
+"""One model on mbuild, llama.cpp and OpenVINO, in turn, on an otherwise idle machine.
 
 PEERS is a folder with to_gguf.py, llama_speed.py and openvino_speed.py. Each of the last two
 prints its tokens per second as JSON.
 """
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import click
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
 
 from mbuild_runtime import _core
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-WORKLOADS = ("decode_1", "prefill_512", "decode_16")
+HERE = Path(__file__).parent
+SMALL = HERE.parent / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503/config.json"
+LONG_CONTEXT = "4096"
+WORKLOADS = ("decode_1", "prefill_512", "decode_16", f"decode_1_at_{LONG_CONTEXT}")
 BF16_PEERS = ("llama.cpp BF16", "OpenVINO")
 MBUILD = (sys.executable, "-m", "mbuild")
 
@@ -24,27 +32,63 @@ Command = list[str | Path]
 
 
 def output(command: Command) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise click.ClickException(f"{command} failed: {done.stderr[-1000:]}")
+    return done.stdout
 
 
-def contenders(peers: Path, python: str, work: Path) -> dict[str, Command]:
-    work.mkdir(parents=True, exist_ok=True)
-    for precision in ("BF16", "F16", "Q8_0"):
-        if not (path := work / f"{precision}.gguf").exists():
-            output([python, peers / "to_gguf.py", MODEL, path, precision])
-    output([*MBUILD, "compile", MODEL, "-o", work / "bf16"])
-    output([*MBUILD, "compile", MODEL, "-o", work / "fp8", "--quantize", "fp8"])
+def write_wide_checkpoint(folder: Path) -> None:
+    """Four layers of Small 3.1 with random weights, under SmolLM2's vocabulary."""
+    shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]), folder)
+    config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": 4}
+    widths = "hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads"
+    config |= {key: json.loads(SMALL.read_bytes())["text_config"][key] for key in widths}
+    (folder / "config.json").write_text(json.dumps(config))
 
-    workloads: Command = [sys.executable, Path(__file__).with_name("cpu_workloads.py")]
-    commands: dict[str, Command] = {
-        "llama.cpp BF16": [python, peers / "llama_speed.py", work / "BF16.gguf"],
-        "llama.cpp Q8_0": [python, peers / "llama_speed.py", work / "Q8_0.gguf"],
-        "OpenVINO": [python, peers / "openvino_speed.py", work / "F16.gguf"],
+    from transformers import LlamaConfig, LlamaModel
+
+    with torch.device("meta"):
+        shapes = LlamaModel(LlamaConfig(**config)).state_dict()
+    noise = (torch.randn(2**20 + 1) * 0.01).bfloat16()
+    tensors = {
+        f"model.{name}": noise.repeat(each.numel() // len(noise) + 1)[: each.numel()].view(each.shape)
+        + (each.ndim == 1)
+        for name, each in shapes.items()
     }
-    for kernels in ("avx512_bf16", "avx2"):
-        for weights in ("bf16", "fp8") if kernels in _core.available_kernels() else ():
-            name = f"mbuild {weights.upper()}, {kernels}"
-            commands[name] = [*workloads, work / weights, "--executor", kernels]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def contenders(peers: Path, python: str, work: Path, wide: bool) -> list[tuple[str, Command]]:
+    work.mkdir(parents=True, exist_ok=True)
+    extras: Command = [python, HERE / "llama_extras.py", peers]
+    model = str(work / "checkpoint") if wide else MODEL
+    if wide and not Path(model).exists():
+        write_wide_checkpoint(Path(model))
+    convert: Command = [*extras, "convert"] if wide else [python, peers / "to_gguf.py"]
+    for precision in ("BF16", "F16") if wide else ("BF16", "F16", "Q8_0"):
+        if not (path := work / f"{precision}.gguf").exists():
+            output([*convert, model, path, precision])
+    for name, flags in {"bf16": [], **({} if wide else {"fp8": ["--quantize", "fp8"]})}.items():
+        if not (work / name).exists():
+            output([*MBUILD, "compile", model, "-o", work / name, *flags])
+
+    ours: Command = [sys.executable, HERE / "cpu_workloads.py"]
+    commands: list[tuple[str, Command]] = [
+        ("llama.cpp BF16", [python, peers / "llama_speed.py", work / "BF16.gguf"]),
+        ("OpenVINO", [python, peers / "openvino_speed.py", work / "F16.gguf"]),
+        ("mbuild BF16", [*ours, work / "bf16"]),
+    ]
+    if wide:
+        return commands
+    commands += [
+        ("llama.cpp BF16", [*extras, "long", work / "BF16.gguf", LONG_CONTEXT]),
+        ("mbuild BF16", [*ours, work / "bf16", "--context", LONG_CONTEXT]),
+        ("llama.cpp Q8_0", [python, peers / "llama_speed.py", work / "Q8_0.gguf"]),
+        ("mbuild FP8", [*ours, work / "fp8"]),
+    ]
+    if "avx2" in _core.available_kernels()[1:]:
+        commands.append(("mbuild BF16, held to AVX2", [*ours, work / "bf16", "--executor", "avx2"]))
     return commands
 
 
@@ -63,25 +107,30 @@ def first_token_seconds(engine: Path) -> float:
 @click.argument("peers", type=click.Path(exists=True, path_type=Path))
 @click.option("--peer-python", default=sys.executable, help="A Python with the peers installed.")
 @click.option("--work", type=Path, default="engines/peers", help="Where the models are written.")
+@click.option("--wide", is_flag=True, help="Four layers of Small 3.1, instead of SmolLM2-360M.")
 @click.option("--rounds", default=3, show_default=True)
-def main(peers: Path, peer_python: str, work: Path, rounds: int) -> None:
-    commands = contenders(peers, peer_python, work)
-    runs = [
-        {name: json.loads(output(command).splitlines()[-1]) for name, command in commands.items()}
-        for _ in range(rounds)
-    ]
-    medians = {
-        name: [statistics.median(run[name][workload] for run in runs) for workload in WORKLOADS]
-        for name in commands
-    }
-    best = [max(rates) for rates in zip(*(medians[peer] for peer in BF16_PEERS), strict=True)]
-    print(f"| Tokens/s (ratio to the faster BF16 peer) | {' | '.join(WORKLOADS)} |")
-    print("|---|---|---|---|")
-    for name, rates in medians.items():
-        cells = (f"{rate:.1f} ({rate / peer:.2f})" for rate, peer in zip(rates, best, strict=True))
-        print(f"| {name} | {' | '.join(cells)} |")
-    start_up = statistics.median(first_token_seconds(work / "bf16") for _ in range(rounds))
-    print(f"\nFrom the start of `mbuild run` to its first token: {start_up:.2f} s")
+def main(peers: Path, peer_python: str, work: Path, wide: bool, rounds: int) -> None:
+    commands = contenders(peers, peer_python, work / "wide" if wide else work, wide)
+    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for name, command in commands * rounds:
+        figures = json.loads(output(command).splitlines()[-1])
+        click.echo(f"{name}: {figures}", err=True)
+        for workload, rate in figures.items():
+            rates[name][workload].append(rate)
+
+    def cell(name: str, workload: str) -> str:
+        if workload not in rates[name]:
+            return ""
+        best = max(statistics.median(rates[peer].get(workload, [0])) for peer in BF16_PEERS)
+        rate = statistics.median(rates[name][workload])
+        return f"{rate:.1f} ({rate / best:.2f})"
+
+    print(f"| Tokens/s (ratio to the faster BF16 peer) | {' | '.join(WORKLOADS)} |\n{'|---' * 5}|")
+    for name in rates:
+        print(f"| {name} | {' | '.join(cell(name, workload) for workload in WORKLOADS)} |")
+    if not wide:
+        start_up = statistics.median(first_token_seconds(work / "bf16") for _ in range(rounds))
+        print(f"\nFrom the start of `mbuild run` to its first token: {start_up:.2f} s")
 
 
 if __name__ == "__main__":

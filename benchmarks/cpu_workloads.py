@@ -22,9 +22,9 @@ def seconds(engine: Engine, sequences: int, prompt: int, new: int) -> float:
     return time.perf_counter() - start
 
 
-def decode_rate(engine: Engine, sequences: int) -> float:
+def decode_rate(engine: Engine, sequences: int, context: int = CONTEXT_TOKENS) -> float:
     """The prompts are cached first, so that only their last token is computed again."""
-    prompts = [random.choices(range(100, 40000), k=CONTEXT_TOKENS + 1) for _ in range(sequences)]
+    prompts = [random.choices(range(100, 40000), k=context + 1) for _ in range(sequences)]
     engine.generate(prompts, SamplingParams(max_tokens=1))
     params = SamplingParams(max_tokens=DECODE_STEPS, temperature=0, ignore_eos=True)
     start = time.perf_counter()
@@ -35,8 +35,12 @@ def decode_rate(engine: Engine, sequences: int) -> float:
 @click.command(help=__doc__)
 @click.argument("folder")
 @click.option("--executor")
-def main(folder: str, executor: str | None) -> None:
+@click.option("--context", type=int, help="Measure only decode_1, after so many tokens.")
+def main(folder: str, executor: str | None, context: int | None) -> None:
     with Engine(folder, executor=executor) as engine:
+        if context:
+            print(json.dumps({f"decode_1_at_{context}": decode_rate(engine, 1, context)}))
+            return
         seconds(engine, 1, PREFILL_TOKENS, 2)
         prefill = statistics.median(seconds(engine, 1, PREFILL_TOKENS, 1) for _ in range(REPEATS))
         figures = {

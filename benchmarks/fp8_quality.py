@@ -1,7 +1,7 @@
 """What FP8 weights and an FP8 cache cost SmolLM2-360M, beside its BF16 engine.
 
-The text is the BF16 engine's own sampled replies. Every engine is fed the same tokens, and the whole
-distribution is compared at each position of a reply.
+The text is the BF16 engine's own sampled replies. Every engine is fed the same tokens, and the
+whole distribution is compared at each position of a reply.
 """
 
 import subprocess

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def share_beside_the_forward_pass(folder: str, streams: int, temperature: float)
 
         executor.forward = timed  # type: ignore[method-assign, assignment]
         engine.generate([tokens(16) for _ in range(streams)], params)
-    steps = zip(spans[4:], spans[5:], strict=False)
+    steps = pairwise(spans[4:])
     return statistics.median((after - end) / (after - start) for (start, end), (after, _) in steps)
 
 

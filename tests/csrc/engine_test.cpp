@@ -1,4 +1,5 @@
-// For AddressSanitizer and UBSan: random traffic through the scheduler, every kernel and the sampler.
+// For AddressSanitizer and UBSan: random traffic through the scheduler, every kernel and the
+// sampler.
 //
 // Sizes fit no tile, and each weight is an allocation of its own, so a stray access is caught.
 #include <algorithm>
@@ -47,7 +48,18 @@ class Weights {
   std::deque<std::vector<std::byte>> kept_;
 };
 
-enum Buffers { kResidual, kNormed, kUpdate, kRotary, kQkvs, kAttended, kGateUp, kGated, kLast, kLogits };
+enum Buffers {
+  kResidual,
+  kNormed,
+  kUpdate,
+  kRotary,
+  kQkvs,
+  kAttended,
+  kGateUp,
+  kGated,
+  kLast,
+  kLogits
+};
 
 void load_decoder(CpuExecutor& cpu, Weights& weights, bool fp8) {
   for (int width : {kHidden, kHidden, kHidden, kHeadDim, kQkv, kHeads * kHeadDim, 2 * kMlp, kMlp}) {
@@ -55,10 +67,14 @@ void load_decoder(CpuExecutor& cpu, Weights& weights, bool fp8) {
   }
   for (int width : {kHidden, kVocabulary}) cpu.add_buffer(width, true);
   const auto gemm = [&](int from, int to, int outputs, int inputs) {
-    cpu.append({fp8 ? "Fp8Gemm" : "Bf16Gemm", {from, to}, weights.panels(outputs, inputs, fp8), {}});
+    cpu.append(
+        {fp8 ? "Fp8Gemm" : "Bf16Gemm", {from, to}, weights.panels(outputs, inputs, fp8), {}});
   };
   const auto add_and_norm = [&] {
-    cpu.append({"AddRmsNorm", {kResidual, kUpdate, kNormed, kResidual}, {weights.floats(kHidden)}, {{"epsilon", 1e-5}}});
+    cpu.append({"AddRmsNorm",
+                {kResidual, kUpdate, kNormed, kResidual},
+                {weights.floats(kHidden)},
+                {{"epsilon", 1e-5}}});
   };
   cpu.append({"Embedding", {kResidual}, weights.panels(kVocabulary, kHidden, false), {}});
   cpu.append({"RotaryTable", {kRotary}, {weights.floats(kHeadDim / 2)}, {{"amplitude", 1}}});
@@ -66,9 +82,16 @@ void load_decoder(CpuExecutor& cpu, Weights& weights, bool fp8) {
   for (int group = 0; group < std::ssize(kWindows); ++group) {
     gemm(kNormed, kQkvs, kQkv, kHidden);
     cpu.append({"BiasAdd", {kQkvs, kQkvs}, {weights.floats(kQkv)}, {}});
-    cpu.append({"PagedWindowAttention", {kQkvs, kRotary, kAttended}, {},
-                {{"heads", kHeads}, {"kv_heads", 1}, {"window", kWindows[group]}, {"group", group},
-                 {"slot", 0}, {"query_scale_beta", 0.1}, {"query_scale_length", 32}}});
+    cpu.append({"PagedWindowAttention",
+                {kQkvs, kRotary, kAttended},
+                {},
+                {{"heads", kHeads},
+                 {"kv_heads", 1},
+                 {"window", kWindows[group]},
+                 {"group", group},
+                 {"slot", 0},
+                 {"query_scale_beta", 0.1},
+                 {"query_scale_length", 32}}});
     gemm(kAttended, kUpdate, kHidden, kHeads * kHeadDim);
     add_and_norm();
     gemm(kNormed, kGateUp, 2 * kMlp, kHidden);
@@ -95,9 +118,18 @@ std::vector<Request> random_requests() {
     Tokens prompt(shared.begin(), shared.begin() + (seed ? 1 + random() % 90 : shared.size()));
     prompt.back() = seed;
     const auto length = static_cast<int32_t>(prompt.size() + 20 + random() % 40);
-    requests.push_back({prompt, length,
-                        {seed % 3 * 0.7, int64_t(seed % 2 * 9), seed % 4 ? 0.9 : 1, seed % 5 * 0.01,
-                         0.1f, 0.1f, 1.1f, {{kVocabulary - 1, 1.0f}}, seed, int32_t(seed % 4) - 1}});
+    requests.push_back({prompt,
+                        length,
+                        {seed % 3 * 0.7,
+                         int64_t(seed % 2 * 9),
+                         seed % 4 ? 0.9 : 1,
+                         seed % 5 * 0.01,
+                         0.1f,
+                         0.1f,
+                         1.1f,
+                         {{kVocabulary - 1, 1.0f}},
+                         seed,
+                         int32_t(seed % 4) - 1}});
   }
   return requests;
 }
@@ -118,7 +150,9 @@ std::vector<Tokens> serve(CpuExecutor& cpu, Scheduler& scheduler) {
     for (size_t i = 0; i < sampled.size(); ++i) {
       const RequestId id = step.requests[i];
       if (step.sample_offsets[i] == step.sample_offsets[i + 1]) continue;
-      const int32_t token = cpu.sample(kLogits, {step.sample_offsets[i]}, {&samplers[id]}, {id % 2 ? mask.data() : nullptr})[0].token;
+      const int32_t token = cpu.sample(kLogits, {step.sample_offsets[i]}, {&samplers[id]},
+                                       {id % 2 ? mask.data() : nullptr})[0]
+                                .token;
       CHECK(0 <= token && token < kVocabulary);
       sampled[i] = {token};
       replies[id].push_back(token);
@@ -148,14 +182,20 @@ void an_image_gives_the_same_bits_in_parts(const std::string& kernels) {
   const auto matrix = [&](int width) {
     const Bytes values = weights.floats(kPatches * width);
     float* data = kept.emplace_back(kPatches * width).data();
-    return Matrix{static_cast<float*>(std::memcpy(data, values.data(), values.size())), kPatches, width};
+    return Matrix{static_cast<float*>(std::memcpy(data, values.data(), values.size())), kPatches,
+                  width};
   };
-  const Matrix qkv = matrix(3 * kDim), rotary = matrix(kDim), whole = matrix(kDim), parts = matrix(kDim);
+  const Matrix qkv = matrix(3 * kDim), rotary = matrix(kDim), whole = matrix(kDim),
+               parts = matrix(kDim);
   cpu.call({"GridRotaryTable", {}, {weights.floats(kDim / 2)}, {}}, {matrix(2), rotary});
   cpu.call({"ResidualAdd", {}, {}, {}}, {qkv, qkv, qkv});
   cpu.call({"ErfGelu", {}, {}, {}}, {qkv, qkv});
   const auto attend = [&](int first, int rows, Matrix out) {
-    cpu.call({"ImageAttention", {}, {}, {{"heads", 1}, {"head", 0}, {"first_row", first}, {"rows", rows}}}, {qkv, rotary, out});
+    cpu.call({"ImageAttention",
+              {},
+              {},
+              {{"heads", 1}, {"head", 0}, {"first_row", first}, {"rows", rows}}},
+             {qkv, rotary, out});
   };
   attend(0, kPatches, whole);
   attend(0, 50, parts);

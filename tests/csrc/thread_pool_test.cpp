@@ -23,7 +23,8 @@ void run_loops(ThreadPool& pool, int loops) {
       if (task % 16 == 0) std::this_thread::yield();  // lets the workers in, on few cores
       after[task] += 1 + own[loop] - loop;
     });
-    for (int task = 0; task < std::ssize(after); ++task) CHECK(after[task] == loop + (task < tasks));
+    for (int task = 0; task < std::ssize(after); ++task)
+      CHECK(after[task] == loop + (task < tasks));
     before.assign(before.size(), loop + 1);
     after = before;
   }
