@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(mbuild LANGUAGES CXX)
 
 option(MBUILD_DEVELOPMENT "Fail on warnings, and add the emulated AVX-512 kernels for tests" OFF)
+option(MBUILD_SANITIZE "Build the C++ tests under sanitizers, instead of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -9,8 +10,6 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
 add_library(kernels STATIC
   plugins/csrc/dispatch.cpp
@@ -31,11 +30,12 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_instruction_set(plugins/csrc/isa/avx2.cpp ${avx2})
-  add_instruction_set(plugins/csrc/isa/avx512_bf16.cpp
-    ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512bf16)
+  add_instruction_set(plugins/csrc/isa/avx512.cpp ${avx512})
+  add_instruction_set(plugins/csrc/isa/avx512_bf16.cpp ${avx512} -mavx512vbmi -mavx512bf16)
   if(MBUILD_DEVELOPMENT)
-    add_instruction_set(tests/csrc/avx512_bf16_emulated.cpp ${avx2} -Wno-psabi -O2)
+    add_instruction_set(tests/csrc/avx512_bf16_emulated.cpp ${avx2} -Wno-psabi -O1)
     target_compile_definitions(kernels PRIVATE MBUILD_EMULATE_AVX512)
   endif()
 endif()
@@ -49,7 +49,26 @@ add_library(runtime STATIC
   runtime/csrc/sampler.cpp
   runtime/csrc/scheduler.cpp)
 target_link_libraries(runtime PUBLIC kernels)
+set_target_properties(runtime PROPERTIES UNITY_BUILD ON) # most of a build is reading headers
 
+if(MBUILD_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(kernels PUBLIC -g1 -D_GLIBCXX_ASSERTIONS ${sanitizers})
+  target_link_options(kernels PUBLIC ${sanitizers})
+  add_executable(engine_test tests/csrc/engine_test.cpp)
+  target_include_directories(engine_test PRIVATE runtime/csrc)
+  target_link_libraries(engine_test PRIVATE runtime)
+
+  add_executable(thread_pool_test tests/csrc/thread_pool_test.cpp plugins/csrc/thread_pool.cpp)
+  target_include_directories(thread_pool_test PRIVATE plugins/csrc)
+  target_compile_options(thread_pool_test PRIVATE -g1 -fsanitize=thread)
+  target_link_options(thread_pool_test PRIVATE -fsanitize=thread)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOSTRIP NB_SUPPRESS_WARNINGS runtime/csrc/bindings.cpp)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE runtime)
 install(TARGETS _core LIBRARY DESTINATION mbuild_runtime)

@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-CXX_SOURCES := $(shell find plugins runtime tests -name '*.h' -o -name '*.cpp')
+CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format gpu-check recipes prebuilt nightly
+.PHONY: demo test soak sanitize lint format gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -11,6 +11,15 @@ demo: .venv/.built
 
 test: .venv/.built
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+soak: .venv/.built
+	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 10000
+
+sanitize: .venv/.tools
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DMBUILD_SANITIZE=ON --log-level=WARNING
+	$(BIN)/cmake --build build/sanitize
+	build/sanitize/thread_pool_test
+	build/sanitize/engine_test
 
 lint: .venv/.built
 	$(BIN)/ruff check .
@@ -38,12 +47,18 @@ format: .venv/.built
 
 .venv/.tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -U scikit-build-core nanobind cmake ninja setuptools wheel
+	$(BIN)/pip install -q -U scikit-build-core nanobind cmake ninja uv
+	touch $@
+
+# torch comes through pip, whose settings may name a CPU build. uv is minutes faster for the rest.
+.venv/.dependencies: .venv/.tools pyproject.toml constraints.txt
+	$(BIN)/pip install -q --no-compile --no-deps -c constraints.txt torch
+	$(BIN)/uv pip install -q -p .venv -c constraints.txt -r pyproject.toml --extra dev
 	touch $@
 
 # Editable, with a lasting build folder: a change to the C++ recompiles only what it touches.
-.venv/.built: .venv/.tools pyproject.toml constraints.txt CMakeLists.txt $(CXX_SOURCES)
-	$(BIN)/pip install -q -c constraints.txt --no-build-isolation -e '.[dev]' \
+.venv/.built: .venv/.dependencies CMakeLists.txt $(CXX_SOURCES)
+	$(BIN)/pip install -q --no-deps --no-build-isolation -e . \
 		--config-settings=build-dir=build/dev \
 		--config-settings=cmake.define.MBUILD_DEVELOPMENT=ON
 	touch $@

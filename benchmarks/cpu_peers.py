@@ -42,7 +42,13 @@ def write_wide_checkpoint(folder: Path) -> None:
     """Four layers of Small 3.1 with random weights, under SmolLM2's vocabulary."""
     shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]), folder)
     config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": 4}
-    widths = "hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads"
+    widths = (
+        "hidden_size",
+        "intermediate_size",
+        "head_dim",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
     config |= {key: json.loads(SMALL.read_bytes())["text_config"][key] for key in widths}
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -52,7 +58,9 @@ def write_wide_checkpoint(folder: Path) -> None:
         shapes = LlamaModel(LlamaConfig(**config)).state_dict()
     noise = (torch.randn(2**20 + 1) * 0.01).bfloat16()
     tensors = {
-        f"model.{name}": noise.repeat(each.numel() // len(noise) + 1)[: each.numel()].view(each.shape)
+        f"model.{name}": noise.repeat(each.numel() // len(noise) + 1)[: each.numel()].view(
+            each.shape
+        )
         + (each.ndim == 1)
         for name, each in shapes.items()
     }

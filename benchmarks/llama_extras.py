@@ -33,10 +33,17 @@ def decode_after_a_long_prompt(path: str, tokens: str) -> None:
 def convert_a_folder(checkpoint: str, out: str, precision: str) -> None:
     """The script takes a hub name, and a head size of hidden / heads."""
     script: Any = importlib.import_module("to_gguf")
-    config, add_tokenizer = json.loads(Path(checkpoint, "config.json").read_bytes()), script.add_tokenizer
+    config, add_tokenizer = (
+        json.loads(Path(checkpoint, "config.json").read_bytes()),
+        script.add_tokenizer,
+    )
 
     def with_head_size(writer: Any, folder: Path) -> None:
-        for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        for add in (
+            writer.add_key_length,
+            writer.add_value_length,
+            writer.add_rope_dimension_count,
+        ):
             add(config["head_dim"])
         add_tokenizer(writer, folder)
 

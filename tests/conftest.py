@@ -13,7 +13,7 @@ from support.miniature import Miniature
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
 remember_exports()
-_KERNELS = ["avx512_bf16", "avx2", "portable"]
+_KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
 
 
 def pytest_addoption(parser):
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(params=_KERNELS)
 def kernels(request):
-    """Each version in turn. A processor without AVX-512 runs that one's source on an emulation."""
+    """Each version in turn. A processor without AVX-512 BF16 runs that one's source, emulated."""
     for name in (request.param, f"{request.param}_emulated"):
         if name in _core.available_kernels():
             return name

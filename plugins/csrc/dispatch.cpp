@@ -4,7 +4,8 @@
 
 namespace mbuild {
 
-extern const Kernels kAvx512Bf16Kernels, kAvx512Bf16EmulatedKernels, kAvx2Kernels, kPortableKernels;
+extern const Kernels kAvx512Bf16Kernels, kAvx512Bf16EmulatedKernels, kAvx512Kernels, kAvx2Kernels,
+    kPortableKernels;
 
 namespace {
 
@@ -13,11 +14,13 @@ std::vector<const Kernels*> supported() {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                     __builtin_cpu_supports("f16c");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
     versions.push_back(&kAvx512Bf16Kernels);
   }
+  if (avx512) versions.push_back(&kAvx512Kernels);
   if (avx2) versions.push_back(&kAvx2Kernels);
 #endif
   versions.push_back(&kPortableKernels);

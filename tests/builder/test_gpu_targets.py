@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime import MbuildError
 from mbuild_runtime.executors.gpu.cuda import HIDDEN_POINTERS
 from mbuild_runtime.folder.cubins import read_cubins
 from mbuild_runtime.folder.manifest import Manifest
 from mbuild_runtime.folder.program import Program
-from support.cli import mbuild
+from support.cli import invoke, mbuild
 from support.gpu_rig import kernels_of
 from support.miniature import CONFIGS, FAMILIES
 
@@ -20,7 +21,8 @@ CUOBJDUMP = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobj
 BF16_INSTRUCTIONS = {80: "HMMA", 89: "HMMA", 90: "HG?MMA", 100: "HMMA", 120: "HMMA"}
 FP8_INSTRUCTIONS = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
 BUILDS = {
-    "ministral-3": [flag for sku in SKUS for flag in ("--target", sku)],
+    # An RTX 4090 gets an L40S's cubins and plan.
+    "ministral-3": [flag for sku in SKUS if sku != "rtx4090" for flag in ("--target", sku)],
     "small-3.1-fp8": ["--target", "h100", "--target", "a100", "--kv-dtype", "fp8"],
 }
 
@@ -118,12 +120,16 @@ def test_the_123b_builds_for_eight_gpus(tmp_path):
         ("devstral-2", "h100", "It would fit on 2 of them (--tp 2)"),
     ],
 )
-def test_a_model_that_cannot_fit_gets_a_warning(family, target, advice, tmp_path):
+def test_a_model_that_cannot_fit_gets_a_warning(family, target, advice, tmp_path, monkeypatch):
+    def stop(*_, **__):
+        raise MbuildError("the warning comes first, so the build need not go on")
+
+    monkeypatch.setattr("mbuild.targets.gpu.specialise", stop)
     config = CONFIGS / FAMILIES[family]
-    said = mbuild(
+    said = invoke(
         "compile", config, "-o", tmp_path, "--no-weights", "--text-only", "--target", target
     ).stderr
     assert f"warning: this model will not fit one {target}: its weights are" in said
     assert advice in said
-    assert "the weights alone do not fit" in mbuild("inspect", tmp_path).stdout
+    assert "the weights alone do not fit" in mbuild("inspect", config, "--target", target).stdout
     assert "tokens of context" in mbuild("inspect", config, "--target", "b200").stdout

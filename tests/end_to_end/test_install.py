@@ -3,6 +3,7 @@
 import shutil
 import site
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -34,10 +35,12 @@ def repository(tmp_path_factory):
 
 
 def test_a_wheel_built_from_a_git_url(repository, windowed_checkpoint, windowed_engine, tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
-    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/mbuild"
-    run(pip, "wheel", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
-    run(pip, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    venv.create(tmp_path / "env")
+    pip, command = [sys.executable, "-m", "pip"], tmp_path / "env/bin/mbuild"
+    # Optimizing the kernels is most of a build's time, and changes no result.
+    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    run(*pip, "wheel", "--no-deps", unoptimized, f"git+{repository.as_uri()}", cwd=tmp_path)
+    run(*pip, "--python", "env", "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
     # Dependencies are borrowed. The .pth files among them, with the editable install, are not read.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))

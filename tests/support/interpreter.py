@@ -1,6 +1,7 @@
 """Runs one launch under Triton's interpreter, with its low-precision arithmetic put right."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import ml_dtypes
@@ -37,6 +38,22 @@ def _argument(kind, value):
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
+def _without_idle_work(stack):
+    """Half of the interpreter's time goes on work that changes nothing."""
+    builder, patch_language, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
+
+    def once_per_module(function):
+        if function.__module__ not in seen:
+            seen.add(function.__module__)
+            return patch_language(function)
+
+    # Its overflow checks end in an assertion that only a debug build makes.
+    assert not builder.options.debug
+    options = replace(builder.options, sanitize_overflow=False)
+    stack.enter_context(patch.object(builder, "options", options))
+    stack.enter_context(patch.object(interpreter, "_patch_lang", once_per_module))
+
+
 def interpret(kernel, grid, arguments, *, reverse, check_access):
     """`check_access` is given the addresses and item size of every load and store."""
     builder = interpreter.InterpreterBuilder
@@ -64,6 +81,7 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
     pairs = zip(kernel.parameters, arguments, strict=True)
     named = {name: _argument(kind, value) for (name, kind), value in pairs}
     with ExitStack() as stack, np.errstate(all="ignore"):
+        _without_idle_work(stack)
         stack.enter_context(patch.object(interpreter, "_convert_float", _convert))
         stack.enter_context(
             patch.multiple(

@@ -20,7 +20,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--speculate": {"help": "off, ngram or draft.  [default: draft, if the engine has one]"},
     "--threads": {"type": int, "help": "[default: the cores that this process may use]"},
     "--device": {"help": "cpu, cuda or cuda:N.  [default: the GPU, if the engine is built for it]"},
-    "--executor": {"help": "CPU: avx512_bf16, avx2 or portable. GPU: direct or tensorrt."},
+    "--executor": {"help": "CPU: avx512_bf16, avx512, avx2 or portable. GPU: direct or tensorrt."},
 }
 
 

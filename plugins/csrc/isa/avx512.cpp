@@ -1,0 +1,40 @@
+// AVX-512 without BF16: Skylake to Ice Lake. The arithmetic is AVX2's, on twice the lanes.
+#include <immintrin.h>
+
+#define MBUILD_LANES 16
+#include "ops/float_operands.h"
+
+namespace mbuild {
+namespace {
+
+// Of 32 registers, 6 rows of 4 panels take 24 for sums, 4 for weights and 1 for a broadcast.
+constexpr int kTileRows = 6;
+constexpr int tile_panels(int /*rows*/, bool /*fp8*/) { return 4; }
+
+MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Written out for the reason that avx2.cpp gives.
+MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+// FP8 is read through float16, as in avx2.cpp.
+constexpr float kFp8Gain = 256;
+
+MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int /*part*/) {
+  const __m256i pairs = load_as<__m256i>(quad + slice / 2 * kPanelWidth * 2);
+  const __m256i codes = slice % 2 ? pairs : _mm256_slli_epi16(pairs, 8);
+  const __m256i halves =
+      _mm256_and_si256(_mm256_srai_epi16(codes, 1), _mm256_set1_epi16(static_cast<short>(0xbf80)));
+  return _mm512_maskz_cvtph_ps(0xffff, halves);  // unmasked, GCC 12 warns of its own header
+}
+
+}  // namespace
+}  // namespace mbuild
+
+#include "ops/all.h"
+
+namespace mbuild {
+extern const Kernels kAvx512Kernels = kernel_table("avx512");
+}
