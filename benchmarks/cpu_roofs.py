@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -123,8 +123,8 @@ def main(folder: Path, executor: str | None) -> None:
     print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
     for shape in STEPS.values():
-        taken: dict[str, float] = Counter()
-        least: dict[str, float] = Counter()
+        taken: dict[str, float] = defaultdict(float)
+        least: dict[str, float] = defaultdict(float)
         timings = zip(*engine.steps(*shape), strict=True)
         for each, seconds in zip(engine.program.instructions, timings, strict=True):
             size, operations = engine.work(each, *shape)
