@@ -16,6 +16,9 @@ constexpr int kSliceDepth = 2;
 // loads feed 24 dot products. FP8 needs 4 more for its tables and holds two slices at once.
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool fp8) { return fp8 && rows > 3 ? 2 : 4; }
+// Measured on Zen 5.
+constexpr int kMaxBlockRows = 516;
+constexpr int widen_from_rows(bool /*fp8*/) { return 40; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -8,6 +8,8 @@ namespace {
 // A panel is four vectors, so two rows use half of SSE2's 16 registers for sums.
 constexpr int kTileRows = 2;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 2 : 1; }
+constexpr int kMaxBlockRows = 516;
+constexpr int widen_from_rows(bool fp8) { return fp8 ? 40 : 256; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }

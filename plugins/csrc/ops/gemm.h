@@ -15,7 +15,6 @@ constexpr int kBlockWidth = kBlockPanels * kPanelWidth;
 constexpr int kBlockDepth = 2048 / sizeof(Operand);
 // The extra cache line keeps a tile's rows out of each other's L1 sets.
 constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
-constexpr int kMaxBlockRows = 516;
 // Zen 5's own prefetcher loses track of several panels at once. 2 KiB and more were no faster.
 constexpr int kNearBytes = 1024;
 
@@ -55,10 +54,6 @@ class Gemm {
     int64_t first_row, rows, first_panel, panels;
   };
 
-  // From this many rows, converting a block of weights once beats converting it in every tile
-  // (measured on Zen 5).
-  static constexpr int kWidenFromRows = std::is_same_v<Weight, Fp8> ? 40 : 256;
-
   // Equal blocks whose operands stay in L3, since every column block reads them again.
   int64_t rows_per_block() const {
     constexpr int64_t kCachedBytes = 8 << 20;
@@ -93,8 +88,9 @@ class Gemm {
       const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
       const bool last = input + kBlockDepth >= depth_;
       const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
-      if constexpr (!std::is_same_v<Weight, Operand>) {
-        if (block.rows >= kWidenFromRows) {
+      constexpr int kFromRows = widen_from_rows(std::is_same_v<Weight, Fp8>);
+      if constexpr (!std::is_same_v<Weight, Operand> && kFromRows <= kMaxBlockRows) {
+        if (block.rows >= kFromRows) {
           widen(weights, stride, block.panels, quads, workspace.widened);
           multiply(block, input, workspace.widened, kBlockDepth * kPanelWidth, next,
                    workspace.sums);
@@ -134,6 +130,9 @@ class Gemm {
     const int64_t next_quads = least(kBlockDepth, depth_ - next_input) / kQuad;
     const int64_t tiles = ceil_div(block.rows, kTileRows);
     const int64_t step = least(kQuadBytes, ceil_div(next_quads * kQuadBytes, tiles * quads));
+    // Asking for a line again is not free: where its page is cold, Skylake walks the tables each
+    // time.
+    const int64_t skip = (1 << (31 - __builtin_clz(kQuadBytes / step))) - 1;
 
     // Tiles of near-equal height: 16 rows as 6 + 5 + 5 keep the multipliers busier than 6 + 6 + 4.
     for (int64_t t = 0, row = 0; t < tiles; ++t) {
@@ -142,7 +141,11 @@ class Gemm {
       with_rows(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
         for_each_tile<kWidest>(0, block.panels, [&]<int Width>(Count<Width>, int64_t panel) {
-          const Lookahead ahead{next, panel * next_stride + t * quads * step, next_stride, step,
+          const Lookahead ahead{next,
+                                panel * next_stride + t * quads * step,
+                                next_stride,
+                                step,
+                                tiles == 1 ? 0 : skip,
                                 tiles == 1};
           run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
                                 sums + row * kBlockWidth + panel * kPanelWidth);
@@ -152,10 +155,11 @@ class Gemm {
     }
   }
 
-  // Quad q of a tile prefetches at base + offset + panel * stride + q * step, in bytes.
+  // Quad q of a tile prefetches at base + offset + panel * stride + q * step, in bytes,
+  // unless q has a bit of `skip`.
   struct Lookahead {
     const void* base;
-    int64_t offset, stride, step;
+    int64_t offset, stride, step, skip;
     bool alone;
   };
 
@@ -168,6 +172,7 @@ class Gemm {
     tile.template accumulate<kOperandStride>(
         x, [=](int panel) { return weights + panel * stride; }, quads,
         [=](int64_t quad) {
+          if (quad & ahead.skip) return;
           MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
             // A lone tile that spans the block only waits for memory, and has no time to fill.
             if (Width == kBlockPanels && ahead.alone) {

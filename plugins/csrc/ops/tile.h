@@ -10,6 +10,8 @@
 //   broadcast_slice, load_slice  one slice of a row, and of kLanes outputs of a panel
 //   kFp8Gain                     what undoes the scaling in its load_slice of FP8
 //   kTileRows, tile_panels       the shapes that fit its registers
+//   kMaxBlockRows                the rows that share one pass over the weights
+//   widen_from_rows              when converting weights once beats converting them in every tile
 #pragma once
 
 #include <type_traits>

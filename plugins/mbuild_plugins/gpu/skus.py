@@ -61,19 +61,17 @@ class Sku:
     architecture: Architecture
     multiprocessors: int
     memory_gib: int
-    bandwidth_gb_s: int
-    """NVIDIA's stated figure."""
 
 
 SKUS = {
     sku.name: sku
     for sku in (
-        Sku("a100", _AMPERE, 108, 80, 2039),
-        Sku("l40s", _ADA, 142, 45, 864),
-        Sku("rtx4090", _ADA, 128, 24, 1008),
-        Sku("rtx5090", _BLACKWELL_RTX, 170, 32, 1792),
-        Sku("h100", _HOPPER, 132, 80, 3350),
-        Sku("h200", _HOPPER, 132, 140, 4800),
-        Sku("b200", _BLACKWELL, 148, 179, 8000),
+        Sku("a100", _AMPERE, 108, 80),
+        Sku("l40s", _ADA, 142, 45),
+        Sku("rtx4090", _ADA, 128, 24),
+        Sku("rtx5090", _BLACKWELL_RTX, 170, 32),
+        Sku("h100", _HOPPER, 132, 80),
+        Sku("h200", _HOPPER, 132, 140),
+        Sku("b200", _BLACKWELL, 148, 179),
     )
 }
