@@ -35,7 +35,7 @@ def share_beside_the_forward_pass(folder: str, streams: int, temperature: float)
             spans.append((start, time.perf_counter()))
 
         executor.forward = timed  # type: ignore[method-assign, assignment]
-        engine.generate([tokens(16) for _ in range(streams)], params)
+        engine.generate(["Here is a story about a lighthouse keeper."] * streams, params)
     steps = pairwise(spans[4:])
     return statistics.median((after - end) / (after - start) for (start, end), (after, _) in steps)
 
@@ -43,7 +43,7 @@ def share_beside_the_forward_pass(folder: str, streams: int, temperature: float)
 def plan_and_commit_seconds(context: int, windows: list[int]) -> float:
     """A mean, since one step in sixteen takes and publishes a page for each sequence."""
     pages = 256 * _core.pages_needed([0] * len(windows), context + 512)
-    scheduler = _core.Scheduler(pages, windows, 2**20, 256, True)
+    scheduler = _core.Scheduler(pages, windows, 2**22, 256, True)
     for request in range(256):
         scheduler.add(request, tokens(context + request % 16), context + 512)
     sampled = [[7]] * 256

@@ -92,7 +92,19 @@ void bind_scheduler(nb::module_& m) {
       .def("confirm", &Scheduler::confirm)
       .def("guess_next", &Scheduler::guess_next)
       .def("plan", &Scheduler::plan)
-      .def("commit", &Scheduler::commit)
+      .def("commit",
+           [](Scheduler& self, const nb::list& tokens) {
+             // Kept between steps: allocating a list for each sequence was a fifth of the
+             // scheduler's time.
+             thread_local std::vector<Ints> lists;
+             lists.resize(tokens.size());
+             for (size_t i = 0; i < lists.size(); ++i) {
+               lists[i].clear();
+               for (const nb::handle token : nb::cast<nb::list>(tokens[i]))
+                 lists[i].push_back(nb::cast<int32_t>(token));
+             }
+             self.commit(lists);
+           })
       .def("cached_tokens", &Scheduler::cached_tokens)
       .def("audit", &Scheduler::audit)
       .def("stats", [](const Scheduler& self) {

@@ -90,9 +90,10 @@ void PageTables::advance(SequencePages& sequence, std::span<const int32_t> compu
     for (int32_t page = sequence.published; caching_ && page < position / kPageTokens; ++page) {
       cache_.insert(sequence.prefixes[page], group, table.pages[page - table.first]);
     }
-    for (; table.first < first_visible_page(group, position); ++table.first) {
-      release(table.pages.front());
-      table.pages.pop_front();
+    if (const int32_t behind = first_visible_page(group, position) - table.first; behind > 0) {
+      for (const Page page : std::span(table.pages).first(behind)) release(page);
+      table.pages.erase(table.pages.begin(), table.pages.begin() + behind);
+      table.first += behind;
     }
     while (table.end() > pages_for(length)) {
       release(table.pages.back());

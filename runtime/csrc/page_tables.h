@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,7 +13,7 @@ namespace mbuild {
 // One sequence's pages in one layer group. The pages before `first` have left the window.
 struct PageTable {
   int32_t first = 0;
-  std::deque<Page> pages;
+  std::vector<Page> pages;
 
   int32_t end() const { return first + static_cast<int32_t>(pages.size()); }
 };

@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <functional>
@@ -17,8 +18,62 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-double mass(std::span<const float> weights) {
-  return std::accumulate(weights.begin(), weights.end(), 0.0);
+// The vocabulary is walked in blocks, since most of them hold nothing that can be drawn.
+constexpr size_t kBlock = 128;
+
+std::span<const float> block_at(std::span<const float> weights, size_t first) {
+  return weights.subspan(first, std::min(kBlock, weights.size() - first));
+}
+
+// Of the weights from `least` up. Separate sums let the compiler vectorize it.
+double mass(std::span<const float> weights, float least = 0) {
+  std::array<double, 8> sums{};
+  size_t i = 0;
+  for (; i + sums.size() <= weights.size(); i += sums.size()) {
+    for (size_t j = 0; j < sums.size(); ++j)
+      sums[j] += weights[i + j] >= least ? weights[i + j] : 0;
+  }
+  for (; i < weights.size(); ++i) sums[0] += weights[i] >= least ? weights[i] : 0;
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+// Copies the weights from `least` up to the start of `to`.
+std::span<float> keep_from(const Kernels& kernels, std::span<const float> weights, float least,
+                           std::span<float> to) {
+  size_t count = 0;
+  for (size_t first = 0; first < weights.size(); first += kBlock) {
+    const std::span block = block_at(weights, first);
+    if (kernels.max(block.data(), std::ssize(block)) < least) continue;
+    for (const float weight : block) {
+      to[count] = weight;
+      count += weight >= least;
+    }
+  }
+  return to.first(count);
+}
+
+// The token at `fraction` of the way through the weights from `least` up.
+int32_t draw(const Kernels& kernels, std::span<const float> weights, float least, double fraction,
+             std::span<float> block_masses) {
+  const size_t blocks = (weights.size() + kBlock - 1) / kBlock;
+  for (size_t i = 0; i < blocks; ++i) {
+    const std::span block = block_at(weights, i * kBlock);
+    block_masses[i] = kernels.max(block.data(), std::ssize(block)) < least ? 0 : mass(block, least);
+  }
+  double remaining = fraction * mass(block_masses.first(blocks));
+  // Rounding may leave a remainder at the end, which goes to the last that can be drawn.
+  const auto walk = [&](std::span<const float> among, float from) {
+    size_t found = 0;
+    for (size_t i = 0; i < among.size(); ++i) {
+      if (among[i] == 0 || among[i] < from) continue;
+      found = i;
+      if (remaining < among[i]) break;
+      remaining -= among[i];
+    }
+    return found;
+  };
+  const size_t first = walk(block_masses.first(blocks), 0) * kBlock;
+  return static_cast<int32_t>(first + walk(block_at(weights, first), least));
 }
 
 // The smallest weight among the fewest largest ones that sum to `target`. Reorders `weights`, and
@@ -116,22 +171,10 @@ int32_t Sampler::choose(const Row& row) const {
 
   const auto scale =
       static_cast<float>(std::clamp<double>(1 / options_.temperature, FLT_MIN, FLT_MAX));
-  double total =
+  const double total =
       row.kernels.exp_sum(logits.data(), std::ssize(logits), best, scale, row.weights.data());
   if (!std::isfinite(total)) return kNoToken;
-  if (const float least = cutoff(row, total); least > 0) {
-    for (float& weight : row.weights) weight = weight >= least ? weight : 0;
-    total = mass(row.weights);
-  }
-
-  double remaining = uniform() * total;
-  int32_t token = kNoToken;
-  for (int32_t i = 0; i < std::ssize(row.weights) && remaining >= 0; ++i) {
-    if (row.weights[i] == 0) continue;
-    token = i;
-    remaining -= row.weights[i];
-  }
-  return token;
+  return draw(row.kernels, row.weights, cutoff(row, total), uniform(), row.spare);
 }
 
 // Top-k, top-p and min-p each keep the weights from some value up, ties included. The best is 1.
@@ -147,10 +190,7 @@ float Sampler::cutoff(const Row& row, double total) const {
   } else if (options_.top_p < 1) {
     // The weights below this sum to less than what top-p leaves out, however many they are.
     const double negligible = (1 - options_.top_p) * total / vocabulary;
-    const auto copied = std::ranges::copy_if(row.weights, row.spare.begin(), [&](float weight) {
-      return weight >= std::min(negligible, 1.0);
-    });
-    kept = {row.spare.begin(), copied.out};
+    kept = keep_from(row.kernels, row.weights, std::min(negligible, 1.0), row.spare);
   }
   if (options_.top_p < 1) least = std::max(least, nucleus_edge(kept, options_.top_p * total));
   return least;

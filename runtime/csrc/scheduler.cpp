@@ -86,12 +86,17 @@ Step Scheduler::plan() {
   if (in_flight_.size() > 1) throw std::logic_error("plan() may run only one step ahead");
   Step step;
   std::vector<Chunk> chunks;
+  chunks.reserve(running_.size() + 1);
+  for (auto* array : {&step.sequence_offsets, &step.tokens, &step.positions, &step.sample_rows,
+                      &step.sample_offsets}) {
+    array->reserve(running_.size() + 1);
+  }
   int64_t budget = limits_.max_batch_tokens;
   const int64_t preemptions = preemptions_;
 
   for (size_t i = 0; budget > 0; ++i) {
     if (i == running_.size() && (preemptions_ > preemptions || !admit())) break;
-    const std::shared_ptr<Sequence> sequence = running_[i];
+    const std::shared_ptr<Sequence>& sequence = running_[i];
     const int64_t pending = sequence->pending_rows();
     if (pending == 0) continue;
 
@@ -178,6 +183,11 @@ Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int
 }
 
 void Scheduler::list_pages(const std::vector<Chunk>& chunks, Step& step) const {
+  size_t listed = 0;
+  for (const Chunk& chunk : chunks) {
+    for (const PageTable& table : chunk.sequence->pages.groups) listed += table.pages.size();
+  }
+  step.page_table.reserve(listed);
   for (size_t group = 0; group < limits_.windows.size(); ++group) {
     for (const Chunk& chunk : chunks) {
       const PageTable& table = chunk.sequence->pages.groups[group];

@@ -53,7 +53,14 @@ def assert_close(ours, expected, tolerance=1e-5):
 
 # Every tile height, either side of the widening threshold, and past one block of rows or inputs.
 GEMM_SHAPES = [(rows, 37, 50) for rows in range(1, 9)]
-GEMM_SHAPES += [(1, 1, 1), (16, 64, 1024), (39, 130, 1030), (41, 83, 2051), (530, 70, 66)]
+GEMM_SHAPES += [
+    (1, 1, 1),
+    (12, 64, 600),
+    (16, 64, 1024),
+    (39, 130, 1030),
+    (41, 83, 2051),
+    (530, 70, 66),
+]
 
 
 @pytest.mark.parametrize("fp8", [False, True])

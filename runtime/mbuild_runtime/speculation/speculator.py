@@ -107,8 +107,11 @@ class Speculator:
 
     def drafts(self, replies: Mapping[int, Sequence[int]]) -> Iterable[tuple[int, list[int]]]:
         """`replies` has the tokens so far of every scheduled request."""
-        # A row's cost, in what one accepted token saves. It nears 1 as the batch fills.
-        row_cost = len(replies) / (len(replies) + self._free_rows)
+        # A row's cost, in what one accepted token saves. Arithmetic overlaps with reading the
+        # weights, so it nears 1 soon after the free rows are used up.
+        load = len(replies) / self._free_rows
+        load = max(load, load**2)
+        row_cost = load / (load + 1)
         due = {i: self._guesses[i] for i in replies if len(replies[i]) > self._guesses[i].seen}
         for request, guesses in due.items():
             self._guesser.extend(request, guesses.settle(replies[request]))
