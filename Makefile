@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+unexport MAKEFLAGS # ninja cannot join this make's pool of jobs
 CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test soak sanitize lint format gpu-check recipes prebuilt nightly

@@ -16,6 +16,7 @@ from pathlib import Path
 import click
 import torch
 from huggingface_hub import snapshot_download
+from matplotlib.figure import Figure
 from safetensors.torch import save_file
 
 from mbuild_runtime import _core
@@ -111,6 +112,19 @@ def first_token_seconds(engine: Path) -> float:
     return elapsed
 
 
+def plot(ratios: dict[str, dict[str, float]], path: Path) -> None:
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    for axes, workload in zip(figure.subplots(1, 4, sharey=True), WORKLOADS, strict=True):
+        values = [each.get(workload, 0) for each in ratios.values()]
+        colours = ["tab:orange" if "mbuild" in name else "silver" for name in ratios]
+        bars = axes.barh(list(ratios), values, color=colours)
+        axes.bar_label(bars, [f" {value:.2f}" if value else "" for value in values])
+        axes.set(title=workload, xlim=(0, max(*values, 1) * 1.3))
+    axes.invert_yaxis()
+    figure.supxlabel("Speed, as a ratio to the faster BF16 peer")
+    figure.savefig(path, dpi=80)
+
+
 @click.command(help=__doc__)
 @click.argument("peers", type=click.Path(exists=True, path_type=Path))
 @click.option("--peer-python", default=sys.executable, help="A Python with the peers installed.")
@@ -126,17 +140,18 @@ def main(peers: Path, peer_python: str, work: Path, wide: bool, rounds: int) -> 
         for workload, rate in figures.items():
             rates[name][workload].append(rate)
 
-    def cell(name: str, workload: str) -> str:
-        if workload not in rates[name]:
-            return ""
-        best = max(statistics.median(rates[peer].get(workload, [0])) for peer in BF16_PEERS)
-        rate = statistics.median(rates[name][workload])
-        return f"{rate:.1f} ({rate / best:.2f})"
-
+    medians = {
+        name: {workload: statistics.median(runs) for workload, runs in own.items()}
+        for name, own in rates.items()
+    }
+    best = {work: max(medians[peer].get(work, 0) for peer in BF16_PEERS) for work in WORKLOADS}
+    ratios = {name: {w: rate / best[w] for w, rate in own.items()} for name, own in medians.items()}
     print(f"| Tokens/s (ratio to the faster BF16 peer) | {' | '.join(WORKLOADS)} |\n{'|---' * 5}|")
-    for name in rates:
-        print(f"| {name} | {' | '.join(cell(name, workload) for workload in WORKLOADS)} |")
+    for name, own in medians.items():
+        cells = (f"{own[w]:.1f} ({ratios[name][w]:.2f})" if w in own else "" for w in WORKLOADS)
+        print(f"| {name} | {' | '.join(cells)} |")
     if not wide:
+        plot(ratios, work / "peers.png")
         start_up = statistics.median(first_token_seconds(work / "bf16") for _ in range(rounds))
         print(f"\nFrom the start of `mbuild run` to its first token: {start_up:.2f} s")
 

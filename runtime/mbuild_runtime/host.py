@@ -1,6 +1,5 @@
 """What this machine, or the container on it, lets a process use."""
 
-import math
 import os
 from pathlib import Path
 
@@ -9,8 +8,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def usable_threads(cgroup: Path = _CGROUP) -> int:
     threads = len(os.sched_getaffinity(0))
-    match _words(cgroup / "cpu.max"):
-        case [quota, period] if quota != "max":
+    version_1 = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
+    match _words(cgroup / "cpu.max") or version_1:
+        case [quota, period] if quota.isdigit():
             # Rounded down: spinning workers past the quota get the whole process throttled.
             return max(1, min(threads, int(quota) // int(period)))
     return threads
@@ -19,8 +19,8 @@ def usable_threads(cgroup: Path = _CGROUP) -> int:
 def available_memory(cgroup: Path = _CGROUP) -> int:
     words = _words(Path("/proc/meminfo"))
     available = int(words[words.index("MemAvailable:") + 1]) * 1024
-    limit = next((int(word) for word in _words(cgroup / "memory.max") if word != "max"), math.inf)
-    return int(min(available, limit))
+    limits = _words(cgroup / "memory.max") + _words(cgroup / "memory/memory.limit_in_bytes")
+    return min([available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _words(path: Path) -> list[str]:

@@ -115,6 +115,27 @@ def test_running_imports_no_framework(windowed_engine):
     subprocess.run([sys.executable, "-c", script, windowed_engine], check=True)
 
 
-def test_threads_follow_the_containers_quota(tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    assert host.usable_threads(tmp_path) == 1
+@pytest.mark.parametrize(
+    ("files", "cores", "threads"),
+    [
+        ({"cpu.max": "250000 100000"}, 8, 2),
+        ({"cpu.max": "50000 100000"}, 8, 1),
+        ({"cpu.max": "400000 100000"}, 3, 3),
+        ({"cpu.max": "max 100000"}, 8, 8),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 8, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, 8),
+    ],
+)
+def test_threads_follow_affinity_and_the_quota(files, cores, threads, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cores)))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert host.usable_threads(tmp_path) == threads
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_memory_follows_the_containers_limit(name, tmp_path):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text("4096\n")
+    assert host.available_memory(tmp_path) == 4096
