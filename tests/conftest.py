@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -13,12 +14,20 @@ from support.miniature import Miniature
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
 remember_exports()
+# A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_LONG_FILES = ("test_gpu_targets", "test_executors", "test_router", "test_ranks")
 _KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on this machine's GPU")
     parser.addoption("--soak", type=int, default=200, help="how many requests the soak sends")
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that both workers end together."""
+    items.sort(key=lambda item: item.path.stem not in _LONG_FILES)
 
 
 @pytest.fixture(params=_KERNELS)

@@ -1,8 +1,8 @@
 """Ctrl-C, a full disk and too little memory each end in one message, with nothing left behind."""
 
+import resource
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -22,19 +22,6 @@ def interrupted(process):
     process.process.wait(60)
     assert "Traceback" not in process.log.read_text()
     return process.process.returncode
-
-
-def limited(resource, size, *arguments):
-    """The one message of a command that meets the limit."""
-    script = f"""if True:
-        import resource
-        import mbuild.cli
-        resource.setrlimit(resource.{resource}, ({size}, {size}))
-        mbuild.cli.main()"""
-    command = [sys.executable, "-B", "-c", script, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
-    return result.stderr.splitlines()[-1]
 
 
 def test_ctrl_c_ends_an_answer(tekken_engine):
@@ -59,7 +46,12 @@ def test_ctrl_c_during_a_compile_leaves_the_old_engine(windowed_checkpoint, engi
 def test_a_full_disk_leaves_the_old_engine(windowed_checkpoint, engine_copy):
     """A limit on a file's size stands for the disk, since filling one needs a mount."""
     before = files(engine_copy.parent)
-    message = limited("RLIMIT_FSIZE", 2**18, "compile", windowed_checkpoint, "-o", engine_copy)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
+    try:
+        message = refusal("compile", windowed_checkpoint, "-o", engine_copy)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert message.startswith(f"Error: cannot write {engine_copy}: File too large")
     assert files(engine_copy.parent) == before
 
@@ -77,8 +69,10 @@ def test_weights_larger_than_the_memory_still_run_with_a_warning(windowed_engine
 
 
 def test_a_failed_allocation_is_one_message(windowed_engine):
-    message = limited("RLIMIT_AS", 2**31, "run", windowed_engine, "5", "--kv-cache-bytes", "2GiB")
-    assert message == "Error: there is not enough memory"
+    limited = ["sh", "-c", f'ulimit -v {2**21}; OPENBLAS_NUM_THREADS=1 exec "$@"', "sh", *MBUILD]
+    flags = ["--kv-cache-bytes", "2GiB", "--threads", "1"]
+    done = subprocess.run([*limited, "run", windowed_engine, "5", *flags], capture_output=True)
+    assert (done.returncode, done.stderr) == (1, b"Error: there is not enough memory\n")
 
 
 def test_an_idle_engines_threads_all_sleep(windowed_engine):

@@ -1,7 +1,6 @@
-"""`mbuild bench`, with real servers and aiperf. No figure is compared with a clock."""
+"""`mbuild bench`'s judgements. test_router.py has a whole run."""
 
 import json
-import shlex
 import sys
 
 import pytest
@@ -9,45 +8,13 @@ import pytest
 from mbuild.bench.results import Results, Row
 from mbuild.bench.servers import started
 from mbuild_runtime import MbuildError
-from support.cli import invoke, refusal
-from support.servers import MBUILD
+from support.cli import refusal
 
 WORKLOAD = {"input_tokens": 20, "output_tokens": 8, "requests_per_stream": 2}
 
 
 def figures(rate, first=10.0, tail=20.0):
     return Results(WORKLOAD, [Row("mbuild", 2, rate, first, tail, 5.0, tail)])
-
-
-@pytest.fixture
-def recipe(folder, tmp_path):
-    peer = [*MBUILD, "serve", str(folder), "--port", "{port}", "--served-model-name", "{name}"]
-    bench = {"concurrency": 2, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", **WORKLOAD}
-    content = {"model": "a/b", "targets": "cpu", "serve": {"prefix_cache": False, "threads": 1}}
-    content["bench"] = bench | {"peers": {"other": shlex.join(peer)}}
-    (tmp_path / "r.yaml").write_text(json.dumps(content))
-    return tmp_path / "r.yaml"
-
-
-def test_a_run_beside_a_peer_fails_an_unreachable_baseline(recipe, folder, tmp_path):
-    figures(1e12).write(tmp_path)
-    flags = ["--engine", folder, "-o", tmp_path / "out", "--baseline", tmp_path / "results.json"]
-    run = invoke("bench", recipe, *flags)
-    assert run.exit_code == 1
-    assert "tokens/s at concurrency 2 went from" in run.stderr
-    assert [line.split()[:2] for line in run.stdout.splitlines()[1:]] == [
-        ["mbuild", "2"],
-        ["other", "2"],
-    ]
-    assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")
-    for row in Results.read(tmp_path / "out/results.json").rows:
-        assert 0 < row.first_token_median_ms <= row.first_token_p99_ms
-
-    def prompts(server):
-        sent = json.loads((tmp_path / "out/logs" / server / "2/inputs.json").read_text())
-        return [entry["payloads"] for entry in sent["data"]]
-
-    assert prompts("mbuild") == prompts("other") != []
 
 
 def test_what_counts_as_a_regression():
@@ -58,7 +25,9 @@ def test_what_counts_as_a_regression():
     assert found(figures(89, first=11.1)) == ["tokens/s", "first token, median ms"]
 
 
-def test_a_baseline_of_other_work_is_refused_first(recipe, tmp_path):
+def test_a_baseline_of_other_work_is_refused_first(tmp_path):
+    content = {"model": "a/b", "targets": "cpu", "bench": {"concurrency": 2, **WORKLOAD}}
+    (recipe := tmp_path / "r.yaml").write_text(json.dumps(content))
     figures(1).write(tmp_path)
     command = ["bench", recipe, "--baseline", tmp_path / "results.json"]
     assert "the baseline's workload is" in refusal(*command, "--input-tokens", 21)
