@@ -113,7 +113,7 @@ def main(folder: str) -> None:
         share = share_beside_the_forward_pass(folder, streams, temperature)
         print(f"Beside the forward pass, {streams} at temperature {temperature}: {share:.1%}")
     for context, windows in ((512, [0]), (4096, [0]), (4096, [0, 32768, 32768, 32768])):
-        seconds = plan_and_commit_seconds(context, windows)
+        seconds = statistics.median(plan_and_commit_seconds(context, windows) for _ in range(5))
         print(f"plan + commit, 256 of {context} tokens, windows {windows}: {seconds * 1e6:.0f} us")
     for context in (WINDOW, 4 * WINDOW, 16 * WINDOW):
         windowed, full = (attention_seconds(context, window) * 1e6 for window in (WINDOW, 0))
