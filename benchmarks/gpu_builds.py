@@ -27,13 +27,13 @@ def tree_bytes(pid: int | str) -> int:
     return 0
 
 
-def build(config: Path, target: str) -> str:
+def build(config: Path, target: str, tp: str) -> str:
     with tempfile.TemporaryDirectory() as work:
         command = [sys.executable, "-m", "mbuild", "compile", str(config), "-o", f"{work}/engine"]
         environment = {**os.environ, "TRITON_CACHE_DIR": f"{work}/cache"}
         start, peak = time.perf_counter(), 0
         with subprocess.Popen(
-            [*command, "--no-weights", "--target", target],
+            [*command, "--no-weights", "--target", target, "--tp", tp],
             env=environment,
             stderr=subprocess.DEVNULL,
         ) as process:
@@ -47,10 +47,16 @@ def build(config: Path, target: str) -> str:
 
 @click.command(help=__doc__)
 @click.option("--target", "targets", multiple=True, default=list(SKUS))
-def main(targets: list[str]) -> None:
+@click.option("--model", default="", help="Only the configs with this in their names.")
+@click.option("--tp", default="1")
+def main(targets: list[str], model: str, tp: str) -> None:
     print(f"| Model | {' | '.join(targets)} |\n|---|{'---|' * len(targets)}")
-    for config in sorted(path for path in CONFIGS.iterdir() if path.is_dir()):
-        print(f"| {config.name} | {' | '.join(build(config, t) for t in targets)} |", flush=True)
+    for config in sorted(
+        path for path in CONFIGS.glob(f"*{model}*" if model else "*") if path.is_dir()
+    ):
+        print(
+            f"| {config.name} | {' | '.join(build(config, t, tp) for t in targets)} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ def run(engine: Engine, workload: Workload) -> tuple[float, list[Result]]:
 
 
 def compare(engines: dict[str, Engine], workload: Workload, rounds: int) -> list[str]:
-    runs = [{mode: run(engines[mode], workload) for mode in MODES} for _ in range(rounds)]
+    orders = (MODES[n % 3 :] + MODES[: n % 3] for n in range(rounds))
+    runs = [{mode: run(engines[mode], workload) for mode in order} for order in orders]
     cells = [f"{statistics.median(each['off'][0] for each in runs):.1f}"]
     for mode in MODES[1:]:
         results, plain = runs[0][mode][1], runs[0]["off"][1]
@@ -77,7 +78,8 @@ def compare(engines: dict[str, Engine], workload: Workload, rounds: int) -> list
 @click.command(help=__doc__)
 @click.option("--engine", "folder", type=Path, default="engines/speculation", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-def main(folder: Path, rounds: int) -> None:
+@click.option("--only", type=click.Choice(list(WORKLOADS)))
+def main(folder: Path, rounds: int, only: str | None) -> None:
     if not folder.exists():
         command = ["-m", "mbuild", "compile", MODEL, "--draft", DRAFT, "-o", str(folder)]
         subprocess.run([sys.executable, *command], check=True)
@@ -85,8 +87,9 @@ def main(folder: Path, rounds: int) -> None:
     print("|---|---|---|---|")
     with ExitStack() as stack:
         engines = {mode: stack.enter_context(Engine(folder, speculate=mode)) for mode in MODES}
-        for name, workload in WORKLOADS.items():
-            print(f"| {name} | {' | '.join(compare(engines, workload, rounds))} |", flush=True)
+        for name in [only] if only else WORKLOADS:
+            cells = compare(engines, WORKLOADS[name], rounds)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
