@@ -3,7 +3,6 @@
 With no arguments, it lists the recipes as JSON.
 """
 
-import hashlib
 import json
 import shutil
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 def build(path: Path, output: Path) -> None:
     from mbuild.compile import compile_checkpoint
     from mbuild.recipe import read_recipe
+    from mbuild_runtime.folder.manifest import file_sha256
 
     recipe = read_recipe(path)
     for target in recipe.build.targets or ():
@@ -24,8 +24,7 @@ def build(path: Path, output: Path) -> None:
                 replace(recipe.build, targets=(target,), weights=False), Path(work, name)
             )
             archive = Path(shutil.make_archive(str(output.resolve() / name), "gztar", work, name))
-        checksum = hashlib.sha256(archive.read_bytes()).hexdigest()
-        Path(f"{archive}.sha256").write_text(f"{checksum}  {archive.name}\n")
+        Path(f"{archive}.sha256").write_text(f"{file_sha256(archive)}  {archive.name}\n")
 
 
 if __name__ == "__main__":

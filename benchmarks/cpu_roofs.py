@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -72,14 +72,17 @@ class TimedEngine:
         spec, self.weights = self.folder.spec, self.folder.weights()
         self.program = Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION))
         self.geometry = KvGeometry(spec)
-        pages = self.geometry.most_pages(8192)
-        empty = Program(self.program.buffers, {}, [], {}, 0)
-        where = {"kernels": self.kernels, "threads": self.threads, "pages": pages}
-        self.executor = cpu.CpuExecutor(spec, empty, {}, step_rows=512, **where)  # type: ignore[arg-type]
-        for each in self.program.instructions:
-            arrays = [self.weights[name] for name in each.weights]
-            self.executor.core.append(each.op, each.buffers, arrays, each.attributes)
-            self.executor.core.append("Yield", [0], [], {})
+        pause = Instruction("Yield", [0], [], {}, [])
+        paused = [one for each in self.program.instructions for one in (each, pause)]
+        self.executor = cpu.CpuExecutor(
+            spec,
+            replace(self.program, instructions=paused),
+            self.weights,
+            kernels=self.kernels,
+            threads=self.threads,
+            pages=self.geometry.most_pages(8192),
+            step_rows=512,
+        )
 
     def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:
         """The seconds of each instruction, in each step of that shape."""

@@ -16,6 +16,8 @@ from mbuild_runtime.request import Event, Request, is_last
 from mbuild_runtime.results import EngineStats
 from mbuild_runtime.speculation.speculator import Speculator, accepts
 
+_Spans = dict[int, tuple[int, int]]
+
 
 class StepLoop:
     """Owns the scheduler and the executor. Other threads reach them only through its inbox."""
@@ -32,7 +34,7 @@ class StepLoop:
         self._scheduler = scheduler
         self._executor = executor
         self._samplers: dict[int, object] = {}
-        self._unfinished: _core.Step | None = None
+        self._unfinished: tuple[_core.Step, _Spans] | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._masker = ThreadPoolExecutor(1, "mbuild-masks")
         self._ids = itertools.count()
@@ -172,13 +174,13 @@ class StepLoop:
             self._executor.forward(step, images)
             self._finish()
             self._executor.sample(samplers, self._start_masks(list(spans))())
-            self._unfinished = step
+            self._unfinished = step, spans
         else:
             masks = self._start_masks(list(spans))
             self._executor.forward(step, images)
             rows = [start for start, _ in spans.values()] if self._speculator else None
             self._executor.sample(samplers, masks(), rows)
-            self._unfinished = step
+            self._unfinished = step, spans
             self._finish()
 
     def _start_masks(self, ids: list[int]) -> Callable[[], Sequence[Mask]]:
@@ -191,9 +193,9 @@ class StepLoop:
     def _finish(self) -> None:
         if self._unfinished is None:
             return
-        step, self._unfinished = self._unfinished, None
+        (step, spans), self._unfinished = self._unfinished, None
         events: list[tuple[int, Request, Event]] = []
-        tokens = self._take_samples(step.sample_spans(), events)
+        tokens = self._take_samples(spans, events)
         self._scheduler.commit([tokens.get(request_id, []) for request_id in step.requests])
         for request_id, _, event in events:
             if is_last(event):
@@ -205,7 +207,7 @@ class StepLoop:
             request.listener(event)
 
     def _take_samples(
-        self, spans: dict[int, tuple[int, int]], events: list[tuple[int, Request, Event]]
+        self, spans: _Spans, events: list[tuple[int, Request, Event]]
     ) -> dict[int, list[int]]:
         """A draft's rows are sampled in turn, and only while it has been right.
 

@@ -51,17 +51,22 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
             )
         from mbuild.compile import rebuild_targets
 
-        rebuild_targets(Path(model), destination := output or Path(model), flags.get("targets", ()))
+        destination = output or Path(model)
+        rebuild_targets(Path(model), destination, flags.get("targets", ()))
     else:
         recipe = read_recipe(Path(model)) if is_recipe(model) else None
-        if not (place := output or (recipe and recipe.engine)):
+        if output:
+            destination = output
+        elif recipe:
+            destination = recipe.engine
+        else:
             raise click.UsageError("say where the engine goes, with -o DIR")
         build = recipe.build if recipe else Build(model=model)
         if "prebuilt" in flags:
             build = replace(build, targets=None)  # it may be for just one of the recipe's
         from mbuild.compile import compile_checkpoint
 
-        compile_checkpoint(replace(build, **flags, weights=not no_weights), destination := place)
+        compile_checkpoint(replace(build, **flags, weights=not no_weights), destination)
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
 
 
