@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import subprocess
 import sys
 import venv
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from mbuild.report import note
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.host import cache_folder
 
 
 def digest(value: object) -> str:
@@ -21,7 +21,7 @@ def tool_environment(
     name: str, pip_arguments: Sequence[str], finish: Callable[[Path], None] | None = None
 ) -> Path:
     """Installs it at the first call."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mbuild")
+    cache = cache_folder()
     cache.mkdir(parents=True, exist_ok=True)
     root = cache / f"{name}-{digest((sys.prefix, sys.version, pip_arguments))}"
     with root.with_suffix(".lock").open("w") as lock:

@@ -23,5 +23,9 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
     return min([available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mbuild")
+
+
 def _words(path: Path) -> list[str]:
     return path.read_text().split() if path.exists() else []

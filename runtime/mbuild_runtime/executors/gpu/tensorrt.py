@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.program import Instruction, Program
+from mbuild_runtime.host import cache_folder
 
 
 def import_plan_library(folder: EngineFolder, target: str) -> Any:
@@ -105,8 +105,7 @@ class _RuntimeCache:
     """TensorRT-RTX finishes compiling a plan on the GPU, and can keep the result."""
 
     def __init__(self, config: Any, plan: bytes) -> None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._path = root / "mbuild" / f"{hashlib.sha256(plan).hexdigest()}.cache"
+        self._path = cache_folder() / f"{hashlib.sha256(plan).hexdigest()}.cache"
         self._cache = None
         if hasattr(config, "create_runtime_cache"):
             self._cache = config.create_runtime_cache()
