@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mbuild_runtime import Engine, MbuildError, SamplingParams
+from mbuild_runtime import Engine, MbuildError, SamplingParams, host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import IMAGE_GAP, IMG, asking, picture
 from support.layouts import save_hugging_face
@@ -50,6 +50,12 @@ def alive(pid):
 @pytest.fixture(scope="module")
 def halves(windowed_checkpoint, tmp_path_factory):
     return compile_engine(windowed_checkpoint, tmp_path_factory.mktemp("tp"), "--tp", 2)
+
+
+def test_every_ranks_pool_counts_against_the_memory(halves, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 3 * 2**29)
+    with pytest.raises(MbuildError, match=r"1\.0 GiB for each of 2 ranks, and 1\.5 GiB"):
+        Engine(halves, kv_cache_bytes=2**30)
 
 
 def test_four_ranks_share_two_kv_heads(windowed, windowed_checkpoint, tmp_path):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mbuild_runtime import Engine, InputError, SamplingParams, _core
+from mbuild_runtime import Engine, InputError, SamplingParams, _core, host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import asking, picture
 from support.layouts import edit_tensors, save_hugging_face
@@ -59,6 +59,12 @@ def test_a_full_batch_drafts_less(engines):
         [alone] = engine.generate(PROMPTS[1], LONG)
         crowded = engine.generate([PROMPTS[1]] * 128, LONG)
     assert crowded[0].drafted_tokens < alone.drafted_tokens / 4
+
+
+def test_a_drafts_pool_shrinks_to_the_free_memory(engines, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2**21)  # four contexts take 4 MiB
+    with Engine(engines["right"]) as engine:
+        assert engine.generate(PROMPTS[1], LONG)[0].accepted_tokens > 0
 
 
 def test_ngram_finds_a_loop(windowed_engine):

@@ -30,6 +30,9 @@ class Limits:
     sequences: int
     step_rows: int
     kv_cache_bytes: int | None
+    """The user's choice, for each rank. None sizes the pool by the free memory."""
+    most_cache_bytes: int | None = None
+    """Caps a pool that is sized by the free memory."""
 
 
 @dataclass(frozen=True)

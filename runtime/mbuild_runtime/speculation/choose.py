@@ -38,8 +38,8 @@ def open_guesser(
     size = (
         geometry.most_pages(context) * geometry.page_bytes * min(limits.sequences, _DRAFT_CONTEXTS)
     )
-    size = max(min(size, limits.kv_cache_bytes or size), geometry.bytes_for(1))
-    own = replace(limits, context=context, kv_cache_bytes=size)
+    size = min(size, limits.kv_cache_bytes or size)
+    own = replace(limits, context=context, kv_cache_bytes=None, most_cache_bytes=size)
     # Capped, so that a draft too large to pay still does as it was asked when it is right.
     cost = min(draft.step_bytes() / folder.step_bytes() + _STEP_OVERHEAD, _MOST_COST)
     return DraftGuesser(open_executor(draft, own), draft.spec, own, cost)
