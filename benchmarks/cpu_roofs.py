@@ -22,7 +22,7 @@ import numpy as np
 from mbuild_runtime import _core, host
 from mbuild_runtime.executors import cpu
 from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Instruction, Program
+from mbuild_runtime.folder.program import Instruction
 from mbuild_runtime.kv_cache import KvGeometry
 
 FLAGS = {"avx512_bf16": "-mavx512bf16", "avx512": "-mavx512f", "avx2": "-mavx2"}
@@ -70,7 +70,7 @@ class TimedEngine:
 
     def __post_init__(self) -> None:
         spec, self.weights = self.folder.spec, self.folder.weights()
-        self.program = Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION))
+        self.program = cpu.step_program(self.folder)
         self.geometry = KvGeometry(spec)
         pause = Instruction("Yield", [0], [], {}, [])
         paused = [one for each in self.program.instructions for one in (each, pause)]

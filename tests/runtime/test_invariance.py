@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mbuild_runtime import Engine, SamplingParams
+from mbuild_runtime.executors import cpu
+from mbuild_runtime.folder.engine_folder import EngineFolder
 from support.cli import compile_engine
 from support.miniature import WINDOW
 from support.parity import random_prompts
@@ -29,6 +31,17 @@ def test_batches_chunks_and_threads(folder, kernels, solo):
     for budget, threads in [(1, 2), (7, 3), (16, 2), (53, 1), (4096, 2)]:
         with Engine(folder, executor=kernels, max_batch_tokens=budget, threads=threads) as engine:
             assert engine.generate(PROMPTS, PARAMS) == solo, budget
+
+
+def test_the_last_layer_computes_only_sampled_rows(folder, kernels, solo, monkeypatch):
+    program = cpu.step_program(EngineFolder(folder))
+    gemms = [each for each in program.instructions if each.op.endswith("Gemm")]
+    sampled = [program.buffers[each.buffers[0]].per_sample for each in gemms]
+    assert sampled == [False] * (len(gemms) - 4) + [True] * 4  # out, gate and up, down, head
+
+    monkeypatch.setattr(cpu, "gather_early", lambda program: program)
+    with Engine(folder, executor=kernels) as engine:
+        assert engine.generate(PROMPTS, PARAMS) == solo
 
 
 def test_the_prefix_cache(folder, kernels, solo):

@@ -11,6 +11,7 @@ from mbuild_plugins.schemas import ALL_REDUCE
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.cpu_encoder import CpuEncoder
+from mbuild_runtime.executors.early_gather import gather_early
 from mbuild_runtime.executors.interface import Floats, Limits, Mask
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import ENCODER
@@ -45,7 +46,7 @@ def open_cpu_executor(
     pages = geometry.pages(limits, spare)
     return CpuExecutor(
         folder.spec,
-        Program.read(files),
+        step_program(folder),
         weights,
         encoder=Program.read(files, ENCODER) if folder.spec.vision and rank == 0 else None,
         kernels=kernels,
@@ -55,12 +56,20 @@ def open_cpu_executor(
     )
 
 
+def step_program(folder: EngineFolder) -> Program:
+    program = Program.read(folder.target(TARGET, TARGET_VERSION))
+    # Other ranks are not told which rows are sampled, and their sums must match in shape.
+    return gather_early(program) if folder.spec.tp == 1 else program
+
+
 def _memory_beside(weights: int, ranks: int, limits: Limits) -> int:
     memory = host.available_memory()
     # The prefix cache would fill such a pool in time, and the system would then kill the process.
-    if (asked := limits.kv_cache_bytes or 0) > memory:
+    if (asked := limits.kv_cache_bytes or 0) * ranks > memory:
+        each = f" for each of {ranks} ranks" if ranks > 1 else ""
         raise InputError(
-            f"kv_cache_bytes is {format_bytes(asked)}, and {format_bytes(memory)} of memory is free"
+            f"kv_cache_bytes is {format_bytes(asked)}{each}, "
+            f"and {format_bytes(memory)} of memory is free"
         )
     if weights < (share := memory // ranks):
         return share - weights
