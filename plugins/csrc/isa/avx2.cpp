@@ -12,7 +12,7 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 // Measured on Zen 5.
-constexpr int kMaxBlockRows = 516;
+constexpr int kMaxBlockRows = 264;
 constexpr int widen_from_rows(bool fp8) { return fp8 ? 40 : 256; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -17,7 +17,7 @@ constexpr int kSliceDepth = 2;
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool fp8) { return fp8 && rows > 3 ? 2 : 4; }
 // Measured on Zen 5.
-constexpr int kMaxBlockRows = 516;
+constexpr int kMaxBlockRows = 264;
 constexpr int widen_from_rows(bool /*fp8*/) { return 40; }
 constexpr float kFp8Gain = 1;
 

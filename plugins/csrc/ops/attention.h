@@ -77,7 +77,16 @@ class Attention {
     rotate(qkv_.row(row) + head * dim_, rotary_.row(row), dim_, out);
   }
 
+  MBUILD_INLINE void request_heads(const Span& span, Matrix rows, int64_t first,
+                                   int64_t heads) const {
+    for (int token = 0; token < span.tokens; ++token) {
+      request_floats(rows.row(span.row + token) + first * dim_, heads * dim_);
+    }
+  }
+
   void write_cache(const Span& span, int64_t kv_head) const {
+    request_heads(span, qkv_, layer_.heads + kv_head, 1);
+    request_heads(span, qkv_, layer_.heads + layer_.kv_heads + kv_head, 1);
     Cache* page_keys = keys(span, span.position / kPageTokens, kv_head);
     Cache* page_values = page_keys + head_elements();
     // Unwritten values are multiplied by zero, which would not cancel a former owner's infinity.
@@ -112,10 +121,12 @@ class Attention {
 
   void attend(const Span& span, int64_t kv_head, Query* queries) const {
     const int64_t count = span.tokens * group_;
+    request_heads(span, qkv_, kv_head * group_, group_);
     for (int64_t q = 0; q < count; ++q) {
       start_query(span.row + q / group_, span.position + q / group_, kv_head * group_ + q % group_,
                   queries[q]);
     }
+    request_heads(span, out_, kv_head * group_, group_);
     softmax_.attend(queries, count, queries[0].first_key / kPageTokens,
                     span.position / kPageTokens + 1,
                     [&](int64_t page) { return keys(span, page, kv_head); });

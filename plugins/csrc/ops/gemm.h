@@ -99,7 +99,6 @@ class Gemm {
       }
       multiply(block, input, weights, stride, next, workspace.sums);
     }
-    write(block, workspace.sums);
   }
 
   static void widen(const Weight* from, int64_t stride, int64_t panels, int64_t quads,
@@ -138,6 +137,9 @@ class Gemm {
     for (int64_t t = 0, row = 0; t < tiles; ++t) {
       const int64_t height = ceil_div(block.rows - row, tiles - t);
       const Operand* x = operands(block.first_row + row, input);
+      // Sums that no later block resumes can all use the same few lines of L1.
+      float* own = depth_ > kBlockDepth ? sums + row * kBlockWidth : sums;
+      if (next_input == 0) request_out(block, row, height);
       with_rows(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
         for_each_tile<kWidest>(0, block.panels, [&]<int Width>(Count<Width>, int64_t panel) {
@@ -148,9 +150,10 @@ class Gemm {
                                 tiles == 1 ? 0 : skip,
                                 tiles == 1};
           run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
-                                sums + row * kBlockWidth + panel * kPanelWidth);
+                                own + panel * kPanelWidth);
         });
       });
+      if (next_input == 0) write(block, row, height, own);
       row += height;
     }
   }
@@ -187,10 +190,18 @@ class Gemm {
     tile.finish(sums, kBlockWidth);
   }
 
-  void write(const Block& block, const float* sums) const {
+  // Rows of the output lie too far apart for the hardware's prefetcher.
+  MBUILD_INLINE void request_out(const Block& block, int64_t first, int64_t rows) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      request_floats(out_.row(block.first_row + first + row) + block.first_panel * kPanelWidth,
+                     kBlockWidth);
+    }
+  }
+
+  void write(const Block& block, int64_t first, int64_t rows, const float* sums) const {
     const int64_t column = block.first_panel * kPanelWidth;
-    for (int64_t row = 0; row < block.rows; ++row) {
-      float* to = out_.row(block.first_row + row) + column;
+    for (int64_t row = 0; row < rows; ++row) {
+      float* to = out_.row(block.first_row + first + row) + column;
       for_each_vector(least(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
         Floats sum = load(sums + row * kBlockWidth + i);
         if constexpr (std::is_same_v<Weight, Fp8>) {

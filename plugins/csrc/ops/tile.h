@@ -106,5 +106,9 @@ MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
       "");  // or GCC takes a lambda that only prefetches for dead code, and drops its calls
 }
 
+MBUILD_INLINE void request_floats(const float* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(first + i);
+}
+
 }  // namespace
 }  // namespace mbuild
