@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport MAKEFLAGS # ninja cannot join this make's pool of jobs
+unexport PYTHONDONTWRITEBYTECODE # or every process that a test starts compiles torch again
 CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test soak sanitize lint format gpu-check recipes prebuilt nightly
