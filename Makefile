@@ -11,8 +11,9 @@ demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
+# One thread for torch and NumPy, whose idle threads would spin on the other worker's core.
 test: .venv/.built
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 soak: .venv/.built
 	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 10000
