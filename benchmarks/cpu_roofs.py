@@ -122,13 +122,18 @@ class TimedEngine:
 @click.option("--executor", type=click.Choice(list(FLAGS)))
 def main(folder: Path, executor: str | None) -> None:
     kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
-    bandwidth, flops = roofs(kernels, threads)
-    print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
+    # A shared machine's limits drift, so a roof is the best that is seen between the steps.
+    seen, steps = [roofs(kernels, threads)], {}
+    for shape in STEPS.values():
+        steps[shape] = list(engine.steps(*shape))
+        seen.append(roofs(kernels, threads))
+    bandwidth, flops = map(max, zip(*seen, strict=True))
+    print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     for shape in STEPS.values():
         taken: dict[str, float] = defaultdict(float)
         least: dict[str, float] = defaultdict(float)
-        timings = zip(*engine.steps(*shape), strict=True)
+        timings = zip(*steps[shape], strict=True)
         for each, seconds in zip(engine.program.instructions, timings, strict=True):
             size, operations = engine.work(each, *shape)
             taken[engine.label(each)] += statistics.median(seconds)
