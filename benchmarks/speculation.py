@@ -45,6 +45,8 @@ WORKLOADS = {
     "copy and edit": Workload(f"Rename `totals` to `sums`. Reply with the code.\n```{CODE}```"),
     "prose": Workload(PROSE),
     "noise (temperature 4)": Workload(PROSE, temperature=4, tokens=96),
+    "4 streams at temperature 1": Workload(PROSE, temperature=1, streams=4, tokens=64),
+    "8 streams at temperature 1": Workload(PROSE, temperature=1, streams=8, tokens=48),
     "16 streams at temperature 1": Workload(PROSE, temperature=1, streams=16, tokens=32),
 }
 

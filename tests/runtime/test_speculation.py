@@ -11,6 +11,11 @@ import pytest
 import torch
 
 from mbuild_runtime import Engine, InputError, SamplingParams, _core, host
+from mbuild_runtime.executors import cpu
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.speculation.draft import DraftGuesser
+from mbuild_runtime.speculation.speculator import Guesses, Record
 from support.cli import compile_engine, mbuild, refusal
 from support.images import asking, picture
 from support.layouts import edit_tensors, save_hugging_face
@@ -59,6 +64,19 @@ def test_a_full_batch_drafts_less(engines):
         [alone] = engine.generate(PROMPTS[1], LONG)
         crowded = engine.generate([PROMPTS[1]] * 128, LONG)
     assert crowded[0].drafted_tokens < alone.drafted_tokens / 4
+
+
+@pytest.mark.parametrize(("right", "drafts"), [(1, False), (8, True)])
+def test_a_batch_waits_for_the_draft_only_if_enough_of_it_gains(windowed_engine, right, drafts):
+    folder = EngineFolder(windowed_engine)
+    limits = Limits(context=64, sequences=8, step_rows=512, kv_cache_bytes=2**23)
+    executor = cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(None), threads=1, rank=0)
+    guesser = DraftGuesser(executor, folder.spec, limits, cost=0.2)
+    requests = {i: Guesses([Record(0.9)] * 5, Record(0.9 if i < right else 0.1)) for i in range(8)}
+    for i in requests:
+        guesser.add(i, SimpleNamespace(text_prompt=PROMPTS[1]))
+    guesser.guess(requests, row_cost=0.3)
+    assert bool(requests[0].tokens) == drafts
 
 
 def test_a_drafts_pool_shrinks_to_the_free_memory(engines, monkeypatch):

@@ -24,7 +24,7 @@ from mbuild_runtime.units import format_bytes
 TARGET = "cpu"
 TARGET_VERSION = 1
 """Raised when a step program of the previous version would no longer run."""
-_FREE_ROWS = {"avx512_bf16": 16, "avx512": 8}
+_FREE_ROWS = {"avx512_bf16": 12, "avx512": 8}
 
 
 def choose_kernels(name: str | None) -> str:

@@ -72,9 +72,7 @@ class DraftGuesser:
         going = {i: requests[i] for i in requests.keys() & self._sequences}
         # A long prompt takes several steps, and so is spread over several rounds.
         for _ in range(_MOST_TOKENS):
-            going = {
-                i: guesses for i, guesses in going.items() if self._goes_on(i, guesses, row_cost)
-            }
+            going = self._going_on(going, row_cost, batch=len(requests))
             for request in going:
                 self._scheduler.guess_next(request)
             if not going or not (step := self._scheduler.plan()).requests:
@@ -85,11 +83,22 @@ class DraftGuesser:
                     going[request].add(token, kind, row_cost)
                     self._sequences[request].untried = 0
 
-    def _goes_on(self, request: int, guesses: Guesses, row_cost: float) -> bool:
-        sequence = self._sequences[request]
-        pays = guesses.chance * guesses.overall.chance >= row_cost + self._cost
-        probing = sequence.untried >= _PROBE_EVERY and row_cost + self._cost < 0.8
-        return (pays or probing) and len(guesses.tokens) < sequence.room
+    def _going_on(
+        self, requests: dict[int, Guesses], row_cost: float, batch: int
+    ) -> dict[int, Guesses]:
+        """The whole batch waits for a step of the draft, however few requests gain from it."""
+        gains = {
+            i: guesses.chance * guesses.overall.chance - row_cost
+            for i, guesses in requests.items()
+            if len(guesses.tokens) < self._sequences[i].room
+        }
+        pays = sum(gain for gain in gains.values() if gain > 0) >= self._cost * batch
+        could_pay = row_cost + self._cost < 0.8
+        return {
+            i: requests[i]
+            for i, gain in gains.items()
+            if (pays and gain > 0) or (could_pay and self._sequences[i].untried >= _PROBE_EVERY)
+        }
 
     def _run(self, step: _core.Step) -> dict[int, tuple[int, float]]:
         rows = step.sample_spans()

@@ -108,9 +108,9 @@ class Speculator:
     def drafts(self, replies: Mapping[int, Sequence[int]]) -> Iterable[tuple[int, list[int]]]:
         """`replies` has the tokens so far of every scheduled request."""
         # A row's cost, in what one accepted token saves. Arithmetic overlaps with reading the
-        # weights, so it nears 1 soon after the free rows are used up.
+        # weights, so it nears 1 once the free rows are used up, by each request and one guess.
         load = len(replies) / self._free_rows
-        load = max(load, load**2)
+        load = max(load, (2 * load) ** 2)
         row_cost = load / (load + 1)
         due = {i: self._guesses[i] for i in replies if len(replies[i]) > self._guesses[i].seen}
         for request, guesses in due.items():
