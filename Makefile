@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KIT ?= build/gpu-kit
+RESULTS ?= build/gpu-check.json
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport MAKEFLAGS # ninja cannot join this make's pool of jobs
 unexport PYTHONDONTWRITEBYTECODE # or every process that a test starts compiles torch again
 CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test soak sanitize lint format gpu-check recipes prebuilt nightly
+.PHONY: demo test soak sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -31,8 +33,15 @@ lint: .venv/.built
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/lint-imports
 
-gpu-check: .venv/.built
-	$(BIN)/python benchmarks/gpu_check.py --output build/gpu-check.json
+# For a host with no network, run this first on a machine that has one, and copy the whole tree.
+gpu-kit: .venv/.built
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check.kit $(KIT) \
+		$${TARGET:+--target "$$TARGET"} $${HOST_PYTHON:+--python "$$HOST_PYTHON"}
+
+# With the host's own Python and packages, or with .venv where there is one.
+gpu-check:
+	@test -d $(KIT)/engine || $(MAKE) gpu-kit
+	PYTHONPATH=benchmarks:$$PYTHONPATH $(PYTHON) -m gpu_check --kit $(KIT) --output $(RESULTS) $(FLAGS)
 
 # As JSON, for a workflow's matrix.
 recipes:

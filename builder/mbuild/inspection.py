@@ -17,6 +17,7 @@ from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
 from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.folder.launches import GPU_TARGET_VERSION, kernel_fingerprint
 from mbuild_runtime.folder.manifest import TOKENIZER, is_engine
 from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.kv_cache import KvGeometry
@@ -69,9 +70,12 @@ def _engine_rows(engine: EngineFolder) -> Rows:
 def _target(name: str, entry: dict[str, Any]) -> str:
     if name not in SKUS:
         return name
-    if plan := entry["plan"]:
-        return f"{name} (cubins, and a plan by {plan['library']} {plan['version']})"
-    return f"{name} (cubins)"
+    if entry["version"] != GPU_TARGET_VERSION or entry["kernels"] != kernel_fingerprint():
+        return f"{name} (stale: `mbuild compile` on this folder rebuilds it)"
+    plan, tuned = entry["plan"], entry.get("tuned")
+    holds = f"cubins, and a plan by {plan['library']} {plan['version']}" if plan else "cubins"
+    tuning = f"tuned on {tuned['gpu']}" if tuned else "not tuned"
+    return f"{name} ({holds}; {tuning})"
 
 
 def _model_rows(spec: DecoderSpec) -> Rows:
@@ -136,7 +140,7 @@ def _fit(spec: DecoderSpec, target: str, draft_bytes: int) -> str:
     where = f"in this machine's {format_bytes(memory)} of free memory"
     memory //= spec.tp
     if sku := SKUS.get(target):
-        memory = usable_bytes(sku)
+        memory = usable_bytes(spec, sku)
         gpu = f"each {target}" if spec.tp > 1 else f"one {target}"
         where = f"in the {format_bytes(memory)} that {gpu} leaves for weights and cache"
     if size >= memory:

@@ -41,8 +41,9 @@ def completed_by(build: Build, prebuilt: EngineFolder) -> Build:
 
 
 def check_same_graph(model: str, spec: DecoderSpec, engine: EngineFolder) -> None:
+    on_gpus = list(engine.manifest.targets) != ["cpu"]  # the CPU never quantizes activations
     for path, ours, theirs in _differences("", asdict(spec), asdict(engine.spec)):
-        if path not in _NOT_IN_THE_GRAPH:
+        if path not in _NOT_IN_THE_GRAPH and (on_gpus or path != "weight_only"):
             raise MbuildError(
                 f"{model} is not the model that {engine.path} was built for: "
                 f"{path} is {ours} in the checkpoint, and {theirs} in the engine"

@@ -92,8 +92,8 @@ def merge_patches(x: Tensor, patches: int) -> Tensor:
 def image_attention(qkv: Tensor, rotary: Tensor, heads: int) -> Tensor:
     """One image, in which every patch sees every other."""
     q, k, v = qkv.view(len(qkv), 3 * heads, -1).chunk(3, 1)
-    scores = torch.einsum("qhd,khd->hqk", rotate(q, rotary), rotate(k, rotary))
-    return torch.einsum("hqk,khd->qhd", (scores / q.shape[-1] ** 0.5).softmax(-1), v).flatten(1)
+    by_head = (x.transpose(0, 1)[None] for x in (rotate(q, rotary), rotate(k, rotary), v))
+    return functional.scaled_dot_product_attention(*by_head)[0].transpose(0, 1).flatten(1)
 
 
 def window_attention(
@@ -106,11 +106,13 @@ def window_attention(
     query_scale_beta: float,
     query_scale_length: int,
     fp8_cache: bool = False,
+    rows: slice = slice(None),
 ) -> Tensor:
-    """One whole sequence from position 0. Paging and chunking must not change the result."""
-    positions = torch.arange(len(qkv))
+    """These rows of one whole sequence. Paging and chunking must not change the result."""
+    keys = torch.arange(len(qkv), device=qkv.device)
+    positions = keys[rows]
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).tensor_split([heads, -kv_heads], 1)
-    q, k = rotate(q, rotary), rotate(k, rotary)
+    q, k = rotate(q[rows], rotary[rows]), rotate(k, rotary)
 
     def cached(x: Tensor) -> Tensor:
         return (
@@ -121,7 +123,7 @@ def window_attention(
 
     scale = 1 + query_scale_beta * torch.log(1.0 + positions // query_scale_length)
     scores = torch.einsum("qhd,khd->hqk", q * scale[:, None, None], cached(k))
-    distance = positions[:, None] - positions
+    distance = positions[:, None] - keys
     visible = (distance >= 0) & (distance < (window or len(qkv)))
     weights = (scores / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, cached(v)).flatten(1)

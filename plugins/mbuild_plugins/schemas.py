@@ -62,9 +62,11 @@ PAGED_WINDOW_ATTENTION = Schema(
         "slot": int,
     },
 )
+PLACE_ATTRIBUTES = ("group", "slot")
+"""A layer's place in the KV cache. Layers that differ only in these share their launches."""
 
 ALL_REDUCE = Schema("AllReduce", ("x",))
-"""Sums over the ranks, in place. It has no kernel: an executor stops there for its caller."""
+"""Sums over the ranks, in place. It has no kernel: NCCL or the executor's caller does it."""
 
 GRID_ROTARY_TABLE = Schema("GridRotaryTable", ("coordinates",), ("frequencies",))
 IMAGE_ATTENTION = Schema(
@@ -85,9 +87,18 @@ QUANTIZING = {
         weights=plain.weights + ("input_scale",) * static,
         outputs=(*plain.outputs, "out_scale"),
     )
-    for plain in (RMS_NORM, ADD_RMS_NORM, SWIGLU, COPY)
+    for plain in (RMS_NORM, ADD_RMS_NORM, PAGED_WINDOW_ATTENTION, COPY)
     for static in (False, True)
 }
+# On a GPU, the GEMM before a SwiGLU also applies it. GATED has that op, by the plain GEMM's name.
+GATED = {
+    plain.name: replace(plain, name=f"Gated{plain.name}")
+    for plain in (BF16_GEMM, FP8_GEMM, W8A8_GEMM)
+}
+GEMMS = (BF16_GEMM, FP8_GEMM, FP8_STATIC_GEMM, W8A8_GEMM, *GATED.values())
+# On several GPUs each computes its share of the logits, and these two put the shares together.
+ALL_GATHER = Schema("AllGather", ("x",))
+JOIN_SHARDS = Schema("JoinShards", ("x",), attributes={"ranks": int})
 
 SCHEMAS = {
     schema.name: schema
@@ -97,9 +108,7 @@ SCHEMAS = {
         ROTARY_TABLE,
         RMS_NORM,
         ADD_RMS_NORM,
-        BF16_GEMM,
-        FP8_GEMM,
-        FP8_STATIC_GEMM,
+        *GEMMS,
         BIAS_ADD,
         SWIGLU,
         GATHER_ROWS,
@@ -110,8 +119,9 @@ SCHEMAS = {
         MERGE_PATCHES,
         RESIDUAL_ADD,
         GELU,
-        W8A8_GEMM,
         COPY,
+        ALL_GATHER,
+        JOIN_SHARDS,
         *QUANTIZING.values(),
     )
 }

@@ -42,10 +42,10 @@ void bind_scheduler(nb::module_& m) {
         [](const Ints& windows, int64_t tokens) { return pages_needed(windows, tokens); });
 
   nb::class_<Step>(m, "Step")
-      // As another rank needs it: with no request's name, and no row to sample.
+      // As another rank needs it: with no request's name.
       .def("__init__",
            [](Step* self, Ints sequence_offsets, Ints tokens, Ints positions, Ints table_offsets,
-              Ints page_table) {
+              Ints page_table, Ints sample_rows) {
              new (self) Step;
              self->requests.resize(sequence_offsets.size() - 1);
              self->sequence_offsets = std::move(sequence_offsets);
@@ -53,6 +53,7 @@ void bind_scheduler(nb::module_& m) {
              self->positions = std::move(positions);
              self->table_offsets = std::move(table_offsets);
              self->page_table = std::move(page_table);
+             self->sample_rows = std::move(sample_rows);
            })
       .def("sample_spans",
            [](const Step& self) {

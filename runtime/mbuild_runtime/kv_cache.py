@@ -52,5 +52,6 @@ class KvGeometry:
         if limits.kv_cache_bytes is not None:
             return self._pages_in(limits.kv_cache_bytes)
         useful = self.most_pages(limits.context) * limits.sequences
+        spare_bytes = int(spare_bytes * limits.cache_share)
         spare_bytes = min(spare_bytes, limits.most_cache_bytes or spare_bytes)
         return max(self.pages_for(1), min(spare_bytes // self.page_bytes, useful, _MAX_PAGES))

@@ -28,6 +28,7 @@ from mbuild_runtime.ranks.torchrun import torchrun_rank
 from mbuild_runtime.request import Event, Job, Request
 from mbuild_runtime.results import Delta
 from mbuild_runtime.speculation.choose import open_guesser
+from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.speculator import Speculator
 
 _MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
@@ -96,7 +97,7 @@ class Runner:
             ),
             hardware,
             ImageFeed(encoder, spec, cells, hardware.step_rows) if encoder else None,
-            Speculator(guesser, free_rows=hardware.free_rows, most_samples=samples)
+            Speculator(guesser, StepCost(self.folder), free_rows=hardware.free_rows, most_samples=samples)
             if guesser
             else None,
         )

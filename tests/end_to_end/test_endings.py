@@ -3,6 +3,7 @@
 import resource
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -41,6 +42,45 @@ def test_ctrl_c_during_a_compile_leaves_the_old_engine(windowed_checkpoint, engi
         build.wait_for(lambda: "tracing" in build.log.read_text())
         assert interrupted(build) == 1
     assert files(engine_copy.parent) == before
+
+
+# Stands in for the tracing step of a compile, and presses Ctrl-C at one place in it.
+PRESSING = """
+import runpy, signal, sys, time, types
+
+def press(*_):
+    signal.raise_signal(signal.SIGINT)
+
+def in_exec(*_):
+    exec("press()")
+
+def in_a_finalizer(*_):
+    type("Garbage", (), {"__del__": press})()
+    for _ in range(6000):
+        time.sleep(0.01)
+
+def in_a_library_that_hides_it(*_):
+    try:
+        press()
+    except KeyboardInterrupt:
+        pass
+    raise ImportError("the extension did not load")
+
+place = sys.argv.pop()
+if place == "at_start_up":
+    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, *_: name == "click" and press() or None))
+else:
+    sys.modules["mbuild.compile"] = types.SimpleNamespace(compile_checkpoint=globals()[place])
+runpy.run_module("mbuild", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("place", ["in_exec", "in_a_finalizer", "in_a_library_that_hides_it", "at_start_up"])
+def test_ctrl_c_ends_the_same_way_wherever_it_lands(place, tmp_path):
+    (tmp_path / "pressing.py").write_text(PRESSING)
+    command = [sys.executable, "-m", "pressing", "compile", "model", "-o", "engine", place]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "\nAborted!\n")
 
 
 def test_a_full_disk_leaves_the_old_engine(windowed_checkpoint, engine_copy):

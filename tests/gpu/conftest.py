@@ -27,13 +27,9 @@ def use_gpu(request, monkeypatch, real_gpu):
             if real_gpu.sm != sm or name:
                 pytest.skip(f"this is for sm{sm}")
             return None
-        if real_gpu:
-            pytest.skip("this machine has a GPU: run `make gpu-check`")
         from support.simulated_driver import SimulatedDriver
 
-        driver = SimulatedDriver(name or f"NVIDIA {target.upper()}", sm, memory=8 * 2**30)
-        monkeypatch.setattr(cuda, "_driver", lambda: driver)
-        return driver
+        return SimulatedDriver(name or f"NVIDIA {target.upper()}", sm).install(monkeypatch.setattr)
 
     return use
 

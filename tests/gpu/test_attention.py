@@ -15,7 +15,7 @@ KV_HEADS, LAYERS, SLOT, GROUPS, GROUP, PAGE = 2, 2, 1, 2, 1, 16
 UNMAPPED = 2**30  # the page-table entry of a page that must not be read
 
 
-def check_step(rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), first_page=0):
+def check_step(rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), first_page=0, tactic=0):
     """A span is a sequence's cached length and its new rows. `padding` is rows and sequences."""
     shape = {"heads": sharing * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
@@ -60,8 +60,10 @@ def check_step(rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), f
     inputs["rotary"] = rotary[step["positions"]]
     out = rig.empty("BF16", len(step["positions"]), sharing * KV_HEADS * dim)
     arrays = {name: rig.put(tensor) for name, tensor in inputs.items()} | {"out": out}
-    attributes = shape | {"group": GROUP, "slot": SLOT}
-    [ours] = rig.run(rig.launches("PagedWindowAttention", arrays, attributes, setup), out)
+    decoding = len(step["positions"]) == len(tables)
+    tactics = rig.tactics("PagedWindowAttention", arrays, shape, setup, decoding)
+    counts = {"group": GROUP, "slot": SLOT, "sequences": len(tables)}
+    [ours] = rig.run(tactics[tactic % len(tactics)].launches, arrays, out, **counts)
 
     def expected(window):
         options = shape | {"window": window, "fp8_cache": fp8}
@@ -98,6 +100,30 @@ def test_a_ragged_step(rig_for, target, dim, sharing, window, fp8):
 @pytest.mark.parametrize("window", [0, 257])
 def test_long_decodes_are_split(rig, window):
     check_step(rig, 64, 4, window, [(700, 1), (127, 1), (128, 1)], padding=(1, 1))
+
+
+@pytest.mark.parametrize("window", [0, 130])
+def test_a_speculative_step_is_split(rig, window):
+    """Some rows see no key of the first split, or of the last."""
+    check_step(rig, 64, 4, window, [(509, 6), (3, 1), (250, 9)], padding=(0, 1))
+
+
+@pytest.mark.parametrize("window", [0, 700])
+def test_a_short_chunk_after_a_long_prefix_is_split(rig, window):
+    check_step(rig, 64, 4, window, [(1500, 20), (2, 17)], padding=(0, 0))
+
+
+@pytest.mark.parametrize("target", ["a100", "l40s", "h100"])
+def test_every_tile(rig_for, target):
+    rig = rig_for(target)
+    architecture = rig.setup.sku.architecture
+    for tiles, spans in (
+        (architecture.decode_tiles, [(300, 1), (20, 1)]),
+        (architecture.verify_tiles, [(300, 3)]),
+        (architecture.chunk_tiles, [(150, 40)]),
+    ):
+        for tactic in range(len(tiles)):
+            check_step(rig, 128, 4, 200, spans, padding=(0, 0), tactic=tactic)
 
 
 def test_a_long_chunk_beside_a_long_decode(rig):

@@ -2,40 +2,47 @@ import pytest
 import torch
 
 from mbuild_plugins import panels, reference
-from mbuild_plugins.gpu.launch import Array
-from mbuild_plugins.gpu.launchers.gemm import unpack_panels
+from mbuild_plugins.gpu.launchers import gemm
 from support.tensors import assert_bf16_close, noise
 
-# Each tile, split and whole, at sizes that no tile divides. The last has several bands of rows.
-SHAPES = [(1, 70, 2100), (16, 64, 80), (17, 130, 1040), (65, 129, 300), (2100, 130, 24)]
+# Sizes that no tile divides. TMA takes only inputs that 16 divides. The last has two bands of rows.
+SHAPES = [(1, 70, 2100), (16, 64, 2048), (17, 130, 1040), (65, 129, 1040), (1100, 130, 24)]
 
 
-@pytest.mark.parametrize("target", ["a100", "l40s", "h100", "b200", "rtx5090"])
-@pytest.mark.parametrize("fp8", [False, True])
-def test_gemm(rig_for, target, fp8):
+def operands(op, rows, outputs, inputs):
+    """The op's inputs, and the reference's result."""
+    x, weight = noise(rows, inputs), noise(outputs, inputs, seed=1)
+    if op == "Bf16Gemm":
+        given = {"x": x.bfloat16(), "weight": (weight / inputs**0.5).bfloat16()}
+        return given, reference.bf16_gemm(given["x"].float(), given["weight"])
+    scale = noise(outputs, seed=2).abs() / 100 / inputs**0.5
+    given = {"x": x.bfloat16(), "weight": reference.to_fp8(weight * 100), "scale": scale}
+    if op == "Fp8Gemm":
+        return given, reference.fp8_gemm(**given | {"x": given["x"].float()})
+    given["x"], given["x_scale"] = reference.quantize(x)
+    return given, reference.w8a8_gemm(**given)
+
+
+@pytest.mark.parametrize(
+    ("target", "op"),
+    [
+        *((target, "Bf16Gemm") for target in ("a100", "l40s", "h100", "b200")),
+        *((target, "W8A8Gemm") for target in ("l40s", "h100", "b200")),
+        *((target, "Fp8Gemm") for target in ("a100", "l40s", "h100")),
+    ],
+)
+def test_every_tile_whole_split_and_gated(rig_for, monkeypatch, target, op):
     rig = rig_for(target)
+    monkeypatch.setattr(gemm, "best_few", lambda tactics, *_: tactics)
     for rows, outputs, inputs in SHAPES:
-        x, weight = noise(rows, inputs), noise(outputs, inputs, seed=1)
-        scale = noise(outputs, seed=2).abs() / 100 / inputs**0.5
-        if not fp8:
-            op, given = "Bf16Gemm", {"x": x.bfloat16(), "weight": (weight / inputs**0.5).bfloat16()}
-            expected = reference.bf16_gemm(given["x"].float(), given["weight"])
-        elif rig.setup.sku.architecture.fp8:
-            op, given = "W8A8Gemm", dict(zip(("x", "x_scale"), reference.quantize(x), strict=True))
-            given |= {"weight": reference.to_fp8(weight * 100), "scale": scale}
-            expected = reference.w8a8_gemm(**given)
-        else:
-            op = "Fp8Gemm"
-            given = {"x": x.bfloat16(), "weight": reference.to_fp8(weight * 100), "scale": scale}
-            expected = reference.fp8_gemm(**given | {"x": given["x"].float()})
-        [out] = rig.op(op, given, {"out": ("BF16", rows, outputs)})
-        assert_bf16_close(out, expected)
-
-
-def test_a_decode_splits_its_inputs(rig):
-    arrays = {"x": (1, 5120), "weight": (5120, 5120), "out": (1, 5120)}
-    multiply, _ = rig.launches("Bf16Gemm", {n: Array(0, "BF16", s) for n, s in arrays.items()})
-    assert multiply.grid[0] * multiply.grid[1] >= 2 * rig.setup.sku.multiprocessors
+        for gated in (False, True):
+            given, expected = operands(op, rows, outputs * (1 + gated), inputs)
+            arrays = {name: rig.put(tensor) for name, tensor in given.items()}
+            arrays["out"] = rig.empty("BF16", rows, outputs)
+            for tactic in rig.tactics("Gated" * gated + op, arrays):
+                if tactic.splits <= 2:
+                    [out] = rig.run(tactic.launches, arrays, arrays["out"])
+                    assert_bf16_close(out, reference.swiglu(expected) if gated else expected)
 
 
 def test_sm80_widens_every_fp8_code_exactly(rig_for):
@@ -51,5 +58,6 @@ def test_panels_become_rows(rig, dtype):
     weight = noise(37, 301).to(dtype)
     stored = rig.put(panels.pack(weight))
     out = rig.empty(stored.dtype, *weight.shape)
-    [rows] = rig.run([unpack_panels(rig.setup, stored.address, out)], out)
+    launch = gemm.unpack_panels(rig.setup, out.dtype, 301)
+    [rows] = rig.run([launch], {"panels": stored, "out": out}, out, panel_count=3, outputs=37)
     assert torch.equal(rows.float(), weight.float())

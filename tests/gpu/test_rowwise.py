@@ -18,9 +18,6 @@ def plain_case(op, width):
     if op == "AddRmsNorm":
         inputs = {"residual": residual, "x": x, "weight": weight}
         return inputs, {"epsilon": 0.1}, reference.add_rms_norm(residual, x.float(), weight, 0.1)
-    if op == "SwiGlu":
-        gate_up = torch.cat([x * 40, residual.bfloat16() / 40], 1)
-        return {"gate_up": gate_up}, {}, [reference.swiglu(gate_up.float())]
     if op == "BiasAdd":
         return {"x": x, "bias": weight}, {}, [reference.bias_add(x.float(), weight)]
     return {"x": x}, {}, [x.float()]
@@ -32,7 +29,7 @@ def outputs_of(schema, out_dtype, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("op", ["RmsNorm", "AddRmsNorm", "SwiGlu", "BiasAdd", "Copy"])
+@pytest.mark.parametrize("op", ["RmsNorm", "AddRmsNorm", "BiasAdd", "Copy"])
 def test_plain_ops(rig, op, width):
     inputs, attributes, expected = plain_case(op, width)
     results = rig.op(op, inputs, outputs_of(schemas.SCHEMAS[op], "BF16", width), **attributes)
@@ -41,7 +38,7 @@ def test_plain_ops(rig, op, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize(("op", "static"), schemas.QUANTIZING)
+@pytest.mark.parametrize(("op", "static"), [key for key in schemas.QUANTIZING if "Attention" not in key[0]])
 def test_quantizing_ops(rig, op, static, width):
     if not rig.setup.sku.architecture.fp8:
         pytest.skip("this GPU runs FP8 layers as W8A16")
@@ -62,6 +59,18 @@ def test_quantizing_ops(rig, op, static, width):
     assert (ours.float()[codes.float() == 0].abs() <= 2**-9).all()
 
 
+@pytest.mark.parametrize("splits", [2, 5])
+def test_a_norm_adds_up_the_splits_of_the_gemm_before_it(rig, splits):
+    parts, residual, weight = noise(splits, ROWS, 37), noise(ROWS, 37, seed=1), noise(37)
+    inputs = {"residual": residual, "x": (residual * torch.nan).bfloat16(), "weight": weight}
+    outputs = outputs_of(schemas.ADD_RMS_NORM, "BF16", 37)
+    inputs["partial_sums"] = parts
+    results = rig.op("AddRmsNorm", inputs, outputs, {"splits": splits}, epsilon=0.1)
+    expected = reference.add_rms_norm(residual, parts.sum(0), weight, 0.1)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert_bf16_close(ours, theirs)
+
+
 def test_gathers(rig):
     table, rows = noise(50, 1100).bfloat16(), torch.tensor([49, 0, 49], dtype=torch.int32)
     [out] = rig.op("Embedding", {"table": table, "tokens": rows}, {"out": ("F32", 3, 1100)})
@@ -74,8 +83,8 @@ def test_an_embedding_row_past_2_to_the_31_elements(rig):
     table, row = rig.empty("BF16", 2**21 + 1, 1024), noise(1024).bfloat16()
     rig.write(table.address + 2**21 * row.nbytes, row)
     tokens, out = rig.put(torch.tensor([2**21], dtype=torch.int32)), rig.empty("F32", 1, 1024)
-    launches = rig.launches("Embedding", {"table": table, "tokens": tokens, "out": out})
-    assert torch.equal(rig.run(launches, out)[0][0], row.float())
+    [tactic] = rig.tactics("Embedding", arrays := {"table": table, "tokens": tokens, "out": out})
+    assert torch.equal(rig.run(tactic.launches, arrays, out)[0][0], row.float())
 
 
 def test_rotary_table(rig):

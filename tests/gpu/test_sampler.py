@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers as hf
 
+from mbuild_plugins.gpu.launchers.sampling import sampling_launches
 from mbuild_runtime import SamplingParams
 from mbuild_runtime.executors.gpu.sampler import GpuSampler, History
 from support.tensors import noise
@@ -15,7 +16,7 @@ PROMPT = LOGITS[0].topk(3).indices.tolist()
 
 
 def sample(rig, histories, masks=None, logits=LOGITS):
-    sampler = GpuSampler(rig.device, rig.setup, len(histories), VOCABULARY)
+    sampler = GpuSampler(rig.device, sampling_launches(rig.setup, VOCABULARY), len(histories), VOCABULARY)
     rows = rig.put(logits.expand(len(histories), -1))
     sampler.start(rows.address, histories, masks or [None] * len(histories))
     return sampler.collect()
@@ -31,6 +32,8 @@ def history(**settings):
         ({}, []),
         ({"temperature": 0.5}, [hf.TemperatureLogitsWarper(0.5)]),
         ({"top_k": 6}, [hf.TopKLogitsWarper(6)]),
+        ({"top_k": 3, "min_p": 0.1}, [hf.TopKLogitsWarper(3), hf.MinPLogitsWarper(0.1)]),
+        ({"top_p": 0.999, "min_p": 1e-4}, [hf.TopPLogitsWarper(0.999), hf.MinPLogitsWarper(1e-4)]),
         ({"top_p": 0.6}, [hf.TopPLogitsWarper(0.6)]),
         ({"min_p": 0.2}, [hf.MinPLogitsWarper(0.2)]),
         (

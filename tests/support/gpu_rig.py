@@ -8,15 +8,12 @@ import numpy as np
 import torch
 
 from mbuild.targets.cubins import compile_cubins
-from mbuild.targets.gpu import needed_kernels
-from mbuild_plugins.gpu.launch import ITEM_BYTES, Arena, Array, Call, Setup
+from mbuild_plugins.gpu.launch import ITEM_BYTES, Array
 from mbuild_plugins.gpu.launchers import LAUNCHERS
+from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu import cuda
-from mbuild_runtime.executors.gpu.executor import setup_for
-from mbuild_runtime.folder.cubins import Cubin, read_cubins
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.folder.launches import Cubin
 
 DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -27,22 +24,6 @@ DTYPES = {
 }
 
 
-def kernels_of(folder, target):
-    spec = EngineFolder(folder).spec
-    setup, files = setup_for(spec, target), folder / "targets" / target
-    return {
-        kernel
-        for graph in (path.stem for path in folder.glob("*.onnx"))
-        for kernel in needed_kernels(setup, spec, graph, Program.read(files, graph))[0]
-    }
-
-
-def teach(driver, folder, target):
-    """Tells a simulated driver which source each of an engine's cubins was compiled from."""
-    for kernel in kernels_of(folder, target) if driver else ():
-        driver.kernels[(folder / "targets" / target / f"{kernel.key}.cubin").read_bytes()] = kernel
-
-
 class LoadingDevice(cuda.Device):
     """Loads each kernel when it is first launched. `driver` is None on a real GPU."""
 
@@ -50,25 +31,30 @@ class LoadingDevice(cuda.Device):
         super().__init__(cuda.find_gpu(0))
         self.sku, self.driver, self.loaded = sku, driver, set()
 
-    def launch(self, launch, stream=None):
-        kernel = launch.kernel
-        if kernel not in self.loaded and self.driver:
-            self.driver.kernels[kernel.key.encode()] = kernel
-            cubin = Cubin(kernel.function.split(".")[1], 32 * kernel.warps, 0)
-            self.load({kernel.key: (cubin, kernel.key.encode())})
-        elif kernel not in self.loaded:
-            with tempfile.TemporaryDirectory() as folder:
-                compile_cubins([kernel], self.sku.architecture, Path(folder))
-                self.load(read_cubins(Path(folder)))
-        self.loaded.add(kernel)
-        super().launch(launch, stream)
+    def launch(self, launch, values, stream=None):
+        if (kernel := launch.kernel) not in self.loaded:
+            with tempfile.TemporaryDirectory() as work:
+                if self.driver:
+                    Path(work, f"{kernel.key}.cubin").write_bytes(b"interpreted")
+                    cubins = {kernel: _uncompiled(kernel)}
+                else:
+                    cubins = compile_cubins([kernel], self.sku.architecture, Path(work))
+                self.load(cubins, Path(work))
+            self.loaded.add(kernel)
+        super().launch(launch, values, stream)
+
+
+def _uncompiled(kernel):
+    kinds = [kind for _, kind in kernel.parameters if kind.startswith("tensordesc")]
+    maps = [{"swizzle": 0, "elem_size": 1 + ("bf16" in kind), "block_size": [1]} for kind in kinds]
+    return Cubin(kernel.function.split(".")[1], 32 * kernel.warps, 0, maps)
 
 
 class Rig:
     def __init__(self, target, driver):
         self.setup, self.driver = Setup(SKUS[target], "BF16", 1), driver
         self.device = LoadingDevice(self.setup.sku, driver)
-        self.workspace = self.device.allocate(2**24, "the workspace")
+        self.workspace = self.device.allocate(2**27, "the workspace")
 
     def empty(self, dtype, *shape):
         size = math.prod(shape) * ITEM_BYTES[dtype]
@@ -88,12 +74,14 @@ class Rig:
         self.device.wait()
         return torch.from_numpy(raw).view(DTYPES[array.dtype]).view(array.shape)
 
-    def launches(self, op, arrays, attributes=None, setup=None):
-        call = Call(setup or self.setup, arrays, attributes or {}, Arena(self.workspace))
-        return LAUNCHERS[op](call)
+    def tactics(self, op, arrays, attributes=None, setup=None, decoding=False):
+        tensors = {name: Tensor.named(name, a.dtype, *a.shape) for name, a in arrays.items()}
+        return LAUNCHERS[op](Call(setup or self.setup, tensors, attributes or {}, decoding))
 
-    def run(self, launches, *outputs):
+    def run(self, launches, arrays, *outputs, **counts):
         """Twice, the second time with each grid in reverse. A race would change the bits."""
+        values = {"workspace": self.workspace, "partial_sums": 0, "splits": 1}
+        values |= {name: array.address for name, array in arrays.items()} | counts
         results = []
         for reverse in (False, True):
             if self.driver:
@@ -101,14 +89,15 @@ class Rig:
             for array in outputs:
                 self.device.upload(array.address, np.full(array.nbytes, 0xFF, np.uint8))
             for launch in launches:
-                self.device.launch(launch)
+                self.device.launch(launch, values)
             results.append([self.get(array) for array in outputs])
         for first, second in zip(*results, strict=True):
             assert torch.equal(first.view(torch.uint8), second.view(torch.uint8))
         return results[0]
 
-    def op(self, op, inputs, outputs, **attributes):
+    def op(self, op, inputs, outputs, counts=None, **attributes):
         """`inputs` are tensors, and `outputs` a dtype and a shape, by their names in the schema."""
         written = {name: self.empty(*kind) for name, kind in outputs.items()}
         arrays = {name: self.put(tensor) for name, tensor in inputs.items()} | written
-        return self.run(self.launches(op, arrays, attributes), *written.values())
+        tactic, *_ = self.tactics(op, arrays, attributes)
+        return self.run(tactic.launches, arrays, *written.values(), **counts or {})

@@ -1,5 +1,6 @@
 """Runs one launch under Triton's interpreter, with its low-precision arithmetic put right."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
@@ -32,6 +33,14 @@ def _dot(_builder, a, b, sums, *_):
 
 
 def _argument(kind, value):
+    if described := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", kind):
+        address, shape, strides = value
+        return interpreter.interpreter_semantic.make_tensor_descriptor(
+            _argument(f"*{described[1]}:16", address),
+            [_argument("i32", size) for size in shape],
+            [*(_argument("i32", stride) for stride in strides[:-1]), tl.constexpr(1)],
+            [tl.constexpr(int(size)) for size in described[2].split(",")],
+        )
     storage = {"*": np.uint64, "f": np.float32, "i": np.int32}[kind[0]]
     dtype = tl.str_to_ty(kind.removesuffix(":16"), None)
     assert not kind.endswith(":16") or value % 16 == 0, "the cubin assumes a multiple of 16"
@@ -65,11 +74,11 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
 
     def checked(pointers, mask):
         size = pointers.get_element_ty().primitive_bitwidth // 8
-        check_access(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], size)
+        check_access(pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)], size)
 
-    def checked_load(self, pointers, mask, *rest):
+    def checked_load(self, pointers, mask, *rest, **named):
         checked(pointers, mask)
-        return load(self, pointers, mask, *rest)
+        return load(self, pointers, mask, *rest, **named)
 
     def checked_store(self, pointers, value, mask, *rest):
         checked(pointers, mask)
@@ -79,7 +88,6 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
         place(self, *(size - 1 - i if reverse else i for size, i in zip(grid, index, strict=True)))
 
     pairs = zip(kernel.parameters, arguments, strict=True)
-    named = {name: _argument(kind, value) for (name, kind), value in pairs}
     with ExitStack() as stack, np.errstate(all="ignore"):
         _without_idle_work(stack)
         stack.enter_context(patch.object(interpreter, "_convert_float", _convert))
@@ -92,4 +100,5 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
                 set_grid_idx=place_program,
             )
         )
+        named = {name: _argument(kind, value) for (name, kind), value in pairs}
         kernel_function(kernel)[grid](**named, **kernel_constants(kernel))

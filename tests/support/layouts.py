@@ -31,7 +31,7 @@ _PROJECTION = re.compile(r".*layers\.\d+\.(self_attn|mlp)\.\w+_proj\.weight")
 _LARGEST_ACTIVATION = 24
 
 
-def save_hugging_face(miniature, folder, *, shard_size="1GB"):
+def save_hugging_face(miniature, folder, *, shard_size="9GB"):
     """In FP8 if the published config says so."""
     copy.deepcopy(miniature.model).bfloat16().save_pretrained(folder, max_shard_size=shard_size)
     (folder / "config.json").write_text(json.dumps(miniature.config))
@@ -55,6 +55,14 @@ def save_native(miniature, folder):
     save_file(tensors, folder / "consolidated.safetensors")
     (folder / "params.json").write_text(json.dumps(miniature.params))
     return folder
+
+
+def stored_weights_in(model, folder):
+    """Gives the model the FP8 weights that the folder holds, with no need of compressed-tensors."""
+    stored, weights = load_file(folder / "model.safetensors"), dict(model.named_parameters())
+    for name in filter(_PROJECTION.fullmatch, stored):
+        [own] = [w for key, w in weights.items() if key.endswith(name[name.index(".layers.") :])]
+        own.data = stored[name].float() * stored[f"{name}_scale"].float()
 
 
 def edit_tensors(folder, edit, file="model.safetensors"):

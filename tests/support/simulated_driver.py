@@ -7,36 +7,68 @@ queued work runs as late as the real driver may run it.
 import bisect
 import ctypes
 import mmap
+import re
+import struct
+import time
 from collections import deque
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
+from mbuild_runtime.executors.gpu import cuda, nccl
+from mbuild_runtime.executors.gpu.function import Function
 from support.interpreter import interpret
+from support.simulated_nccl import SimulatedNccl
 
 _POISONED_BYTES = 2**26
 
 
+@cache
+def _has_a_real_driver():
+    try:
+        return bool(real.cuDriverGetVersion())
+    except RuntimeError:
+        return False
+
+
 class SimulatedDriver:
-    def __init__(self, name, sm, memory=3 * 2**30):
-        self.name, self.sm, self.memory = name, sm, memory
-        self.kernels = {}
-        """By cubin image."""
+    def __init__(self, name, sm, multiprocessors=6, memory=8 * 2**30):
+        """It has few SMs unless told otherwise, since kernels that fill the GPU are slow here."""
+        self.name, self.sm, self.multiprocessors, self.memory = name, sm, multiprocessors, memory
+        self.version, self.devices = 13000, 1
+        self.launched = []
+        """Each launch's kernel, when it is queued or captured."""
         self.reverse = False
         self.allocations, self.pinned, self.handles = {}, {}, {}
         self.graphs_captured = self.most_steps_queued = 0
         self._queue, self._capture, self._starts = deque(), None, []
 
+    def install(self, patch, meeting=None):
+        """`patch` is setattr, or monkeypatch's. Ranks of a sharded engine need a `meeting` folder."""
+        if meeting:
+            self.devices, self.nccl = 8, SimulatedNccl(self, meeting)
+            patch(nccl, "_library", lambda: self.nccl)
+
+        def noting_the_source(call, module, kernel, *rest):
+            self.handles[module]["kernel"] = kernel
+            return Function(call, module, kernel, *rest)
+
+        patch(cuda, "_driver", lambda: self)
+        patch(cuda, "Function", noting_the_source)
+        return self
+
     def __getattr__(self, name):
-        if not name.startswith("cu"):
+        if not re.match("cu[A-Z]", name):
             return getattr(real, name)
         simulate = getattr(self, f"_{name}", None) or self._simple(name)
 
         def call(*arguments):
             # The real binding checks the arguments' types before it looks for the driver.
-            with suppress(RuntimeError):
-                getattr(real, name)(*arguments)
+            if not _has_a_real_driver():
+                with suppress(RuntimeError):
+                    getattr(real, name)(*arguments)
             results = simulate(*arguments)
             results = () if results is None else results if type(results) is tuple else (results,)
             return real.CUresult.CUDA_SUCCESS, *results
@@ -48,7 +80,7 @@ class SimulatedDriver:
             return lambda *_: self._handle(None)
         if name.endswith(("Destroy", "Unload")):
             return self.handles.__delitem__
-        assert name in ("cuInit", "cuCtxSetCurrent", "cuDevicePrimaryCtxRelease"), name
+        assert name in ("cuInit", "cuCtxSetCurrent", "cuDevicePrimaryCtxRelease", "cuGraphUpload"), name
         return lambda *_: None
 
     def _handle(self, value):
@@ -56,7 +88,13 @@ class SimulatedDriver:
         return handle
 
     def _cuDeviceGetCount(self):
-        return 1
+        return self.devices
+
+    def _cuDriverGetVersion(self):
+        return self.version
+
+    def _cuDeviceTotalMem(self, device):
+        return self.memory
 
     def _cuDeviceGet(self, index):
         return index
@@ -65,10 +103,18 @@ class SimulatedDriver:
         return self.name.encode().ljust(size, b"\0")
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return self.sm // 10 if attribute.name.endswith("MAJOR") else self.sm % 10
+        facts = {"MAJOR": self.sm // 10, "MINOR": self.sm % 10, "COUNT": self.multiprocessors}
+        return facts[attribute.name.rpartition("_")[2]]
+
+    @property
+    def capturing(self):
+        return self._capture is not None
+
+    def free_memory(self):
+        return self.memory - sum(map(len, self.allocations.values()))
 
     def _cuMemGetInfo(self):
-        return self.memory - sum(map(len, self.allocations.values())), self.memory
+        return self.free_memory(), self.memory
 
     def _cuMemAlloc(self, size):
         address = _map(self.allocations, size)
@@ -93,21 +139,24 @@ class SimulatedDriver:
         if addresses.size:
             self._check(int(addresses.min()), int(addresses.max()) + size)
 
-    def _enqueue(self, work):
+    def enqueue(self, work):
         (self._queue if self._capture is None else self._capture).append(work)
 
     def _cuMemcpyHtoDAsync(self, address, host, size, stream):
         self._check(address, address + size)
         pinned = any(start <= host < start + len(block) for start, block in self.pinned.items())
         source = host if pinned else ctypes.string_at(host, size)
-        self._enqueue(partial(ctypes.memmove, address, source, size))
+        self.enqueue(partial(ctypes.memmove, address, source, size))
 
     def _cuMemcpyDtoHAsync(self, host, address, size, stream):
         self._check(address, address + size)
-        self._enqueue(partial(ctypes.memmove, host, address, size))
+        self.enqueue(partial(ctypes.memmove, host, address, size))
 
     def _cuEventRecord(self, event, stream):
         self._queue.append(event)
+
+    def _cuEventElapsedTime(self, start, end):
+        return 1000 * (self.handles[end] - self.handles[start])
 
     def _cuEventSynchronize(self, event):
         steps = sum(isinstance(work, _Replay) for work in self._queue)
@@ -126,9 +175,11 @@ class SimulatedDriver:
             except BaseException:
                 self._queue.clear()
                 raise
+        else:
+            self.handles[work] = time.perf_counter()
 
     def _cuModuleLoadData(self, image):
-        return self._handle({"kernel": self.kernels[image], "shared": 48 * 1024})
+        return self._handle({"shared": 48 * 1024})
 
     def _cuModuleGetFunction(self, module, name):
         assert self.handles[module]["kernel"].function.endswith(f".{name.decode()}")
@@ -137,21 +188,27 @@ class SimulatedDriver:
     def _cuFuncSetAttribute(self, function, attribute, value):
         self.handles[function]["shared"] = value
 
-    def _cuLaunchKernel(self, function, x, y, z, threads, _y, _z, shared, stream, parameters, _):
+    def _cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, block, *_):
+        """Its own format: the address, then the shape from the slowest axis on."""
+        assert address % 16 == 0
+        assert all(int(stride) % 16 == 0 for stride in strides)
+        assert all(0 < int(size) <= 256 for size in block)
+        encoded = (ctypes.c_uint64 * 16)(address, *map(int, reversed(shape)))
+        return SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
+
+    def _cuLaunchKernelEx(self, config, function, parameters, _):
         kernel = self.handles[function]["kernel"]
-        assert threads == 32 * kernel.warps
-        assert shared <= self.handles[function]["shared"]
+        x, y, z = config.gridDimX, config.gridDimY, config.gridDimZ
+        assert config.blockDimX == 32 * kernel.warps
+        assert config.sharedMemBytes <= self.handles[function]["shared"]
         assert 0 < x < 2**31
         assert y * z > 0
         assert max(y, z) < 2**16
-        types = {"*": ctypes.c_uint64, "f": ctypes.c_float, "i": ctypes.c_int32}
-        pointers = (ctypes.c_void_p * len(kernel.parameters)).from_address(parameters)
-        arguments = [
-            types[kind[0]].from_address(pointer).value
-            for (_, kind), pointer in zip(kernel.parameters, pointers, strict=True)
-        ]
+        assert config.numAttrs <= kernel.overlaps
+        self.launched.append(kernel)
+        arguments = list(_arguments(kernel, parameters))
         options = {"reverse": self.reverse, "check_access": self._check_access}
-        self._enqueue(partial(interpret, kernel, (x, y, z), arguments, **options))
+        self.enqueue(partial(interpret, kernel, (x, y, z), arguments, **options))
 
     def _cuStreamBeginCapture(self, stream, mode):
         self._capture = _Replay()
@@ -166,6 +223,23 @@ class SimulatedDriver:
 
     def _cuGraphLaunch(self, graph, stream):
         self._queue.append(self.handles[graph])
+
+
+def _arguments(kernel, parameters):
+    pointers = iter((ctypes.c_void_p * 64).from_address(parameters))
+
+    def read(layout):
+        return struct.unpack(layout, ctypes.string_at(next(pointers), struct.calcsize(layout)))
+
+    for _, kind in kernel.parameters:
+        if kind.startswith("tensordesc"):
+            rank = kind.count(",") + 1
+            address, *encoded_shape = read(f"{1 + rank}Q")
+            shape, strides = ([read(layout)[0] for _ in range(rank)] for layout in "iq")
+            assert shape == encoded_shape
+            yield address, shape, strides
+        else:
+            yield read({"*": "Q", "f": "f", "i": "i"}[kind[0]])[0]
 
 
 class _Replay(list):

@@ -55,6 +55,7 @@ class Checkpoint:
         return replace(
             spec,
             layers=layers,
+            weight_only=bool(config.quantization and config.quantization.weight_only),
             tied_head="head" not in self._modules if self._modules else spec.tied_head,
             eos_token_ids=tuple(sorted(token for token in ends if token < spec.vocab_size)),
         )

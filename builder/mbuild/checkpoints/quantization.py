@@ -11,6 +11,7 @@ from mbuild_runtime.folder.spec import Precision
 class Quantization:
     precision: Precision
     excluded: tuple[re.Pattern[str], ...] = ()
+    weight_only: bool = False
 
     def precision_of(self, module: str) -> Precision:
         """For `layers.N.…`. Exclusion lists are often stale, so stored tensors overrule this."""
@@ -60,7 +61,7 @@ def _compressed_tensors(block: Fields) -> Quantization:
     group.finish()
     excluded = _patterns(block, "ignore")
     block.finish()
-    return Quantization(_precision(static), excluded)
+    return Quantization(_precision(static), excluded, weight_only=activations is None)
 
 
 def _is_static(scheme: Fields, *strategies: str) -> bool:

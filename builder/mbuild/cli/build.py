@@ -1,4 +1,4 @@
-"""The commands that read checkpoints."""
+"""The commands that build an engine, and examine one."""
 
 import time
 from dataclasses import replace
@@ -68,6 +68,17 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
 
         compile_checkpoint(replace(build, **flags, weights=not no_weights), destination)
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
+
+
+@click.command("tune")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--device", default="cuda", show_default=True, help="cuda or cuda:N.")
+def tune_command(folder: Path, device: str) -> None:
+    """Check and time each of an engine's tactics on this GPU, and store the winners."""
+    from mbuild.tune.tuner import tune
+
+    for line in tune(folder, device):
+        click.echo(line)
 
 
 @click.command("inspect")

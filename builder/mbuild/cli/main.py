@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from mbuild.cli.bench import bench_command
-from mbuild.cli.build import compile_command, inspect_command, verify_command
+from mbuild.cli.build import compile_command, inspect_command, tune_command, verify_command
 from mbuild.cli.run import run_command
 from mbuild.cli.serve import serve_command, triton_command, tritonserver_command
 from mbuild_runtime import MbuildError
@@ -38,6 +38,7 @@ class _Commands(click.Group):
         serve_command,
         triton_command,
         tritonserver_command,
+        tune_command,
         verify_command,
     ],
 )

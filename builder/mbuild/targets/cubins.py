@@ -1,6 +1,7 @@
 """Compiles Triton kernels ahead of time, with no GPU."""
 
 import importlib
+import re
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -9,12 +10,14 @@ from typing import Any
 from mbuild.report import progress
 from mbuild.targets.worker import in_worker
 from mbuild_plugins.gpu.launch import Kernel
-from mbuild_plugins.gpu.skus import Architecture
+from mbuild_plugins.gpu.tiles import Architecture
 from mbuild_runtime import host
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.cubins import Cubin, write_index
+from mbuild_runtime.folder.launches import Cubin
 
-_MAX_WORKERS = 4  # each takes about 300 MiB
+_MAX_WORKERS = 8  # each takes about 300 MiB
+_REGISTERS = 2**16
+_LEAST_CUDA = (12, 3)  # from which a graph can hold programmatic dependent launches
 # Line information would put this machine's paths into the cubins.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
@@ -26,9 +29,18 @@ def triton_version() -> str:
         raise MbuildError("a GPU target needs Triton: pip install '.[gpu]' adds it") from None
 
 
-def compile_cubins(kernels: list[Kernel], architecture: Architecture, folder: Path) -> str:
-    """Writes each kernel's cubin and PTX, and their index. Returns Triton's version."""
-    triton, workers = triton_version(), min(host.usable_threads(), _MAX_WORKERS, len(kernels))
+def least_cuda(folder: Path) -> tuple[int, int]:
+    """A cubin runs on any driver of its compiler's major version. PTX 8 is CUDA 12, and 9 is 13."""
+    header = next(folder.glob("*.ptx")).read_text()
+    major = int(re.findall(r"^\.version (\d+)", header, re.MULTILINE)[0]) + 4
+    return max((major, 0), _LEAST_CUDA)
+
+
+def compile_cubins(
+    kernels: list[Kernel], architecture: Architecture, folder: Path
+) -> dict[Kernel, Cubin]:
+    """Writes each kernel's cubin and PTX."""
+    workers = min(host.usable_threads(), _MAX_WORKERS, len(kernels))
 
     def compile_share(first: int) -> dict[str, Cubin]:
         share = kernels[first::workers]
@@ -44,8 +56,7 @@ def compile_cubins(kernels: list[Kernel], architecture: Architecture, folder: Pa
             bar.update(len(list(folder.glob("*.cubin"))) - bar.n)
     for share in shares:
         cubins |= share.result()
-    write_index(folder, cubins)
-    return triton
+    return {kernel: cubins[kernel.key] for kernel in kernels}
 
 
 def kernel_function(kernel: Kernel) -> Any:
@@ -81,13 +92,22 @@ def _compile(kernel: Kernel, architecture: Architecture, folder: Path) -> Cubin:
         kernel_constants(kernel),
         {(names.index(n),): [["tt.divisibility", 16]] for n in types if types[n].endswith(":16")},
     )
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
+    threads, blocks = 32 * kernel.warps, kernel.blocks_per_sm
+    if blocks:
+        options["maxnreg"] = min(_REGISTERS // (blocks * threads) // 8 * 8, 255)
     compiled = triton.compile(source, GPUTarget("cuda", architecture.sm, 32), options)
     facts = compiled.metadata
     assert not facts.global_scratch_size, f"{kernel.function} wants scratch memory"
-    assert facts.shared <= architecture.shared_bytes, (
-        f"{kernel.function} needs {facts.shared} bytes of shared memory"
+    assert facts.shared <= architecture.block_shared_bytes(blocks or 1), (
+        f"{kernel} needs {facts.shared} bytes of shared memory"
     )
+    # Just too much for one block more, so that a wave spreads evenly over the SMs.
+    least = architecture.block_shared_bytes(blocks + 1) + 1024 if blocks else 0
     (folder / f"{kernel.key}.ptx").write_text(compiled.asm["ptx"])
     (folder / f"{kernel.key}.cubin").write_bytes(compiled.asm["cubin"])
-    return Cubin(facts.name, 32 * facts.num_warps, facts.shared)
+    maps = [
+        {key: each[key] for key in ("swizzle", "elem_size", "block_size")}
+        for each in facts.tensordesc_meta or ()
+    ]
+    return Cubin(facts.name, threads, max(facts.shared, least), maps)

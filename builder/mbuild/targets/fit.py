@@ -12,11 +12,28 @@ from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.units import format_bytes
 
 _LEAST_CONTEXT = 4096
-_WORKING_BYTES = RESERVE_BYTES + 2**30  # the driver's context, activations and logits
+_ROWS, _SEQUENCES = 512, 256  # an engine's defaults
+_DRIVER_BYTES, _WORKSPACE_BYTES, _NCCL_BYTES = 2**29, 2**28, 2**31
 
 
-def usable_bytes(sku: Sku) -> int:
-    return sku.memory_gib * 2**30 - _WORKING_BYTES
+def working_bytes(spec: DecoderSpec) -> int:
+    """What either executor needs beside the weights and the KV cache."""
+
+    def activations(rows: int, hidden: int, mlp: int) -> int:
+        """With no fusion, as a TensorRT plan may hold them."""
+        return rows * (6 * mlp + 32 * hidden)
+
+    size = _DRIVER_BYTES + RESERVE_BYTES + _WORKSPACE_BYTES + _NCCL_BYTES * (spec.tp > 1)
+    size += activations(_ROWS, spec.hidden_size, spec.mlp_size // spec.tp)
+    size += (4 + 2 * (spec.tp > 1)) * 4 * _SEQUENCES * spec.vocab_size  # logits, and the sampler's
+    if vision := spec.vision:
+        patches = vision.most_cells * vision.cell_patches
+        size += activations(patches, vision.hidden_size, vision.mlp_size)
+    return size
+
+
+def usable_bytes(spec: DecoderSpec, sku: Sku) -> int:
+    return sku.memory_gib * 2**30 - working_bytes(spec)
 
 
 def _needed(spec: DecoderSpec) -> int:
@@ -25,15 +42,19 @@ def _needed(spec: DecoderSpec) -> int:
     )
 
 
+def _fits(spec: DecoderSpec, sku: Sku) -> bool:
+    return _needed(spec) <= usable_bytes(spec, sku)
+
+
 def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
-    if _needed(spec) <= usable_bytes(sku):
+    if _fits(spec, sku):
         return
     in_fp8 = replace(spec, layers=tuple(LayerSpec(la.window, *["fp8"] * 4) for la in spec.layers))  # type: ignore[arg-type]
     degree = next(
-        (n for n in degrees(spec) if _needed(replace(spec, tp=n)) <= usable_bytes(sku)), None
+        (n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None
     )
     advice = "Choose a GPU with more memory"
-    if _needed(in_fp8) <= usable_bytes(sku):
+    if _fits(in_fp8, sku):
         size = format_bytes(weight_bytes(in_fp8.one_rank()))
         advice = f"With --quantize fp8 the weights are {size}, which fits"
     elif degree:
@@ -42,6 +63,6 @@ def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
         f"this model will not fit one {sku.name}: its weights are "
         f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_needed(spec))} with "
         f"{_LEAST_CONTEXT:,} tokens of context, and that GPU's {sku.memory_gib} GiB leave "
-        f"{format_bytes(usable_bytes(sku))} for both. {advice}",
+        f"{format_bytes(usable_bytes(spec, sku))} for both. {advice}",
         stacklevel=1,
     )

@@ -1,4 +1,4 @@
-"""Builds a GPU target: a step program, its cubins, and a TensorRT plan where one can be built."""
+"""Builds a GPU target: a step program, its launches and cubins, and a TensorRT plan if one can be."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,22 +7,19 @@ from typing import Any
 import onnx
 
 from mbuild.report import note
-from mbuild.targets.cubins import compile_cubins
+from mbuild.targets.cubins import compile_cubins, least_cuda, triton_version
 from mbuild.targets.fit import warn_unless_it_fits
 from mbuild.targets.gpu_graph import specialise
 from mbuild.targets.lowering import lower
-from mbuild.targets.plan import Profile, build_plan
-from mbuild_plugins.gpu.launch import Arena, Array, Kernel, Launch, Setup
-from mbuild_plugins.gpu.launchers.gemm import unpack_panels
-from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, fill_in_tokens, pick_rows, sample
+from mbuild.targets.plan import Profile, build_plan, plan_library
+from mbuild.targets.plan_graph import plan_graph
+from mbuild.targets.stored_launches import LaunchCollector, setup_for
+from mbuild_plugins.gpu.launch import Arena
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket, Layout
-from mbuild_runtime.executors.gpu.direct import LaunchList
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
-from mbuild_runtime.executors.gpu.executor import setup_for
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
 from mbuild_runtime.executors.gpu.tensorrt import input_shapes
-from mbuild_runtime.executors.gpu.weights import place_weights
-from mbuild_runtime.folder.cubins import GPU_TARGET_VERSION
+from mbuild_runtime.folder.launches import GPU_TARGET_VERSION, kernel_fingerprint
 from mbuild_runtime.folder.manifest import DECODER
 from mbuild_runtime.folder.program import Program
 from mbuild_runtime.folder.spec import DecoderSpec
@@ -33,65 +30,50 @@ _MAX_LISTED_PAGES = 2**31 - 1
 def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -> dict[str, Any]:
     """`folder` is named for its SKU. Returns the target's entry in the manifest."""
     setup = setup_for(spec, folder.name)
-    architecture = setup.sku.architecture
+    architecture, triton = setup.sku.architecture, triton_version()
     warn_unless_it_fits(spec, setup.sku)
-    kernels, plans = [], []
+    library = plan_library(architecture.sm) if spec.tp == 1 else None
+    w8a8 = architecture.fp8 and not spec.weight_only
+    collector, plans = LaunchCollector(setup, spec.vocab_size), []
     with ThreadPoolExecutor(1) as pool:
         for name, graph in graphs.items():
-            model = specialise(graph, w8a8=architecture.fp8)
+            model = specialise(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
             (program := lower(model.graph)).write(folder, name)
-            own, workspace = needed_kernels(setup, spec, name, program)
-            kernels += own
-            profile, path = _profile(spec, name, program), folder / f"{name}.plan"
-            if spec.tp == 1:
-                plans.append(pool.submit(build_plan, model, setup.sku, profile, workspace, path))
-        triton = compile_cubins(list(dict.fromkeys(kernels)), architecture, folder)
+            collector.add_graph(name, model.graph, program, step := layout(spec, name))
+            if library:
+                planned = plan_graph(graph, collector, step, architecture, w8a8=w8a8)
+                arguments = planned, architecture.sm, _profile(spec, name, program)
+                plans.append(pool.submit(build_plan, library, *arguments, folder / f"{name}.plan"))
+        launches = collector.launches
+        launches.cubins.update(compile_cubins(launches.kernels(), architecture, folder))
+        launches.write(folder)
     plan, *_ = [future.result() for future in plans] or [None]
     if plan is None:
-        why = f"no TensorRT here can build for sm{architecture.sm}" if plans else "it is sharded"
+        why = "it is sharded" if spec.tp > 1 else f"no TensorRT here can build for sm{architecture.sm}"
         note(f"{folder.name} has cubins for the direct executor, and no TensorRT plan: {why}")
-    return {"version": GPU_TARGET_VERSION, "triton": triton, "plan": plan}
+    return {
+        "version": GPU_TARGET_VERSION,
+        "kernels": kernel_fingerprint(),
+        "least_cuda": least_cuda(folder),
+        "triton": triton,
+        "plan": plan,
+    }
 
 
-def needed_kernels(
-    setup: Setup, spec: DecoderSpec, graph: str, program: Program
-) -> tuple[list[Kernel], int]:
-    """Every kernel that the program can launch, and the most workspace that a node takes."""
-    weights = place_weights(program, Arena())
-    launches, workspace = LaunchList(
-        setup, program, weights, _layout(spec, graph, 1), Arena()
-    ).survey()
-    launches += [unpack_panels(setup, 0, array) for array in weights.values() if array.shape[1:]]
-    launches += _sampling(setup, spec.vocab_size) if graph == DECODER else []
-    return list(dict.fromkeys(launch.kernel for launch in launches)), workspace
-
-
-def _layout(spec: DecoderSpec, graph: str, listed_pages: int) -> Layout:
+def layout(spec: DecoderSpec, graph: str, listed_pages: int = 1) -> Layout:
+    """With every bucket that an engine can be opened with."""
     if spec.vision and graph != DECODER:
         return ImageLayout(0, spec.vision)
     return StepLayout(Arena(), LARGEST, len(spec.groups.windows), listed_pages)
 
 
 def _profile(spec: DecoderSpec, graph: str, program: Program) -> Profile:
-    largest = _layout(spec, graph, 1)
-    buckets = [next(largest.buckets()), Bucket(512, 64), largest.largest]
+    largest = layout(spec, graph).largest
+    buckets = [Bucket(1, 1), Bucket(512, 64), largest]
     if graph != DECODER:
-        buckets[1] = largest.largest
+        buckets[:2] = Bucket(largest.rows // largest.sequences, 1), largest
     shapes = [
-        input_shapes(program, _layout(spec, graph, listed_pages), bucket)
+        input_shapes(program, layout(spec, graph, listed_pages), bucket)
         for bucket, listed_pages in zip(buckets, (1, 2**16, _MAX_LISTED_PAGES), strict=True)
     ]
     return {name: [sizes[name] for sizes in shapes] for name in shapes[0]}
-
-
-def _sampling(setup: Setup, vocabulary: int) -> list[Launch]:
-    floats, integers = Array(0, "F32", (1, vocabulary)), Array(0, "I32", (1,))
-    arrays = SamplingArrays(
-        **dict.fromkeys(("logits", "scores", "changes", "settings", "logprobs"), floats),
-        **dict.fromkeys(("masks", "mask_of_row", "indices", "tokens", "offsets", "ids"), integers),
-    )
-    return [
-        *sample(setup, arrays),
-        fill_in_tokens(setup, integers, integers),
-        pick_rows(setup, floats, integers, floats),
-    ]

@@ -11,7 +11,7 @@ import torch
 
 from mbuild.trace import hidden_name
 from mbuild_plugins.gpu.launch import Array
-from mbuild_plugins.schemas import ALL_REDUCE
+from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import InputError, require_integer
 from mbuild_runtime.executors import cpu
@@ -157,25 +157,26 @@ def _on_gpu(
     with closing(open_executor(engine, limits, device=f"cuda:{rank}", rank=rank)) as executor:
         assert isinstance(executor, GpuExecutor)
         assert isinstance(executor.model, DirectForward)
-        device, launches, bucket = (
-            executor.device,
-            executor.model.list,
-            executor.upload(step, images),
-        )
-        hidden, program = [], launches.program
-        for [instruction] in executor.model.in_slices(bucket):
+        if not executor.pages:
+            executor.allocate_pool()
+        device, model, bucket = executor.device, executor.model, executor.upload(step, images)
+        hidden, program = [], model.program
+        for [instruction] in model.in_slices(bucket):
+            arrays = [model.buffer(number, bucket) for number in instruction.buffers]
             if instruction.op == ALL_REDUCE.name:
-                yield from summed_on_the_host(
-                    device, launches.buffer(instruction.buffers[0], bucket)
-                )
-            hidden += [
-                device.read(launches.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)
-            ]
-        logits = device.read(launches.buffer(program.result, bucket))[:samples]
+                yield from _summed_on_the_host(device, arrays[0])
+            elif instruction.op == ALL_GATHER.name:
+                shards = np.zeros((engine.spec.tp, *arrays[0].shape), np.float32)
+                shards[rank] = device.read(arrays[0])
+                yield shards
+                device.enter()
+                device.upload(arrays[1].address, shards)
+            hidden += [device.read(model.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)]
+        logits = device.read(model.buffer(program.result, bucket))[:samples]
     return Activations(hidden, logits, any(b.dtype == "F8_E4M3" for b in program.buffers))
 
 
-def summed_on_the_host(device: Device, part: Array) -> Iterator[Floats]:
+def _summed_on_the_host(device: Device, part: Array) -> Iterator[Floats]:
     """Yields a GPU's BF16 array, and writes back what the caller has made of it."""
     device.download(bits := np.empty(part.shape, np.int16), part.address)
     device.wait()

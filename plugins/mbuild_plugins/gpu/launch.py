@@ -1,5 +1,5 @@
-"""A kernel launch as data. The builder compiles the kernels that launchers name, and the
-executors and TensorRT plugins submit the same launches.
+"""A kernel launch as data. The builder stores every launch in the target, with symbols in the place
+of addresses. The executors and the TensorRT plugins give the symbols their values.
 """
 
 import hashlib
@@ -7,12 +7,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-
-from mbuild_plugins.gpu.skus import Sku
+from typing import NamedTuple
 
 ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
 ALIGNMENT = 256
-_TRITON_TYPES = {"BF16": "bf16", "F32": "fp32", "I32": "i32", "I64": "i64"}
+MAX_SEQUENCES = 1024
+MAX_MULTIPROCESSORS = 256
+"""Workspaces are sized for this many SMs."""
+SAMPLING_CHUNK = 1024
+"""How many tokens one program of a sampling kernel takes."""
+Values = Mapping[str, int]
+"""Each symbol's value: an address or a count."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,26 @@ class Arena:
         return array
 
 
-class Width(int):
-    """An argument that the kernel is specialised on, if it is a multiple of 16."""
+class Symbol(NamedTuple):
+    """A number that only the running engine knows: `values[name] * times // per + offset`."""
+
+    name: str
+    offset: int = 0
+    times: int = 1
+    per: int = 1
+
+    def value(self, values: Values) -> int:
+        return values[self.name] * self.times // self.per + self.offset
+
+
+class TensorMap(NamedTuple):
+    """The TMA descriptor of a dense array. Its parameter's type has the dtype and the block."""
+
+    address: Symbol
+    shape: tuple[int, ...]
+
+
+Argument = int | float | Symbol | TensorMap
 
 
 @dataclass(frozen=True)
@@ -56,68 +79,54 @@ class Kernel:
     """A string names a Triton type."""
     warps: int
     stages: int
+    blocks_per_sm: int | None = None
+    """If set, its registers and shared memory are sized so that an SM holds exactly this many."""
 
     @cached_property
     def key(self) -> str:
         digest = hashlib.sha256(repr(self).encode()).hexdigest()
         return f"{self.function.partition('.')[2]}-{digest[:12]}"
 
+    @cached_property
+    def overlaps(self) -> bool:
+        """It may start before the kernel ahead of it ends: see kernels/overlap.py."""
+        return bool(dict(self.constants).get("OVERLAP"))
+
 
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    grid: tuple[int, int, int]
-    arguments: tuple[int | float, ...]
+    grid: tuple[int | Symbol, ...]
+    arguments: tuple[Argument, ...]
+
+    def blocks(self, values: Values) -> list[int]:
+        """The grid's three sizes."""
+        sizes = [max(n.value(values), 1) if isinstance(n, Symbol) else n for n in self.grid]
+        return [*sizes, 1, 1][:3]
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What every launch of one engine has in common."""
+class Tactic:
+    """One way to run an op at one shape."""
 
-    sku: Sku
-    kv_dtype: str
-    layers_per_group: int
+    name: str
+    launches: tuple[Launch, ...]
+    workspace: int = 0
+    splits: int = 1
+    """If more than 1, the last launch only adds up the partial sums that start the workspace."""
+    tiles: int = 0
+    blocks_per_sm: int = 1
+    tile_seconds: float = 0.0
+    other_seconds: float = 0.0
 
-    def triton_type(self, dtype: str) -> str:
-        return _TRITON_TYPES.get(dtype) or ("fp8e4nv" if self.sku.architecture.fp8 else "u8")
+    def wave_use(self, multiprocessors: int) -> float:
+        """The share of its waves' places that hold a tile."""
+        wave = multiprocessors * self.blocks_per_sm
+        return self.tiles / (ceil_div(self.tiles, wave) * wave)
 
-    def launch(
-        self,
-        function: str,
-        grid: tuple[int, ...],
-        *,
-        warps: int = 4,
-        stages: int = 1,
-        **given: Array | float | str | None,
-    ) -> Launch:
-        """Arguments come in the function's order. Capitals and None are compile-time constants."""
-        parameters, arguments, constants = [], [], []
-        for name, value in given.items():
-            if value is None or isinstance(value, str) or name.isupper():
-                assert not isinstance(value, Array | float), name
-                constants.append((name, value))
-            elif isinstance(value, Array):
-                parameters.append((name, f"*{self.triton_type(value.dtype)}:16"))
-                arguments.append(value.address)
-            else:
-                aligned = ":16" if isinstance(value, Width) and value % 16 == 0 else ""
-                parameters.append((name, "fp32" if isinstance(value, float) else f"i32{aligned}"))
-                arguments.append(value)  # type: ignore[arg-type]
-        kernel = Kernel(function, tuple(parameters), tuple(constants), warps, stages)
-        x, y, z = (*grid, 1, 1)[:3]
-        return Launch(kernel, (x, y, z), tuple(arguments))
-
-
-@dataclass(frozen=True)
-class Call:
-    """One plugin node in one step."""
-
-    setup: Setup
-    arrays: Mapping[str, Array]
-    """Inputs and outputs, by their names in the op's schema."""
-    attributes: Mapping[str, float]
-    workspace: Arena
-    """Scratch memory, which lasts until the node's launches have run."""
+    def estimate(self, multiprocessors: int) -> float:
+        """The wave model: an op takes as long as the SM that gets the most tiles."""
+        return ceil_div(self.tiles, multiprocessors) * self.tile_seconds + self.other_seconds
 
 
 def ceil_div(a: int, b: int) -> int:

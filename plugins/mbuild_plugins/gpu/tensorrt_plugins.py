@@ -1,4 +1,4 @@
-"""An IPluginV3 for each plugin op. Each one's `enqueue` submits what the op's launcher returns.
+"""An IPluginV3 for each op that TensorRT lacks. Its `enqueue` submits the op's stored launches.
 
 Full TensorRT and TensorRT-RTX share an API but no classes, so these are made for a given module.
 """
@@ -13,39 +13,38 @@ from typing import Any
 
 import numpy as np
 
-from mbuild_plugins.gpu.launch import Arena, Array, Call, Launch, Setup
-from mbuild_plugins.gpu.launchers import LAUNCHERS
-from mbuild_plugins.schemas import DOMAIN, SCHEMAS, VERSION, Schema
+from mbuild_plugins.schemas import (
+    DOMAIN,
+    FP8_GEMM,
+    FP8_STATIC_GEMM,
+    PAGED_WINDOW_ATTENTION,
+    SCHEMAS,
+    VERSION,
+    Schema,
+)
 
 FIELD = "node"
-_ONE_A_ROW = ("tokens", "positions", "sample_rows")
-"""Step arrays with an entry for each row that their op writes."""
-_DTYPES = {"F8_E4M3": "FP8", "BF16": "BF16", "F32": "FLOAT"}
+PLUGIN_OPS = (PAGED_WINDOW_ATTENTION.name, FP8_GEMM.name, FP8_STATIC_GEMM.name)
 
 
 @dataclass(frozen=True)
 class Node:
     """All that a plugin knows of its node. It is the plugin's one field, as JSON."""
 
-    attributes: dict[str, float]
-    inputs: list[str]
-    """Their dtypes."""
-    outputs: list[tuple[str, int]]
-    """Their dtypes and widths."""
+    op: str
+    """Its name among the target's stored launches."""
+    place: dict[str, int]
+    """In the KV cache."""
+    width: int
+    """Of its output, which is BF16."""
     workspace: int
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
 
-@dataclass(frozen=True)
-class Binding:
-    """The engine that a plugin runs in. `submit` takes a launch and a stream."""
-
-    setup: Setup
-    submit: Callable[[Launch, int], None]
-
-
+Binding = Callable[[str, int, dict[str, int], int], None]
+"""Runs an op in the plugin's engine, given its name, its rows, its symbols' values and a stream."""
 _binding: ContextVar[Binding | None] = ContextVar("binding", default=None)
 
 
@@ -75,7 +74,7 @@ def register_plugins(trt: Any) -> dict[str, Any]:
             node = Node(**json.loads(text.rstrip(b"\0")))
             return plugin(SCHEMAS[self.name], node, _binding.get())
 
-    creators = {op: Creator(op) for op in LAUNCHERS}
+    creators = {op: Creator(op) for op in PLUGIN_OPS}
     for creator in creators.values():
         trt.get_plugin_registry().register_creator(creator, DOMAIN)
     return creators
@@ -93,9 +92,6 @@ def _lasting_field(trt: Any, text: str) -> tuple[Any, Any]:
 
 
 def _plugin_class(trt: Any) -> Any:
-    def trt_type(dtype: str) -> Any:
-        return getattr(trt.DataType, _DTYPES[dtype])
-
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Plugin(*bases):  # type: ignore[misc]
@@ -103,7 +99,6 @@ def _plugin_class(trt: Any) -> Any:
             for base in bases:
                 base.__init__(self)
             self.schema, self.node, self.binding = schema, node, binding
-            self.dtypes = [*node.inputs, *(dtype for dtype, _ in node.outputs)]
             self.plugin_name, self.plugin_namespace = schema.name, DOMAIN
             self.plugin_version, self.num_outputs = str(VERSION), len(schema.outputs)
 
@@ -121,18 +116,12 @@ def _plugin_class(trt: Any) -> Any:
             return self.fields
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
-            return [trt_type(dtype) for dtype, _ in self.node.outputs]
+            return [trt.DataType.BF16]
 
         def get_output_shapes(self, inputs: list[Any], _: list[Any], builder: Any) -> list[Any]:
-            names = self.schema.inputs
-            rows = inputs[next((i for i, name in enumerate(names) if name in _ONE_A_ROW), 0)][0]
-            if patches := self.node.attributes.get("patches"):
-                divisor = builder.constant(int(patches))
-                rows = builder.operation(trt.DimensionOperation.FLOOR_DIV, rows, divisor)
-            shapes = [trt.DimsExprs(2) for _ in self.node.outputs]
-            for shape, (_dtype, width) in zip(shapes, self.node.outputs, strict=True):
-                shape[0], shape[1] = rows, builder.constant(width)
-            return shapes
+            shape = trt.DimsExprs(2)
+            shape[0], shape[1] = inputs[0][0], builder.constant(self.node.width)
+            return [shape]
 
         def supports_format_combination(self, position: int, tensors: list[Any], _: int) -> bool:
             # The network is strongly typed, so only the layout is open.
@@ -142,12 +131,12 @@ def _plugin_class(trt: Any) -> Any:
             return self.node.workspace
 
         def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
-            """Launches are made from the shapes that `enqueue` is given."""
+            """Launches are looked up by the shapes that `enqueue` is given."""
 
         on_shape_change = configure_plugin
 
         def set_tactic(self, tactic: int) -> None:
-            """The SKU's tiles are fixed, so there is one tactic."""
+            """The engine chooses the tactic, so TensorRT sees just one."""
 
         def enqueue(
             self,
@@ -160,13 +149,10 @@ def _plugin_class(trt: Any) -> Any:
         ) -> None:
             assert self.binding is not None, "the plan was loaded outside an engine"
             names = (*self.schema.inputs, *self.schema.outputs)
-            tensors = zip(
-                [*inputs, *outputs], self.dtypes, [*input_desc, *output_desc], strict=True
-            )
-            arrays = [Array(address, dtype, tuple(desc.dims)) for address, dtype, desc in tensors]
-            named = dict(zip(names, arrays, strict=True))
-            call = Call(self.binding.setup, named, self.node.attributes, Arena(workspace))
-            for launch in LAUNCHERS[self.schema.name](call):
-                self.binding.submit(launch, stream)
+            values = dict(zip(names, [*inputs, *outputs], strict=True))
+            values |= self.node.place | {"workspace": workspace}
+            if "sequence_offsets" in names:
+                values["sequences"] = input_desc[names.index("sequence_offsets")].dims[0] - 1
+            self.binding(self.node.op, input_desc[0].dims[0], values, stream)
 
     return Plugin

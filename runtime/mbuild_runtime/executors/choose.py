@@ -8,7 +8,7 @@ from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import host
 from mbuild_runtime.errors import InputError, MbuildError, require_integer
 from mbuild_runtime.executors import cpu
-from mbuild_runtime.executors.interface import Limits, LocalExecutor
+from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 
 if TYPE_CHECKING:
@@ -26,13 +26,15 @@ def open_executor(
     executor: str | None = None,
     threads: int | None = None,
     rank: int = 0,
-) -> LocalExecutor:
+) -> Executor:
     threads = host.usable_threads() if threads is None else threads
     threads = require_integer("threads", threads, 1, _MAX_THREADS)
     if found := choose_gpu(folder, device, executor):
-        from mbuild_runtime.executors.gpu.executor import open_gpu_executor
+        from mbuild_runtime.executors.gpu.executor import GpuExecutor
+        from mbuild_runtime.executors.gpu.target import GpuTarget
 
-        return open_gpu_executor(folder, *found, limits, tensorrt=executor == "tensorrt", rank=rank)
+        target, weights = GpuTarget(folder, found[1], found[0]), folder.weights(rank)
+        return GpuExecutor(target, weights, limits, tensorrt=executor == "tensorrt", rank=rank)
     return cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(executor), threads, rank)
 
 
@@ -60,9 +62,14 @@ def choose_gpu(
 
 
 def skus_for(gpu: "Gpu") -> list[str]:
-    """Its own first. Cubins depend on the architecture alone, so an H100's also run on an H200."""
-    fitting = [name for name, sku in SKUS.items() if sku.architecture.sm == gpu.sm]
-    return sorted(fitting, key=lambda name: name not in gpu.name.lower().replace(" ", ""))
+    """Those of the GPU's architecture, all of which run on it. The most like it comes first."""
+
+    def difference(name: str) -> tuple[int, int]:
+        sku = SKUS[name]
+        memory = abs(sku.memory_gib * 2**30 - gpu.memory)
+        return abs(sku.multiprocessors - gpu.multiprocessors), memory
+
+    return sorted((name for name in SKUS if SKUS[name].architecture.sm == gpu.sm), key=difference)
 
 
 def _matching_gpu(folder: EngineFolder, built: list[str], index: int) -> "tuple[Gpu, str]":

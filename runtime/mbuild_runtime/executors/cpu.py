@@ -40,6 +40,7 @@ def open_cpu_executor(
     files = folder.target(TARGET, TARGET_VERSION)
     weights, geometry = folder.weights(rank), KvGeometry(folder.spec)
     free = _memory_beside(sum(weight.nbytes for weight in weights.values()), folder.spec.tp, limits)
+    free = max(free - limits.later_bytes, free // 8)  # weights that do not fit are read from disk
     # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
     # fills whatever it is given in time, and a host has other tenants.
     spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
@@ -82,7 +83,7 @@ def _memory_beside(weights: int, ranks: int, limits: Limits) -> int:
 
 
 class CpuExecutor:
-    runs_ahead, device = False, None
+    runs_ahead = False
 
     def __init__(
         self,

@@ -1,18 +1,14 @@
 """What the step loop asks of an executor."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mbuild_runtime import _core
 from mbuild_runtime.sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from mbuild_plugins.gpu.launch import Array
-    from mbuild_runtime.executors.gpu.cuda import Device
 
 Mask = NDArray[np.int32] | None
 """Bit t % 32 of word t // 32 allows token t. None allows every token."""
@@ -33,6 +29,9 @@ class Limits:
     """The user's choice, for each rank. None sizes the pool by the free memory."""
     most_cache_bytes: int | None = None
     """Caps a pool that is sized by the free memory."""
+    later_bytes: int = 0
+    cache_share: float = 1.0
+    """A draft's pool takes this share of the memory that the model's weights will leave."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +87,3 @@ class Executor(Protocol):
         """Waits for the last sample()."""
 
     def close(self) -> None: ...
-
-
-class LocalExecutor(Executor, Protocol):
-    """One rank's, in this process."""
-
-    @property
-    def device(self) -> "Device | None": ...
-
-    def forward_in_parts(
-        self, step: _core.Step, images: Floats | None
-    ) -> "Iterator[Floats | Array]":
-        """Stops at each all-reduce, with what the caller must replace by the sum."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.json_file import read_json_object
 
 MANIFEST = "manifest.json"
+_NEW_MANIFEST = f"{MANIFEST}.new"
 DECODER, ENCODER = "decoder", "encoder"
 """The stems of each graph's files: NAME.onnx, and a target's NAME.json and NAME.plan."""
 WEIGHTS = "weights.safetensors"
@@ -32,7 +34,7 @@ def rank_weights(rank: int) -> str:
 
 
 def is_entry(name: str) -> bool:
-    return bool(_ENTRY.fullmatch(name))
+    return name == _NEW_MANIFEST or bool(_ENTRY.fullmatch(name))
 
 
 def file_sha256(path: Path) -> str:
@@ -73,7 +75,12 @@ class Manifest:
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
         content["checksum"] = _checksum(content)
-        (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n")
+        # `mbuild tune` rewrites a live engine's manifest, which must stay whole if that dies.
+        new = folder / _NEW_MANIFEST
+        with new.open("w") as file:
+            print(json.dumps(content, indent=1), file=file, flush=True)
+            os.fsync(file)
+        new.replace(folder / MANIFEST)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -114,6 +114,8 @@ class DecoderSpec:
     vision: VisionSpec | None = None
     tp: int = 1
     """How many ranks share each layer's heads and MLP channels."""
+    weight_only: bool = False
+    """The checkpoint says that its FP8 layers take unquantized activations."""
 
     def one_rank(self) -> Self:
         heads, kv_heads = self.heads // self.tp, max(self.kv_heads // self.tp, 1)

@@ -1,4 +1,4 @@
-"""A local rank's process. It says on stdout whether it has started, and ends with its stdin."""
+"""A local rank's process. It reports on a pipe whether it has started, and ends with its stdin."""
 
 import json
 import os
@@ -22,16 +22,21 @@ def _end_with_the_leader() -> None:
 def main() -> None:
     threading.Thread(target=_end_with_the_leader, daemon=True).start()
     order = json.loads(sys.argv[1])
-    try:
-        folder, rank = EngineFolder(Path(order["folder"])), order["rank"]
-        executor = open_executor(folder, Limits(**order["limits"]), rank=rank, **order["options"])
-    except MbuildError as error:
-        print(json.dumps(str(error)), flush=True)
-        return
-    print(json.dumps(None), flush=True)
+    with os.fdopen(order["report"], "w") as report:
+        try:
+            folder, rank = EngineFolder(Path(order["folder"])), order["rank"]
+            limits = Limits(**order["limits"])
+            executor = open_executor(folder, limits, rank=rank, **order["options"])
+        except MbuildError as error:
+            json.dump(str(error), report)
+            return
+        json.dump(None, report)
     with closing(executor):
         group = Group(order["meeting"], rank, folder.spec.tp, executor)
-        group.fewest_pages()
+        try:
+            group.start()
+        except MbuildError:
+            return  # rank 0 has the same error, and reports it
         group.follow()
 
 

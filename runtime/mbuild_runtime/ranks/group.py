@@ -1,30 +1,36 @@
 """The ranks' own process groups. The caller's default group is never touched."""
 
+import itertools
 import os
 from datetime import timedelta
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.distributed
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Array
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.interface import Floats, LocalExecutor
+from mbuild_runtime.executors.cpu import CpuExecutor
+from mbuild_runtime.executors.gpu.executor import GpuExecutor
+from mbuild_runtime.executors.gpu.nccl import Communicator
+from mbuild_runtime.executors.interface import Executor, Floats
 
 dist: Any = torch.distributed
 _TIMEOUT = timedelta(minutes=30)  # ranks may be far apart in loading their weights
 _IDLE_TIMEOUT = timedelta(days=3650)
-_STEP_FIELDS = ("sequence_offsets", "tokens", "positions", "table_offsets", "page_table")
+_STEP_FIELDS = ("sequence_offsets", "tokens", "positions", "table_offsets", "page_table", "sample_rows")
+_HEADER = len(_STEP_FIELDS) + 2
+"""A message starts with the length of each field and of the images, and the images' rows."""
+_FIRST_WORDS = 4096
+"""Most steps fit in a first broadcast of this size, and need no second."""
 
 
 class Group:
     """gloo carries the steps, and the CPU's sums. NCCL carries a GPU's."""
 
-    def __init__(self, file: str | None, rank: int, size: int, executor: LocalExecutor) -> None:
+    def __init__(self, file: str | None, rank: int, size: int, executor: Executor) -> None:
         """Local ranks meet in `file`, and listen on loopback. Others use torchrun's store."""
         self._rank, self._size, self._executor = rank, size, executor
         options = dist.ProcessGroupGloo._Options()
@@ -38,45 +44,74 @@ class Group:
         self._gloo = dist.ProcessGroupGloo(
             dist.PrefixStore("mbuild/gloo", store), rank, size, options
         )
-        self._nccl = None
-        if (device := executor.device) is not None:
-            if not torch.cuda.is_available():
-                raise MbuildError(
-                    "tensor parallelism on GPUs needs a CUDA build of torch, for NCCL"
-                )
-            self._stream = torch.cuda.ExternalStream(device.stream, device.gpu.index)  # type: ignore[no-untyped-call]
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("mbuild/nccl", store), rank, size)
+        self._store = dist.PrefixStore("mbuild/start", store)
+        self._gpu = executor if isinstance(executor, GpuExecutor) else None
+        self._nccl: Communicator | None = None
 
-    def fewest_pages(self) -> int:
-        pages = torch.tensor([self._executor.pages])
+    def start(self) -> int:
+        """Connects the GPUs, which then size their pools. Returns the fewest pages of any rank."""
+        fault = ""
+        try:
+            if self._gpu:
+                self._nccl = Communicator(self._gpu.device, self._rank, self._size, self._share)
+                self._gpu.connect(self._nccl)
+        except MbuildError as error:
+            fault = f"rank {self._rank} did not start: {error}"
+            self._store.set("fault", fault)
+        pages = torch.tensor([0 if fault else self._executor.pages])
         self._gloo.allreduce([pages], dist.ReduceOp.MIN).wait()
+        if not pages:
+            raise MbuildError(fault or self._store.get("fault").decode())
         return int(pages)
+
+    def _share(self, data: bytes) -> bytes:
+        return self._broadcast(np.frombuffer(data, np.uint8).copy()).tobytes()
 
     def lead(self, step: _core.Step, images: Floats | None) -> None:
         arrays = [np.asarray(getattr(step, name), np.int32) for name in _STEP_FIELDS]
+        if not self._gpu:
+            arrays[-1] = arrays[-1][:0]  # on the CPU, only rank 0 runs the head
         arrays.append(np.empty(0, np.int32) if images is None else images.view(np.int32).ravel())
-        self._broadcast(np.array([*map(len, arrays), step.image_rows]))
-        self._broadcast(np.concatenate(arrays))
+        self._send(np.concatenate([[*map(len, arrays), step.image_rows], *arrays], dtype=np.int32))
         self._run(step, images)
 
     def dismiss(self) -> None:
-        self._broadcast(np.zeros(len(_STEP_FIELDS) + 2, np.int64))
+        self._send(np.zeros(_HEADER, np.int32))
+        self._finish()
 
     def follow(self) -> None:
-        """Until rank 0 dismisses it. Its steps sample no row, so it never runs the head."""
-        while (header := self._broadcast(np.empty(len(_STEP_FIELDS) + 2, np.int64))).any():
-            *lengths, image_rows = header.tolist()
-            flat = self._broadcast(np.empty(sum(lengths), np.int32))
-            *arrays, images = np.split(flat, np.cumsum(lengths)[:-1])
+        """Until rank 0 dismisses it."""
+        while (message := self._receive())[0]:
+            *lengths, image_rows = message[:_HEADER].tolist()
+            bounds = itertools.pairwise(itertools.accumulate(lengths, initial=_HEADER))
+            *arrays, images = (message[start:end] for start, end in bounds)
             step = _core.Step(*(array.tolist() for array in arrays))
             self._run(step, images.view(np.float32).reshape(image_rows, -1) if image_rows else None)
-            if self._executor.device:
-                self._executor.device.wait()  # its staging buffers are about to be reused
+        self._finish()
 
     def abort(self) -> None:
         """Frees a rank from a sum that a dead one will never join. gloo notices by itself."""
         if self._nccl:
             self._nccl.abort()
+
+    def _finish(self) -> None:
+        """No GPU may leave while another is still in their last collective."""
+        if self._gpu:
+            self._gpu.device.wait()
+            self._gloo.barrier().wait()
+
+    def _send(self, message: NDArray[np.int32]) -> None:
+        first = np.zeros(_FIRST_WORDS, np.int32)
+        first[: len(message)] = message[:_FIRST_WORDS]
+        self._broadcast(first)
+        if len(message) > _FIRST_WORDS:
+            self._broadcast(message[_FIRST_WORDS:])
+
+    def _receive(self) -> NDArray[np.int32]:
+        first = self._broadcast(np.empty(_FIRST_WORDS, np.int32))
+        if (rest := _HEADER + sum(first[: _HEADER - 1].tolist()) - _FIRST_WORDS) <= 0:
+            return first
+        return np.concatenate([first, self._broadcast(np.empty(rest, np.int32))])
 
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         options = dist.BroadcastOptions()
@@ -85,10 +120,10 @@ class Group:
         return array
 
     def _run(self, step: _core.Step, images: Floats | None) -> None:
-        for part in self._executor.forward_in_parts(step, images):
-            if isinstance(part, Array):
-                self._sum_on_gpus(part)
-            else:
+        if self._gpu:
+            self._gpu.forward(step, images)  # its graph holds the collectives
+        else:
+            for part in cast(CpuExecutor, self._executor).forward_in_parts(step, images):
                 self._sum_in_order(part)
 
     def _sum_in_order(self, part: Floats) -> None:
@@ -96,21 +131,6 @@ class Group:
         parts = torch.empty(self._size, *part.shape)
         self._gloo.allgather([list(parts)], [torch.from_numpy(part)]).wait()
         part[:] = sum(parts.numpy())
-
-    def _sum_on_gpus(self, part: Array) -> None:
-        assert self._nccl is not None
-        # The interface has no BF16, so the memory goes in as int16.
-        memory = {
-            "shape": part.shape,
-            "typestr": "<i2",
-            "data": (part.address, False),
-            "version": 2,
-        }
-        with torch.cuda.stream(self._stream):
-            tensor = torch.as_tensor(
-                SimpleNamespace(__cuda_array_interface__=memory), device=self._stream.device
-            )
-            self._nccl.allreduce([tensor.view(torch.bfloat16)]).wait()
 
 
 def _torchrun_device() -> Any:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO
 
 from mbuild_runtime import _core, host
 from mbuild_runtime.errors import MbuildError, require_integer
@@ -21,11 +21,10 @@ from mbuild_runtime.ranks.torchrun import torchrun_rank
 from mbuild_runtime.sampling import SamplingParams
 
 _SECONDS_TO_LEAVE = 10
+_STDERR = 2
 
 
 class ShardedExecutor:
-    runs_ahead = False  # only rank 0 has the sampled tokens
-
     def __init__(
         self,
         folder: EngineFolder,
@@ -52,6 +51,7 @@ class ShardedExecutor:
             }
 
         self._followers: list[subprocess.Popen[bytes]] = []
+        self._reports: list[BinaryIO] = []
         self._fault: MbuildError | None = None
         self._closing = False
         with ExitStack() as stack:
@@ -69,34 +69,34 @@ class ShardedExecutor:
             stack.callback(self._own.close)
             self._await_followers()
             self._group = Group(meeting, rank or 0, size, self._own)
-            self.pages = self._group.fewest_pages()
+            self.pages = self._group.start()
             if rank:
                 self._group.follow()
                 sys.exit(0)
             self._cleanup = stack.pop_all()
-        self.step_rows, self.free_rows, self.encoder = (
-            self._own.step_rows,
-            self._own.free_rows,
-            self._own.encoder,
-        )
+        self.step_rows, self.free_rows = self._own.step_rows, self._own.free_rows
+        self.runs_ahead, self.encoder = self._own.runs_ahead, self._own.encoder
 
     def _start(self, order: dict[str, Any]) -> None:
         # -P keeps the working directory off the import path. In a session of its own, Ctrl-C and a
-        # drain reach only rank 0, which dismisses the others.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "mbuild_runtime.ranks.follower",
-            json.dumps(order, default=int),
-        ]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._followers.append(subprocess.Popen(command, **pipes, start_new_session=True))  # type: ignore[call-overload]
+        # drain reach only rank 0, which dismisses the others. Whatever a rank prints, such as
+        # NCCL's log, goes to our stderr.
+        command = [sys.executable, "-P", "-m", "mbuild_runtime.ranks.follower"]
+        reading, writing = os.pipe()
+        self._reports.append(os.fdopen(reading, "rb"))
+        with os.fdopen(writing):
+            follower = subprocess.Popen(
+                [*command, json.dumps(order | {"report": writing}, default=int)],
+                stdin=subprocess.PIPE,
+                stdout=_STDERR,
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        self._followers.append(follower)
 
     def _await_followers(self) -> None:
-        for rank, follower in enumerate(self._followers, 1):
-            assert follower.stdout is not None
-            if fault := json.loads(follower.stdout.readline() or '"its process ended"'):
+        for rank, report in enumerate(self._reports, 1):
+            if fault := json.loads(report.read() or '"its process ended"'):
                 raise MbuildError(f"rank {rank} did not start: {fault}")
 
     def watch(self, fail: Callable[[MbuildError], None]) -> None:
@@ -122,6 +122,8 @@ class ShardedExecutor:
             self._group.lead(step, images)
         except RuntimeError as error:
             self._fault = self._fault or MbuildError(f"a rank has died: {error}")
+            # Or the step before, which may be waiting for that rank, would never end.
+            threading.Thread(target=self._group.abort, daemon=True).start()
             raise self._fault from None
 
     def sample(
@@ -130,7 +132,10 @@ class ShardedExecutor:
         self._own.sample(samplers, masks, rows)
 
     def collect(self) -> Sequence[Sample]:
-        return self._own.collect()
+        samples = self._own.collect()
+        if self._fault:  # the step's collectives were aborted, so its tokens mean nothing
+            raise self._fault
+        return samples
 
     def close(self) -> None:
         self._closing = True
@@ -142,6 +147,8 @@ class ShardedExecutor:
         del self._group, self.encoder
 
     def _kill(self) -> None:
+        for report in self._reports:
+            report.close()
         for follower in self._followers:
             with follower:
                 follower.kill()

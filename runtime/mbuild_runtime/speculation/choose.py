@@ -7,6 +7,7 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.draft import DraftGuesser
 from mbuild_runtime.speculation.ngram import NgramGuesser
 from mbuild_runtime.speculation.speculator import Guesser
@@ -39,7 +40,21 @@ def open_guesser(
         geometry.most_pages(context) * geometry.page_bytes * min(limits.sequences, _DRAFT_CONTEXTS)
     )
     size = min(size, limits.kv_cache_bytes or size)
-    own = replace(limits, context=context, kv_cache_bytes=None, most_cache_bytes=size)
-    # Capped, so that a draft too large to pay still does as it was asked when it is right.
-    cost = min(draft.step_bytes() / folder.step_bytes() + _STEP_OVERHEAD, _MOST_COST)
+    # Where memory is short, the two pools come to hold the same number of tokens.
+    own_bytes, its_bytes = (g.bytes_for(context) for g in (geometry, KvGeometry(folder.spec)))
+    own_cost, its_cost = StepCost(draft), StepCost(folder)
+    own = replace(
+        limits,
+        context=context,
+        kv_cache_bytes=None,
+        most_cache_bytes=size,
+        later_bytes=its_cost.weight_bytes + (limits.kv_cache_bytes or 0),
+        cache_share=1 if limits.kv_cache_bytes else own_bytes / (own_bytes + its_bytes),
+    )
+
+    def cost(batch: int, context: int) -> float:
+        """Capped, so that a draft too large to pay still does as it was asked when it is right."""
+        ratio = own_cost.bytes_read(batch, context) / its_cost.bytes_read(batch, context)
+        return min(ratio + _STEP_OVERHEAD, _MOST_COST)
+
     return DraftGuesser(open_executor(draft, own), draft.spec, own, cost)

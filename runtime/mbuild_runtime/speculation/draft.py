@@ -5,7 +5,7 @@ It never holds the large one up: a request that it cannot fit just gets no guess
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mbuild_runtime import _core
@@ -34,8 +34,8 @@ class _Sequence:
 class DraftGuesser:
     priors: Sequence[float] = (0.35, 0.5, 0.7, 0.85, 0.95)
 
-    def __init__(self, executor: Executor, spec: DecoderSpec, limits: Limits, cost: float) -> None:
-        """`cost` is that of one of its steps, in steps of the large model."""
+    def __init__(self, executor: Executor, spec: DecoderSpec, limits: Limits, cost: Callable[[int, int], float]) -> None:
+        """Given a batch and a context, `cost` is that of one step, in steps of the large model."""
         geometry = KvGeometry(spec)
         self._executor, self._cost = executor, cost
         self._context = geometry.tokens_that_fit(executor.pages, limits.context)
@@ -68,11 +68,12 @@ class DraftGuesser:
         del self._sampler
         self._executor.close()
 
-    def guess(self, requests: Mapping[int, Guesses], row_cost: float) -> None:
+    def guess(self, requests: Mapping[int, Guesses], row_cost: float, context: int) -> None:
         going = {i: requests[i] for i in requests.keys() & self._sequences}
+        step_cost = self._cost(len(requests), context)
         # A long prompt takes several steps, and so is spread over several rounds.
         for _ in range(_MOST_TOKENS):
-            going = self._going_on(going, row_cost, batch=len(requests))
+            going = self._going_on(going, row_cost, step_cost, batch=len(requests))
             for request in going:
                 self._scheduler.guess_next(request)
             if not going or not (step := self._scheduler.plan()).requests:
@@ -84,7 +85,7 @@ class DraftGuesser:
                     self._sequences[request].untried = 0
 
     def _going_on(
-        self, requests: dict[int, Guesses], row_cost: float, batch: int
+        self, requests: dict[int, Guesses], row_cost: float, step_cost: float, batch: int
     ) -> dict[int, Guesses]:
         """The whole batch waits for a step of the draft, however few requests gain from it."""
         gains = {
@@ -92,8 +93,8 @@ class DraftGuesser:
             for i, guesses in requests.items()
             if len(guesses.tokens) < self._sequences[i].room
         }
-        pays = sum(gain for gain in gains.values() if gain > 0) >= self._cost * batch
-        could_pay = row_cost + self._cost < 0.8
+        pays = sum(gain for gain in gains.values() if gain > 0) >= step_cost * batch
+        could_pay = row_cost + step_cost < 0.8
         return {
             i: requests[i]
             for i, gain in gains.items()

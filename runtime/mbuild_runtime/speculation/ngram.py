@@ -30,7 +30,7 @@ class NgramGuesser:
     def close(self) -> None:
         self._texts.clear()
 
-    def guess(self, requests: Mapping[int, Guesses], row_cost: float) -> None:
+    def guess(self, requests: Mapping[int, Guesses], row_cost: float, context: int) -> None:
         for request, guesses in requests.items():
             text, matched, end = self._texts[request], 0, -1
             for length in _LENGTHS:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from mbuild_runtime.request import Job
+from mbuild_runtime.speculation.cost import StepCost
 
 _MEMORY = 0.92
 """How much of a kind's record is left after another of its guesses."""
@@ -82,24 +83,28 @@ class Guesser(Protocol):
 
     def remove(self, request: int) -> None: ...
 
-    def guess(self, requests: Mapping[int, Guesses], row_cost: float) -> None:
-        """Adds to each request's guesses."""
+    def guess(self, requests: Mapping[int, Guesses], row_cost: float, context: int) -> None:
+        """Adds to each request's guesses. `context` is the mean length of the batch's requests."""
 
     def close(self) -> None: ...
 
 
 class Speculator:
-    def __init__(self, guesser: Guesser, *, free_rows: int, most_samples: int) -> None:
+    def __init__(self, guesser: Guesser, cost: StepCost, *, free_rows: int, most_samples: int) -> None:
         """At `free_rows`, a step's arithmetic takes as long as reading its weights."""
-        self._guesser, self._free_rows, self._most_samples = guesser, free_rows, most_samples
+        self._guesser, self._cost = guesser, cost
+        self._free_rows, self._most_samples = free_rows, most_samples
+        self._prompts: dict[int, int] = {}
         self._guesses: dict[int, Guesses] = {}
 
     def add(self, request: int, job: Job) -> None:
         self._guesses[request] = Guesses([Record(prior) for prior in self._guesser.priors])
+        self._prompts[request] = len(job.prompt)
         self._guesser.add(request, job)
 
     def remove(self, request: int) -> None:
         if self._guesses.pop(request, None):
+            del self._prompts[request]
             self._guesser.remove(request)
 
     def close(self) -> None:
@@ -107,17 +112,15 @@ class Speculator:
 
     def drafts(self, replies: Mapping[int, Sequence[int]]) -> Iterable[tuple[int, list[int]]]:
         """`replies` has the tokens so far of every scheduled request."""
-        # A row's cost, in what one accepted token saves. Arithmetic overlaps with reading the
-        # weights, so it nears 1 once the free rows are used up, by each request and one guess.
-        load = len(replies) / self._free_rows
-        load = max(load, (2 * load) ** 2)
-        row_cost = load / (load + 1)
+        batch = max(len(replies), 1)
+        context = sum(self._prompts[i] + len(reply) for i, reply in replies.items()) // batch
+        row_cost = self._cost.row_cost(batch, context, self._free_rows)
         due = {i: self._guesses[i] for i in replies if len(replies[i]) > self._guesses[i].seen}
         for request, guesses in due.items():
             self._guesser.extend(request, guesses.settle(replies[request]))
         room = self._most_samples - len(replies)
         if room > 0:
-            self._guesser.guess(due, row_cost)
+            self._guesser.guess(due, row_cost, context)
         for request in replies:
             guesses = self._guesses[request]
             draft = guesses.tokens[: max(min(guesses.worthwhile, room), 0)]

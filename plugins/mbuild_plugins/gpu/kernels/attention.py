@@ -1,183 +1,109 @@
-"""Paged window attention.
+"""Paged window attention, over the cache that kv_cache.py describes.
 
-The pool is [page][layer of the group][KV head][keys, values][16 tokens][DIM], in CACHE's type.
-A step's sequences are padded with empty ones, and its rows with rows of no sequence.
+`attend_decodes` takes the sequences of up to DECODE_ROWS rows, and `attend_chunks` the rest. Both
+split a row's keys among programs according to the step's real lengths. The first split writes the
+row's own line of `attended` and `log_totals`, and later ones write spare lines after the step's
+rows. `spares[row]` holds the first of those lines, their count and their stride, for `merge_splits`.
 """
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import narrow, widen
-from mbuild_plugins.gpu.kernels.softmax import add_block, owner, rotated
+from mbuild_plugins.gpu.kernels.fp8 import narrow, row_scale, widen
+from mbuild_plugins.gpu.kernels.kv_cache import PAGE_TOKENS, head_cache
+from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
+from mbuild_plugins.gpu.kernels.softmax import add_block
 
-PAGE_TOKENS = tl.constexpr(16)
-
-
-@triton.jit
-def _head_cache(
-    kv_pool: tl.tensor,
-    slot: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    CACHE: tl.constexpr,
-) -> tl.tensor:
-    """Where this program's KV head has its keys in page 0."""
-    pool = tl.multiple_of(tl.load(kv_pool).to(tl.pointer_type(CACHE)), 16)
-    return pool + (slot * KV_HEADS + tl.program_id(1)) * (2 * PAGE_TOKENS * DIM)
+_LOWEST = tl.constexpr(-3e38)  # finite, so that a wholly masked block rescales by 2^0
 
 
 @triton.jit
-def rotate_and_cache(
-    qkv: tl.tensor,
-    rotary: tl.tensor,
-    queries: tl.tensor,
-    beta: tl.tensor,
-    scale_length: tl.tensor,
-    positions: tl.tensor,
-    sequence_offsets: tl.tensor,
-    table_offsets: tl.tensor,
-    page_table: tl.tensor,
-    kv_pool: tl.tensor,
+def _extent(
+    sequence: tl.tensor,
     sequences: tl.tensor,
-    group: tl.tensor,
-    slot: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    CACHE: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-) -> None:
-    """The grid is (rows, KV heads). SHARING query heads share each KV head."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if row >= tl.load(sequence_offsets + sequences):
-        return
-    position = tl.load(positions + row)
-    qkv += row * ((SHARING + 2) * KV_HEADS * DIM)
-    rotary += row * DIM
-    channel = tl.arange(0, BLOCK_DIM)
-
-    # The queries take softmax's scale, in base 2, and their own.
-    scale = 1.0 + beta * tl.log(1.0 + (position // scale_length).to(tl.float32))
-    scale *= 1.4426950408889634 / DIM**0.5
-    member = tl.arange(0, BLOCK_HEADS)[:, None]
-    head, inside = (kv_head * SHARING + member) * DIM, (member < SHARING) & (channel < DIM)[None, :]
-    query = rotated(qkv + head, inside, rotary, channel[None, :], DIM) * scale
-    queries += row * (SHARING * KV_HEADS * DIM)
-    tl.store(queries + head + channel[None, :], query.to(tl.bfloat16), inside)
-
-    sequence = owner(sequence_offsets, sequences, 1, 0)
-    table = page_table + tl.load(table_offsets + group * sequences + sequence)
-    page = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
-    keys = _head_cache(kv_pool, slot, KV_HEADS, DIM, CACHE) + page * PAGE_SIZE
-    keys += position % PAGE_TOKENS * DIM + channel
-    source = qkv + (SHARING * KV_HEADS + kv_head) * DIM
-    key = rotated(source, channel < DIM, rotary, channel, DIM)
-    value = tl.load(source + KV_HEADS * DIM + channel, channel < DIM, 0.0).to(tl.float32)
-    tl.store(keys, narrow(key, CACHE), channel < DIM)
-    tl.store(keys + PAGE_TOKENS * DIM, narrow(value, CACHE), channel < DIM)
+    sequence_offsets: tl.tensor,
+    positions: tl.tensor,
+    window: tl.tensor,
+) -> tl.tensor:
+    """The first row, rows, first position and visible keys of one sequence, or of many."""
+    first_row = tl.load(sequence_offsets + sequence, sequence < sequences, 0)
+    rows = tl.load(sequence_offsets + sequence + 1, sequence < sequences, 0) - first_row
+    position = tl.load(positions + first_row, rows > 0, 0)
+    return first_row, rows, position, tl.minimum(position, window - 1) + rows
 
 
 @triton.jit
 def _attend(
-    query: tl.tensor,
-    newest: tl.tensor,
+    arrays: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    position: tl.tensor,
     window: tl.tensor,
     first_key: tl.tensor,
     end_key: tl.tensor,
-    cache: tl.tensor,
-    table: tl.tensor,
-    DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Online softmax over [first_key, end_key), outside which nothing is read.
-
-    `newest` is each query's position. Returns the outputs, and log2 of each softmax's total.
-    """
-    channel = tl.arange(0, query.shape[1])
-    weighted = tl.zeros(query.shape, tl.float32)
-    total = tl.zeros((query.shape[0],), tl.float32)
-    peak = total - 3e38  # finite, so that a wholly masked block rescales by 2^0
-    for start in range(first_key, end_key, BLOCK_KEYS):
-        key = start + tl.arange(0, BLOCK_KEYS)
-        present = key < end_key
-        page = tl.load(table + key // PAGE_TOKENS, present, 0).to(tl.int64)
-        keys = cache + (page * PAGE_SIZE + key % PAGE_TOKENS * DIM)[:, None] + channel[None, :]
-        inside = present[:, None] & (channel < DIM)[None, :]
-        scores = tl.dot(query, tl.trans(widen(tl.load(keys, inside, 0.0))))
-        distance = newest[:, None] - key[None, :]
-        visible = (distance >= 0) & (distance < window) & present[None, :]
-        scores = tl.where(visible, scores, -float("inf"))
-
-        values = widen(tl.load(keys + PAGE_TOKENS * DIM, inside, 0.0))
-        weighted, total, peak = add_block(weighted, total, peak, scores, values)
-    return weighted / total[:, None], peak + tl.log2(total)
-
-
-@triton.jit
-def attend_chunks(
-    queries: tl.tensor,
-    out: tl.tensor,
-    window: tl.tensor,
-    positions: tl.tensor,
-    sequence_offsets: tl.tensor,
-    table_offsets: tl.tensor,
-    page_table: tl.tensor,
-    kv_pool: tl.tensor,
-    sequences: tl.tensor,
-    group: tl.tensor,
-    slot: tl.tensor,
+    first_line: tl.tensor,
+    spare_lines: tl.tensor,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    CACHE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Sequences of several rows. The grid is (rows // TOKENS + sequences, KV heads)."""
-    TOKENS: tl.constexpr = BLOCK_QUERIES // SHARING
-    sequence = owner(sequence_offsets, sequences, TOKENS, 1)
-    begin, end = tl.load(sequence_offsets + sequence), tl.load(sequence_offsets + sequence + 1)
-    first_row = begin + (tl.program_id(0) - begin // TOKENS - sequence) * TOKENS
-    if end - begin < 2 or first_row >= end:
-        return
-    tokens, position = tl.minimum(TOKENS, end - first_row), tl.load(positions + first_row)
+    """Online softmax of some rows over [first_key, end_key), outside which nothing is read."""
+    queries, attended, log_totals, spares = arrays
+    # Widening an FP8 cache to FP16 is one instruction for two values.
+    DTYPE: tl.constexpr = tl.bfloat16 if cache.dtype.element_ty.is_bf16() else tl.float16
+    lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
+    token, head = lane // SHARING, kv_head * SHARING + lane % SHARING
+    inside = (token < rows)[:, None] & (channel < DIM)
+    own = ((first_row + token) * (KV_HEADS * SHARING) + head)[:, None] * DIM + channel
+    query = tl.load(queries + own, inside, 0.0).to(DTYPE)
 
-    lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)
-    token = tl.minimum(lane // SHARING, tokens - 1)
-    head = ((first_row + token) * KV_HEADS + tl.program_id(1)) * SHARING + lane % SHARING
-    index = head.to(tl.int64)[:, None] * DIM + channel[None, :]
-    inside = (lane < tokens * SHARING)[:, None] & (channel < DIM)[None, :]
-    attended, _ = _attend(
-        tl.load(queries + index, inside, 0.0),
-        position + token,
-        window,
-        tl.maximum(0, position + 1 - window),
-        position + tokens,
-        _head_cache(kv_pool, slot, KV_HEADS, DIM, CACHE),
-        page_table + tl.load(table_offsets + group * sequences + sequence),
-        DIM,
-        PAGE_SIZE,
-        BLOCK_KEYS,
-    )
-    tl.store(out + index, attended.to(tl.bfloat16), inside)
+    weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
+    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
+    peak = total + _LOWEST
+    for start in range(first_key, end_key, BLOCK_KEYS):
+        key = start + tl.arange(0, BLOCK_KEYS)
+        stored = tl.minimum(key, end_key - 1).to(tl.uint32)
+        page = tl.load(table + stored // PAGE_TOKENS).to(tl.uint32).to(tl.int64)
+        keys = cache + (page * PAGE_SIZE + stored % PAGE_TOKENS * DIM)[:, None] + channel
+        scores = tl.dot(query, widen(_load_heads(keys, channel, DIM), DTYPE).T)
+        # Only the blocks at the diagonal and at the window's edge hold a key that a row cannot see.
+        if (start + BLOCK_KEYS > position + 1) | (position + rows - start > window):
+            distance = (position + tl.minimum(token, rows - 1))[:, None] - key[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        values = widen(_load_heads(keys + PAGE_TOKENS * DIM, channel, DIM), DTYPE)
+        weighted, total, peak = add_block(weighted, total, peak, scores, values)
+
+    total = tl.maximum(total, 1e-30)  # a row may see none of this split's keys
+    line = (first_line + token) * (KV_HEADS * SHARING) + head
+    result = (weighted / total[:, None]).to(tl.bfloat16)
+    tl.store(attended + line[:, None] * DIM + channel, result, inside)
+    tl.store(log_totals + line, peak + tl.log2(total), token < rows)
+    if (first_line == first_row) & (kv_head == 0):
+        first, count, stride = spare_lines
+        tl.store(spares + (first_row + lane) * 3, first + lane, lane < rows)
+        tl.store(spares + (first_row + lane) * 3 + 1, count, lane < rows)
+        tl.store(spares + (first_row + lane) * 3 + 2, stride, lane < rows)
 
 
 @triton.jit
-def _split_length(keys: tl.tensor, splits: tl.tensor) -> tl.tensor:
-    """A split of under 128 keys would cost more to merge than it saves."""
-    return tl.cdiv(keys, splits * 128) * 128
+def _load_heads(pointers: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers) if channel.shape[1] == DIM else tl.load(pointers, channel < DIM, 0.0)
 
 
 @triton.jit
 def attend_decodes(
     queries: tl.tensor,
-    parts: tl.tensor,
+    attended: tl.tensor,
     log_totals: tl.tensor,
+    spares: tl.tensor,
+    first_spare: tl.tensor,
     window: tl.tensor,
     positions: tl.tensor,
     sequence_offsets: tl.tensor,
@@ -193,67 +119,194 @@ def attend_decodes(
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    DECODE_ROWS: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Sequences of one row. The grid is (sequences, KV heads, splits of the keys)."""
-    sequence, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    row = tl.load(sequence_offsets + sequence)
-    if tl.load(sequence_offsets + sequence + 1) != row + 1:
-        return
-    length = tl.load(positions + row) + 1
-    keys = tl.minimum(length, window)
-    share = _split_length(keys, splits)
-    if split * share >= keys:
-        return
+    """The grid is (KV heads, shares), and fills the GPU once.
 
-    member, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
-    head = tl.program_id(1) * SHARING + member
-    inside = (member < SHARING)[:, None] & (channel < DIM)
-    first_key = length - keys + split * share
-    attended, log_total = _attend(
-        tl.load(queries + (row * KV_HEADS * SHARING + head)[:, None] * DIM + channel, inside, 0.0),
-        length - 1 + member * 0,
-        window,
-        first_key,
-        tl.minimum(first_key + share, length),
-        _head_cache(kv_pool, slot, KV_HEADS, DIM, CACHE),
-        page_table + tl.load(table_offsets + group * sequences + sequence),
-        DIM,
-        PAGE_SIZE,
-        BLOCK_KEYS,
-    )
-    part = (sequence * KV_HEADS * SHARING + head) * splits + split
-    tl.store(parts + part[:, None] * DIM + channel, attended, inside)
-    tl.store(log_totals + part, log_total, member < SHARING)
+    The sequences' blocks of keys are laid end to end and cut into equal shares, as in Stream-K.
+    Each sequence is followed by one empty block, which stands for the cost of starting it.
+    """
+    let_next_kernel_start(OVERLAP)
+    kv_head, program = tl.program_id(0), tl.program_id(1)
+    every = tl.arange(0, BLOCK_SEQUENCES)
+    _, all_rows, _, all_keys = _extent(every, sequences, sequence_offsets, positions, window)
+    taken = (all_rows > 0) & (all_rows <= DECODE_ROWS)
+    costs = tl.where(taken, tl.cdiv(all_keys, BLOCK_KEYS) + 1, 0)
+    ends = tl.cumsum(costs)
+    # A split of under 128 keys would cost more to merge than it saves.
+    share = tl.maximum(tl.cdiv(tl.sum(costs), tl.num_programs(1)), 128 // BLOCK_KEYS)
+    low, high = program * share, (program + 1) * share
+    mine = taken & (ends > low) & (ends - costs < high)
+    start = tl.sum(tl.where(ends <= low, costs, 0))
+    first, last = tl.min(tl.where(mine, every, sequences)), tl.max(tl.where(mine, every, -1))
+    cache = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE)
+
+    wait_for_inputs(OVERLAP)
+    for sequence in range(first, last + 1):
+        table = page_table + tl.load(table_offsets + group * sequences + sequence)
+        row, rows, position, keys = _extent(
+            sequence, sequences, sequence_offsets, positions, window
+        )
+        if rows <= DECODE_ROWS:
+            end, oldest = start + tl.cdiv(keys, BLOCK_KEYS), position + rows - keys
+            line = first_spare + program * DECODE_ROWS
+            if low < end:
+                _attend(
+                    (queries, attended, log_totals, spares),
+                    cache,
+                    table,
+                    kv_head,
+                    row,
+                    rows,
+                    position,
+                    window,
+                    oldest + tl.maximum(low - start, 0) * BLOCK_KEYS,
+                    oldest + tl.minimum((high - start) * BLOCK_KEYS, keys),
+                    tl.where(low <= start, row, line),
+                    (line + DECODE_ROWS, (end - 1) // share - program, DECODE_ROWS),
+                    KV_HEADS,
+                    SHARING,
+                    DIM,
+                    PAGE_SIZE,
+                    BLOCK_DIM,
+                    BLOCK_QUERIES,
+                    BLOCK_KEYS,
+                )
+            start = end + 1
+
+
+@triton.jit
+def attend_chunks(
+    queries: tl.tensor,
+    attended: tl.tensor,
+    log_totals: tl.tensor,
+    spares: tl.tensor,
+    first_spare: tl.tensor,
+    spare_tiles: tl.tensor,
+    window: tl.tensor,
+    positions: tl.tensor,
+    sequence_offsets: tl.tensor,
+    table_offsets: tl.tensor,
+    page_table: tl.tensor,
+    kv_pool: tl.tensor,
+    sequences: tl.tensor,
+    group: tl.tensor,
+    slot: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    CACHE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    DECODE_ROWS: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The grid fills the GPU once, and its programs take (tile, split, KV head) tasks in turn.
+
+    Every tile has the same number of splits, so that tiles read the same keys at the same time,
+    from L2. The number is the one that ends soonest, by whole waves of tasks.
+    """
+    let_next_kernel_start(OVERLAP)
+    ROWS: tl.constexpr = BLOCK_QUERIES // SHARING
+    programs, every = tl.num_programs(0), tl.arange(0, BLOCK_SEQUENCES)
+    _, all_rows, _, all_keys = _extent(every, sequences, sequence_offsets, positions, window)
+    counts = tl.where(all_rows > DECODE_ROWS, tl.cdiv(all_rows, ROWS), 0)
+    tiles, longest = tl.sum(counts), tl.max(tl.where(counts > 0, all_keys, 0))
+    choices = 1 + tl.arange(0, 128)
+    # Starting and merging a task costs about as much as 256 keys.
+    times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (longest // choices + 256)
+    times = tl.where(tiles * (choices - 1) <= spare_tiles, times, 2**31 - 1)
+    splits = tl.min(tl.where(times == tl.min(times), choices, 128))
+    tasks, ends = tiles * splits * KV_HEADS, tl.cumsum(counts)
+
+    wait_for_inputs(OVERLAP)
+    for wave in range(tl.cdiv(tasks, programs)):
+        # The last tiles see the most keys. They go first, and waves go back and forth.
+        place = tl.where(wave % 2 == 0, tl.program_id(0), programs - 1 - tl.program_id(0))
+        task = tasks - 1 - wave * programs - place
+        if task >= 0:
+            kv_head, split = task % KV_HEADS, task // KV_HEADS % splits
+            tile = task // (KV_HEADS * splits)
+            sequence = tl.sum((ends <= tile).to(tl.int32))
+            skipped = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * ROWS
+            row, rows, position, _keys = _extent(
+                sequence, sequences, sequence_offsets, positions, window
+            )
+            row, rows, position = row + skipped, tl.minimum(rows - skipped, ROWS), position + skipped
+            oldest = tl.maximum(position + 1 - window, 0)
+            share = tl.cdiv(position + rows - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+            line = first_spare + tile * (splits - 1) * ROWS
+            _attend(
+                (queries, attended, log_totals, spares),
+                head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE),
+                page_table + tl.load(table_offsets + group * sequences + sequence),
+                kv_head,
+                row,
+                rows,
+                position,
+                window,
+                oldest + split * share,
+                tl.minimum(oldest + (split + 1) * share, position + rows),
+                tl.where(split == 0, row, line + (split - 1) * ROWS),
+                (line, splits - 1, ROWS),
+                KV_HEADS,
+                SHARING,
+                DIM,
+                PAGE_SIZE,
+                BLOCK_DIM,
+                BLOCK_QUERIES,
+                BLOCK_KEYS,
+            )
 
 
 @triton.jit
 def merge_splits(
-    parts: tl.tensor,
+    attended: tl.tensor,
     log_totals: tl.tensor,
+    spares: tl.tensor,
+    input_scale: tl.tensor,
     out: tl.tensor,
-    window: tl.tensor,
-    positions: tl.tensor,
+    out_scale: tl.tensor,
     sequence_offsets: tl.tensor,
-    splits: tl.tensor,
+    sequences: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Finishes `attend_decodes`. The grid is (sequences, query heads)."""
-    sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    row = tl.load(sequence_offsets + sequence)
-    if tl.load(sequence_offsets + sequence + 1) != row + 1:
+    """Weighs a row's splits by their softmax totals, and may quantize. The grid is the rows."""
+    let_next_kernel_start(OVERLAP)
+    row, rows = tl.program_id(0), tl.load(sequence_offsets + sequences)
+    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    index, inside = head * DIM + channel, (head < HEADS) & (channel < DIM)
+    wait_for_inputs(OVERLAP)
+    if row >= rows:
         return
-    keys = tl.minimum(tl.load(positions + row) + 1, window)
-    split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    used = split * _split_length(keys, splits) < keys
-    part = (sequence * heads + head) * splits + split
-
-    logs = tl.load(log_totals + part, used, -float("inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = used[:, None] & (channel < DIM)[None, :]
-    attended = tl.load(parts + part[:, None] * DIM + channel[None, :], inside, 0.0)
-    merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (row * heads + head) * DIM + channel, merged.to(tl.bfloat16), channel < DIM)
+    first, count = tl.load(spares + row * 3), tl.load(spares + row * 3 + 1)
+    stride = tl.load(spares + row * 3 + 2)
+    merged = tl.load(attended + row * (HEADS * DIM) + index, inside, 0.0).to(tl.float32)
+    peak = tl.load(log_totals + row * HEADS + head, head < HEADS, 0.0)
+    total = tl.full(peak.shape, 1.0, tl.float32)
+    for start in range(0, count, 8):
+        for step in tl.static_range(8):  # so that several loads are in flight
+            line, present = first + (start + step) * stride, start + step < count
+            part = tl.load(attended + line * (HEADS * DIM) + index, inside & present, 0.0)
+            log = tl.load(log_totals + line * HEADS + head, (head < HEADS) & present, -float("inf"))
+            new_peak = tl.maximum(peak, log)
+            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log - new_peak)
+            merged, total, peak = merged * decay + part * weight, total * decay + weight, new_peak
+    merged /= total
+    if out_scale is not None:
+        scale = row_scale(tl.max(tl.abs(merged)), input_scale, SCALES)
+        tl.store(out_scale + row, scale)
+        merged /= scale
+    tl.store(out + row * (HEADS * DIM) + index, narrow(merged, out.dtype.element_ty), inside)

@@ -3,7 +3,26 @@
 import triton
 import triton.language as tl
 
+from mbuild_plugins.gpu.kernels import INTERPRETED
+
 FP8_MAX = tl.constexpr(448.0)
+
+
+def _widening_ptx(kind: str, shift: int, factor: int) -> tl.constexpr:
+    """Moves four codes into the fields of 16-bit floats, and multiplies away the exponent bias."""
+    magnitudes = 0x7F007F00 >> shift
+    pairs = "".join(
+        f"prmt.b32 pair, $2, 0, {selector}; shr.b32 low, pair, {shift};"
+        f"and.b32 low, low, {magnitudes}; lop3.b32 pair, pair, 0x80008000, low, 0xEA;"
+        f"fma.rn.{kind}x2 ${result}, pair, factor, zero;"
+        for result, selector in enumerate((0x1404, 0x3424))
+    )
+    constants = f"mov.b32 factor, {factor * 0x10001}; mov.b32 zero, 0x80008000;"
+    return tl.constexpr(f"{{ .reg .b32 pair, low, factor, zero; {constants} {pairs} }}")
+
+
+_TO_BF16 = _widening_ptx("bf16", 4, 0x7B80)  # 2^120
+_TO_FP16 = _widening_ptx("f16", 1, 0x5C00)  # 2^8
 
 
 @triton.jit
@@ -25,13 +44,31 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    """FP8 or BF16 to BF16, exactly."""
-    if x.dtype.is_int():
+def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 to BF16 or FP16, exactly. Any other type is just cast."""
+    if x.dtype.primitive_bitwidth > 8 or (x.dtype.is_fp8() and dtype.is_fp16()):
+        widened = x.to(dtype)
+    elif INTERPRETED:
         # Moved into a float16's fields, a code reads as its value / 256, subnormals included.
-        codes = x.to(tl.uint16)
+        codes = x.to(tl.uint8, bitcast=True).to(tl.uint16)
         half = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.float16, bitcast=True)
-        widened = (half.to(tl.float32) * 256.0).to(tl.bfloat16)
+        widened = (half.to(tl.float32) * 256.0).to(dtype)
     else:
-        widened = x.to(tl.bfloat16)
+        codes = x.to(tl.uint8, bitcast=True)
+        if dtype.is_fp16():
+            widened = tl.inline_asm_elementwise(_TO_FP16, "=r,=r,r", [codes], tl.float16, True, 4)
+        else:
+            widened = tl.inline_asm_elementwise(_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
     return widened
+
+
+@triton.jit
+def row_scale(largest: tl.tensor, input_scale: tl.tensor, SCALES: tl.constexpr) -> tl.tensor:
+    """What a row is divided by to become FP8: the largest stored scale, or else its own."""
+    if input_scale is None:
+        scale = tl.maximum(largest / FP8_MAX, 1e-12)
+    else:
+        scale = tl.load(input_scale)
+        for part in tl.static_range(1, SCALES):
+            scale = tl.maximum(scale, tl.load(input_scale + part))
+    return scale

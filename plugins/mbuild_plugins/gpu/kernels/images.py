@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.softmax import add_block, owner, rotated
+from mbuild_plugins.gpu.kernels.softmax import add_block, owner
 
 
 @triton.jit
@@ -34,11 +34,17 @@ def rotate_patches(
 ) -> None:
     """Writes each row's queries, then its keys. Queries take softmax's scale, in base 2."""
     row = tl.program_id(0).to(tl.int64)
-    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (head < 2 * HEADS) & (channel < DIM)
-    values = rotated(qkv + (row * 3 * HEADS + head) * DIM, inside, rotary + row * DIM, channel, DIM)
-    values *= tl.where(head < HEADS, 1.4426950408889634 / DIM**0.5, 1.0)
-    tl.store(turned + (row * 2 * HEADS + head) * DIM + channel, values.to(tl.bfloat16), inside)
+    HALF: tl.constexpr = DIM // 2
+    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM // 2)[None, :]
+    inside = (head < 2 * HEADS) & (channel < HALF)
+    scale = tl.where(head < HEADS, 1.4426950408889634 / DIM**0.5, 1.0)
+    cos = tl.load(rotary + row * DIM + channel, channel < HALF, 0.0) * scale
+    sin = tl.load(rotary + row * DIM + HALF + channel, channel < HALF, 0.0) * scale
+    qkv += (row * 3 * HEADS + head) * DIM + channel
+    turned += (row * 2 * HEADS + head) * DIM + channel
+    low, high = tl.load(qkv, inside, 0.0), tl.load(qkv + HALF, inside, 0.0)
+    tl.store(turned, (low * cos - high * sin).to(tl.bfloat16), inside)
+    tl.store(turned + HALF, (high * cos + low * sin).to(tl.bfloat16), inside)
 
 
 @triton.jit
@@ -72,7 +78,9 @@ def attend_patches(
         key = start + tl.arange(0, BLOCK_KEYS)
         heads, inside = key.to(tl.int64)[:, None] * HEADS, (key < end)[:, None] & (channel < DIM)
         keys = tl.load(turned + (2 * heads + HEADS + head) * DIM + channel, inside, 0.0)
-        scores = tl.where((key < end)[None, :], tl.dot(query, tl.trans(keys)), -float("inf"))
+        scores = tl.dot(query, tl.trans(keys))
+        if start + BLOCK_KEYS > end:
+            scores = tl.where((key < end)[None, :], scores, -float("inf"))
         values = tl.load(qkv + (3 * heads + 2 * HEADS + head) * DIM + channel, inside, 0.0)
         weighted, total, peak = add_block(weighted, total, peak, scores, values)
     attended = (weighted / total[:, None]).to(tl.bfloat16)

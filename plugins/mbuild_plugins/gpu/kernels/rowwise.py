@@ -3,28 +3,20 @@
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import FP8_MAX, narrow
+from mbuild_plugins.gpu.kernels.fp8 import narrow, row_scale
+from mbuild_plugins.gpu.kernels.gemm import load_product
+from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.schemas import IMAGE_TOKEN
 
 _IMAGE_TOKEN = tl.constexpr(IMAGE_TOKEN)
 
 
 @triton.jit
-def _row_scale(largest: tl.tensor, input_scale: tl.tensor, SCALES: tl.constexpr) -> tl.tensor:
-    """What a row is divided by to become FP8: the largest stored scale, or else its own."""
-    if input_scale is None:
-        scale = tl.maximum(largest / FP8_MAX, 1e-12)
-    else:
-        scale = tl.load(input_scale)
-        for part in tl.static_range(1, SCALES):
-            scale = tl.maximum(scale, tl.load(input_scale + part))
-    return scale
-
-
-@triton.jit
 def rms_norm(
     residual: tl.tensor,
     x: tl.tensor,
+    partial_sums: tl.tensor,
+    splits: tl.tensor,
     weight: tl.tensor,
     input_scale: tl.tensor,
     out: tl.tensor,
@@ -34,61 +26,60 @@ def rms_norm(
     WIDTH: tl.constexpr,
     SCALES: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Residual, norm and quantization in one pass, with the whole row in registers."""
+    let_next_kernel_start(OVERLAP)
     column = tl.arange(0, BLOCK)
-    index, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    values = tl.load(x + index, inside, 0.0).to(tl.float32)
+    index, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    gain = tl.load(weight + column, inside, 0.0)
+    wait_for_inputs(OVERLAP)
     if residual is not None:
-        values += tl.load(residual + index, inside, 0.0)
+        values = tl.load(residual + index, inside, 0.0)
+        values += load_product(x, partial_sums, splits, tl.num_programs(0) * WIDTH, index, inside)
         tl.store(total + index, values, inside)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
-    values *= tl.load(weight + column, inside, 0.0)
+    else:
+        values = tl.load(x + index, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * gain
     if out_scale is not None:
-        scale = _row_scale(tl.max(tl.abs(values)), input_scale, SCALES)
+        scale = row_scale(tl.max(tl.abs(values)), input_scale, SCALES)
         tl.store(out_scale + tl.program_id(0), scale)
         values /= scale
     tl.store(out + index, narrow(values, out.dtype.element_ty), inside)
 
 
 @triton.jit
-def _activated(
-    x: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr
-) -> tl.tensor:
-    row = x + tl.program_id(0).to(tl.int64) * (2 * WIDTH if GATED else WIDTH)
-    values = tl.load(row + column, column < WIDTH, 0.0).to(tl.float32)
-    if GATED:
-        values *= tl.sigmoid(values) * tl.load(row + WIDTH + column, column < WIDTH, 0.0)
-    return values
-
-
-@triton.jit
-def activate(
+def copy(
     x: tl.tensor,
     input_scale: tl.tensor,
     out: tl.tensor,
     out_scale: tl.tensor,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
     SCALES: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """SwiGLU, quantization, or both. The programs of a row take its blocks in turn."""
-    largest = tl.zeros((BLOCK,), tl.float32)
+    """Copies or quantizes. A scale that comes from the row itself needs it all in one block."""
+    let_next_kernel_start(OVERLAP)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0).to(tl.int64) * WIDTH
+    wait_for_inputs(OVERLAP)
+    values = tl.load(x + first + column, column < WIDTH, 0.0).to(tl.float32)
     if out_scale is not None:
-        if input_scale is None:
-            for start in range(0, WIDTH, BLOCK):
-                block = _activated(x, start + tl.arange(0, BLOCK), WIDTH, GATED)
-                largest = tl.maximum(largest, tl.abs(block))
-        scale = _row_scale(tl.max(largest), input_scale, SCALES)
+        scale = row_scale(tl.max(tl.abs(values)), input_scale, SCALES)
         tl.store(out_scale + tl.program_id(0), scale, tl.program_id(1) == 0)
-    row = out + tl.program_id(0).to(tl.int64) * WIDTH
-    for start in range(tl.program_id(1) * BLOCK, WIDTH, tl.num_programs(1) * BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        values = _activated(x, column, WIDTH, GATED)
-        if out_scale is not None:
-            values /= scale
-        tl.store(row + column, narrow(values, out.dtype.element_ty), column < WIDTH)
+        values /= scale
+    tl.store(out + first + column, narrow(values, out.dtype.element_ty), column < WIDTH)
+
+
+@triton.jit
+def join_shards(
+    shards: tl.tensor, out: tl.tensor, SHARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """From [ranks, rows, SHARD], as an all-gather leaves it, to [rows, WIDTH]."""
+    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = (column // SHARD * tl.num_programs(0) + row) * SHARD + column % SHARD
+    tl.store(out + row * WIDTH + column, tl.load(shards + source, column < WIDTH), column < WIDTH)
 
 
 @triton.jit

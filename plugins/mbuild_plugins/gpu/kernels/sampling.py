@@ -1,4 +1,4 @@
-"""From logits to tokens, by the rules of runtime/csrc/sampler.cpp. They keep no state."""
+"""The steps of sampling before and after the draw. They follow runtime/csrc/sampler.cpp."""
 
 import triton
 import triton.language as tl
@@ -61,99 +61,6 @@ def _best_after(
 
 
 @triton.jit
-def _weights(
-    row: tl.tensor, token: tl.tensor, best: tl.tensor, scale: tl.tensor, VOCABULARY: tl.constexpr
-) -> tl.tensor:
-    return tl.exp((tl.load(row + token, token < VOCABULARY, -float("inf")) - best) * scale)
-
-
-@triton.jit
-def _survey(
-    row: tl.tensor,
-    best: tl.tensor,
-    scale: tl.tensor,
-    pivot: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The mass or count of the weights from `pivot` up, and the nearest weight on each side."""
-    measure = tl.zeros((BLOCK,), tl.float32)
-    below, above = measure, measure + 1.0
-    for start in range(0, VOCABULARY, BLOCK):
-        weight = _weights(row, start + tl.arange(0, BLOCK), best, scale, VOCABULARY)
-        kept = weight >= pivot
-        measure += tl.where(kept, weight if BY_MASS else 1.0, 0.0)
-        below = tl.maximum(below, tl.where(kept, 0.0, weight))
-        above = tl.minimum(above, tl.where(kept, weight, 1.0))
-    return tl.sum(measure), tl.max(below), tl.min(above)
-
-
-@triton.jit
-def _edge(
-    row: tl.tensor,
-    best: tl.tensor,
-    scale: tl.tensor,
-    low: tl.tensor,
-    target: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The largest weight, not under `low`, from which the mass or count reaches `target`.
-
-    It bisects the floats' bits and snaps to weights that occur, so it is exact with no sort.
-    """
-    high = low * 0.0 + 1.0
-    while low < high:
-        bits = (low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True) + 1) >> 1
-        pivot = bits.to(tl.float32, bitcast=True)
-        measure, below, above = _survey(row, best, scale, pivot, BY_MASS, VOCABULARY, BLOCK)
-        enough = measure >= target
-        low, high = tl.where(enough, above, low), tl.where(enough, high, below)
-    return low
-
-
-@triton.jit
-def draw(
-    scores: tl.tensor,
-    settings: tl.tensor,
-    tokens: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """`settings` is [rows, 5]: 1 / temperature (0 is greedy), top-k, top-p, min-p, and a draw from
-    [0, 1). A row whose best score is not finite gets the token -1.
-    """
-    row = scores + tl.program_id(0) * VOCABULARY
-    settings += tl.program_id(0) * 5
-    scale, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    chosen, best = _best_after(row, float("inf"), -1, VOCABULARY, BLOCK)
-    if tl.abs(best) == float("inf"):
-        chosen = chosen * 0 - 1
-    elif scale > 0:
-        least = scale * 0.0
-        if top_k > 0:
-            least = _edge(row, best, scale, least, top_k, False, VOCABULARY, BLOCK)
-        if top_p < 1:
-            mass = _survey(row, best, scale, least, True, VOCABULARY, BLOCK)[0]
-            least = _edge(row, best, scale, least, top_p * mass, True, VOCABULARY, BLOCK)
-        least = tl.maximum(least, tl.load(settings + 3))
-
-        remaining = _survey(row, best, scale, least, True, VOCABULARY, BLOCK)[0]
-        remaining *= tl.load(settings + 4)
-        chosen = chosen * 0 - 1
-        for start in range(0, VOCABULARY, BLOCK):
-            token = start + tl.arange(0, BLOCK)
-            weight = _weights(row, token, best, scale, VOCABULARY)
-            weight = tl.where(weight >= least, weight, 0.0)
-            reached = (weight > 0) & (tl.cumsum(weight) - weight <= remaining)
-            chosen = tl.maximum(chosen, tl.max(tl.where(reached, token, -1)))
-            remaining -= tl.sum(weight)
-    tl.store(tokens + tl.program_id(0), chosen)
-
-
-@triton.jit
 def report(
     logits: tl.tensor,
     tokens: tl.tensor,
@@ -169,7 +76,11 @@ def report(
         return
     row = logits + tl.program_id(0) * VOCABULARY
     token, best = _best_after(row, float("inf"), -1, VOCABULARY, BLOCK)
-    log_total = tl.log(_survey(row, best, 1.0, 0.0, True, VOCABULARY, BLOCK)[0])
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, VOCABULARY, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        total += tl.exp(tl.load(row + column, column < VOCABULARY, -float("inf")) - best)
+    log_total = tl.log(tl.sum(total))
     value = best
     for entry in range(first, last):
         tl.store(ids + entry, token)

@@ -21,23 +21,11 @@ def owner(
 
 
 @triton.jit
-def rotated(
-    heads: tl.tensor, inside: tl.tensor, rotary: tl.tensor, channel: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    low = channel < DIM // 2
-    own = tl.load(heads + channel, inside, 0.0).to(tl.float32)
-    partner = tl.load(heads + (channel + DIM // 2) % DIM, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotary + channel % (DIM // 2))
-    sin = tl.load(rotary + DIM // 2 + channel % (DIM // 2))
-    return own * cos + tl.where(low, -partner, partner) * sin
-
-
-@triton.jit
 def add_block(
     weighted: tl.tensor, total: tl.tensor, peak: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
     """One step of online softmax, in base 2."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    weighted = tl.dot(weights.to(tl.bfloat16), values, weighted * decay[:, None])
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None])
     return weighted, total * decay + tl.sum(weights, 1), new_peak

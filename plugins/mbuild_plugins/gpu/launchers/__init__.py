@@ -1,12 +1,13 @@
-"""Turns a plugin node into launches. These depend on shapes and addresses, never on values, so a
-CUDA graph can replay them.
+"""Turns an op into its tactics, when a target is built. Launches depend on shapes and never on
+values, so a CUDA graph can replay them.
 """
 
 from collections.abc import Callable
 
 from mbuild_plugins import schemas
-from mbuild_plugins.gpu.launch import Call, Launch
+from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.launchers import attention, gemm, images, rowwise
+from mbuild_plugins.gpu.launchers.call import Call
 
 _BY_SCHEMA = [
     (schemas.EMBEDDING, rowwise.embedding),
@@ -14,21 +15,19 @@ _BY_SCHEMA = [
     (schemas.RMS_NORM, rowwise.rms_norm),
     (schemas.ADD_RMS_NORM, rowwise.rms_norm),
     (schemas.BIAS_ADD, rowwise.bias_add),
-    (schemas.SWIGLU, rowwise.activate),
-    (schemas.COPY, rowwise.activate),
+    (schemas.COPY, rowwise.copy),
     (schemas.GATHER_ROWS, rowwise.gather_rows),
-    (schemas.BF16_GEMM, gemm.gemm),
-    (schemas.FP8_GEMM, gemm.gemm),
-    (schemas.W8A8_GEMM, gemm.gemm),
+    (schemas.JOIN_SHARDS, rowwise.join_shards),
+    *((schema, gemm.gemm) for schema in schemas.GEMMS),
     (schemas.PAGED_WINDOW_ATTENTION, attention.attention),
     (schemas.EMBEDDING_WITH_IMAGES, rowwise.embedding_with_images),
     (schemas.GRID_ROTARY_TABLE, images.grid_rotary_table),
     (schemas.IMAGE_ATTENTION, images.attention),
-    (schemas.MERGE_PATCHES, rowwise.activate),  # a copy, since a cell's patches are adjacent
+    (schemas.MERGE_PATCHES, rowwise.copy),  # a cell's patches are adjacent
     (schemas.RESIDUAL_ADD, rowwise.residual_add),
     (schemas.GELU, rowwise.gelu),
 ]
-LAUNCHERS: dict[str, Callable[[Call], list[Launch]]] = {
+LAUNCHERS: dict[str, Callable[[Call], list[Tactic]]] = {
     schema.name: launcher for schema, launcher in _BY_SCHEMA
 }
 LAUNCHERS |= {fused.name: LAUNCHERS[name] for (name, _), fused in schemas.QUANTIZING.items()}

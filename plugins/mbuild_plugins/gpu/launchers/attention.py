@@ -1,115 +1,151 @@
+"""Paged attention's tactics are its tiles. The kernels split the keys for themselves."""
+
 from typing import Any
 
-from mbuild_plugins.gpu.launch import Array, Call, Launch, ceil_div, power_of_two
-from mbuild_plugins.gpu.skus import AttentionTile
+from mbuild_plugins.gpu.launch import (
+    MAX_MULTIPROCESSORS,
+    MAX_SEQUENCES,
+    Launch,
+    Symbol,
+    Tactic,
+    power_of_two,
+)
+from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, Call, Tensor, Workspace
+from mbuild_plugins.gpu.launchers.rowwise import warps_for
+from mbuild_plugins.gpu.tiles import AttentionTile
 
 _PAGE_TOKENS = 16
 _NO_WINDOW = 2**30
-_MAX_SPLITS = 32
+_SPARE_WAVES = 3
+"""How many waves of tasks the splits of prefill chunks may add."""
 
 
-def attention(call: Call) -> list[Launch]:
-    """A step with as many rows as sequences, padding included, must hold only decodes."""
-    layer = _Layer(call)
-    chunks = [layer.attend_chunks()] if layer.rows > layer.sequences else []
-    return [layer.rotate_and_cache(), *chunks, *layer.attend_decodes()]
+def attention(call: Call) -> list[Tactic]:
+    """Every tile fills the GPU, so the architecture's first is the default."""
+    architecture, layer = call.setup.sku.architecture, _Layer(call)
+    verifying = architecture.verify_tiles
+    if call.decoding:
+        options = [(tile, None) for tile in architecture.decode_tiles]
+    elif layer.rows <= layer.tile_rows(verifying[0]):
+        options = [(tile, None) for tile in verifying if layer.rows <= layer.tile_rows(tile)]
+    else:
+        options = [(verifying[0], tile) for tile in architecture.chunk_tiles]
+    # Small heads are found only in small models, where attention has little to tune.
+    return [_Layer(call).tactic(*option) for option in options[: None if layer.dim > 32 else 1]]
+
+
+def tiling(tile: AttentionTile, dim: int, least_queries: int = 16) -> dict[str, Any]:
+    shrink = max(power_of_two(dim) // 128, 1)
+    return {
+        "warps": tile.warps,
+        "stages": tile.stages,
+        "blocks_per_sm": tile.blocks_per_sm,
+        "BLOCK_QUERIES": max(tile.queries // shrink, least_queries, 16),
+        "BLOCK_KEYS": max(tile.keys // shrink, 16),
+    }
 
 
 class _Layer:
     def __init__(self, call: Call) -> None:
-        self.call, self.launch, self.out = call, call.setup.launch, call.arrays["out"]
-        self.architecture = call.setup.sku.architecture
+        self.call, self.launch, self.workspace = call, call.setup.launch, Workspace()
         self.heads, self.kv_heads = int(call.attributes["heads"]), int(call.attributes["kv_heads"])
         self.sharing = self.heads // self.kv_heads
-        self.rows, self.dim = call.arrays["rotary"].shape
-        self.sequences = call.arrays["sequence_offsets"].shape[0] - 1
+        self.rows, self.dim = call.tensors["rotary"].shape
         self.window = min(int(call.attributes["window"]) or _NO_WINDOW, _NO_WINDOW)
-        self.queries = call.workspace.take("BF16", *self.out.shape)
+        self.queries = self.workspace.take("BF16", self.rows, self.heads, self.dim)
 
-    def _step(self, *names: str) -> dict[str, Array]:
-        return {name: self.call.arrays[name] for name in names}
+    def _tiling(self, tile: AttentionTile) -> dict[str, Any]:
+        return tiling(tile, self.dim, power_of_two(self.sharing))
+
+    def tile_rows(self, tile: AttentionTile) -> int:
+        return int(self._tiling(tile)["BLOCK_QUERIES"]) // self.sharing
+
+    def _wave(self, tile: AttentionTile) -> int:
+        """The most programs that one KV head can have at once."""
+        return MAX_MULTIPROCESSORS * tile.blocks_per_sm // self.kv_heads
+
+    def tactic(self, decode: AttentionTile, chunk: AttentionTile | None) -> Tactic:
+        decode_rows = 1 if self.call.decoding else self.tile_rows(decode)
+        chunk_spares = self.rows + (self._wave(decode) + 1) * decode_rows
+        spare_tiles = _SPARE_WAVES * self._wave(chunk) if chunk else 0
+        lines = chunk_spares + (spare_tiles * self.tile_rows(chunk) if chunk else 0)
+        results: dict[str, Any] = {
+            "attended": self.workspace.take("BF16", lines, self.heads, self.dim),
+            "log_totals": self.workspace.take("F32", lines, self.heads),
+            "spares": self.workspace.take("I32", self.rows, 3),
+        }
+
+        def attend(function: str, grid: Any, tile: AttentionTile, **spares: Any) -> Launch:
+            return self.launch(
+                f"attention.{function}",
+                grid,
+                queries=self.queries,
+                **results,
+                **spares,
+                window=self.window,
+                **self._paging(),
+                DECODE_ROWS=decode_rows,
+                **self._tiling(tile),
+                BLOCK_SEQUENCES=MAX_SEQUENCES,
+            )
+
+        shares = Symbol("multiprocessors", times=decode.blocks_per_sm, per=self.kv_heads)
+        launches = [attend("attend_decodes", (self.kv_heads, shares), decode, first_spare=self.rows)]
+        if chunk:
+            grid = (Symbol("multiprocessors", times=chunk.blocks_per_sm),)
+            spares = {"first_spare": chunk_spares, "spare_tiles": spare_tiles}
+            launches.append(attend("attend_chunks", grid, chunk, **spares))
+        launches = [self._rotate_and_cache(), *launches, self._merge(results)]
+        return Tactic((chunk or decode).name, tuple(launches), self.workspace.used)
 
     def _paging(self) -> dict[str, Any]:
-        setup = self.call.setup
+        setup, arrays = self.call.setup, ("positions", "sequence_offsets", "table_offsets")
         return {
-            **self._step("positions", "sequence_offsets", "table_offsets", "page_table", "kv_pool"),
-            "sequences": self.sequences,
-            "group": int(self.call.attributes["group"]),
-            "slot": int(self.call.attributes["slot"]),
+            **{name: Tensor.named(name, "I32") for name in (*arrays, "page_table")},
+            "kv_pool": Tensor.named("kv_pool", "I64"),
+            **{name: Symbol(name) for name in ("sequences", "group", "slot")},
             "KV_HEADS": self.kv_heads,
             "SHARING": self.sharing,
             "DIM": self.dim,
             "PAGE_SIZE": setup.layers_per_group * self.kv_heads * 2 * _PAGE_TOKENS * self.dim,
             "CACHE": setup.triton_type(setup.kv_dtype),
-            "BLOCK_DIM": self._block_dim(),
+            "BLOCK_DIM": power_of_two(self.dim),
+            "OVERLAP": self.call.overlap,
         }
 
-    def _block_dim(self) -> int:
-        return power_of_two(self.dim)
-
-    def _tiling(self, tile: AttentionTile) -> dict[str, Any]:
-        shrink = max(self._block_dim() // 128, 1)
-        return {
-            "warps": tile.warps,
-            "stages": tile.stages,
-            "BLOCK_QUERIES": max(tile.queries // shrink, power_of_two(self.sharing), 16),
-            "BLOCK_KEYS": tile.keys // shrink,
-        }
-
-    def rotate_and_cache(self) -> Launch:
+    def _rotate_and_cache(self) -> Launch:
+        block = power_of_two(self.sharing + 2)
+        product: dict[str, Any] = PARTIAL_SUMS
         return self.launch(
-            "attention.rotate_and_cache",
+            "kv_cache.rotate_and_cache",
             (self.rows, self.kv_heads),
-            qkv=self.call.arrays["qkv"],
-            rotary=self.call.arrays["rotary"],
+            warps=warps_for(block * power_of_two(self.dim), 16),
+            qkv=self.call.tensors["qkv"],
+            **product,
+            rotary=self.call.tensors["rotary"],
             queries=self.queries,
             beta=float(self.call.attributes["query_scale_beta"]),
             scale_length=int(self.call.attributes["query_scale_length"]),
             **self._paging(),
-            BLOCK_HEADS=power_of_two(self.sharing),
+            BLOCK_HEADS=block,
         )
 
-    def attend_chunks(self) -> Launch:
-        tiling = self._tiling(self.architecture.chunk_tile)
-        tokens = tiling["BLOCK_QUERIES"] // self.sharing
+    def _merge(self, results: dict[str, Any]) -> Launch:
+        tensors = self.call.tensors
         return self.launch(
-            "attention.attend_chunks",
-            (self.rows // tokens + self.sequences, self.kv_heads),
-            queries=self.queries,
-            out=self.out,
-            window=self.window,
-            **self._paging(),
-            **tiling,
-        )
-
-    def attend_decodes(self) -> list[Launch]:
-        # Enough programs to fill the GPU, and some even in a full batch, where one may be long.
-        wanted = ceil_div(4 * self.call.setup.sku.multiprocessors, self.sequences * self.kv_heads)
-        splits = min(max(wanted, 4), _MAX_SPLITS)
-        parts = self.call.workspace.take("F32", self.sequences, self.heads, splits, self.dim)
-        log_totals = self.call.workspace.take("F32", self.sequences, self.heads, splits)
-        attend = self.launch(
-            "attention.attend_decodes",
-            (self.sequences, self.kv_heads, splits),
-            queries=self.queries,
-            parts=parts,
-            log_totals=log_totals,
-            window=self.window,
-            **self._paging(),
-            **self._tiling(self.architecture.decode_tile),
-        )
-        merge = self.launch(
             "attention.merge_splits",
-            (self.sequences, self.heads),
-            parts=parts,
-            log_totals=log_totals,
-            out=self.out,
-            window=self.window,
-            positions=self.call.arrays["positions"],
-            sequence_offsets=self.call.arrays["sequence_offsets"],
-            splits=splits,
+            (self.rows,),
+            warps=min(warps_for(power_of_two(self.heads) * power_of_two(self.dim), 8), 16),
+            **results,
+            input_scale=tensors.get("input_scale"),
+            out=tensors["out"],
+            out_scale=tensors.get("out_scale"),
+            sequence_offsets=Tensor.named("sequence_offsets", "I32"),
+            sequences=Symbol("sequences"),
+            HEADS=self.heads,
             DIM=self.dim,
-            BLOCK_DIM=self._block_dim(),
-            BLOCK_SPLITS=_MAX_SPLITS,
+            SCALES=self.call.stored_scales,
+            BLOCK_HEADS=power_of_two(self.heads),
+            BLOCK_DIM=power_of_two(self.dim),
+            OVERLAP=self.call.overlap,
         )
-        return [attend, merge]

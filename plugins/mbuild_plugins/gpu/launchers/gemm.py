@@ -1,61 +1,169 @@
-from mbuild_plugins.gpu.launch import ITEM_BYTES, Array, Call, Launch, Setup, Width, ceil_div
+"""A GEMM's tactics are its architecture's tiles, each with the inputs split a few ways."""
 
+from dataclasses import replace
+
+from mbuild_plugins.gpu.launch import ITEM_BYTES, Launch, Symbol, Tactic, ceil_div
+from mbuild_plugins.gpu.launchers import rowwise
+from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor, Tiled, Width, Workspace
+from mbuild_plugins.gpu.tiles import NARROW_LOADS_TILE, GemmTile
+
+LEAST_WAVE_USE = 0.7
+MAX_TACTICS = 4
+LEAST_TUNED_BYTES = 2**20
+"""A smaller GEMM's time is that of its launch, whatever its tactic."""
 _MAX_SPLITS = 8
 _STEPS_PER_SPLIT = 4  # fewer would never fill the pipeline of loads
-_BLOCK = 1024
+_MAX_PARTIAL_BYTES = 2**26
 
 
-def gemm(call: Call) -> list[Launch]:
-    setup, arrays = call.setup, call.arrays
-    x, out = arrays["x"], arrays["out"]
-    (rows, inputs), outputs = x.shape, out.shape[1]
-    tiles = setup.sku.architecture.gemm_tiles
-    tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    depth = tile.input_bytes // ITEM_BYTES[x.dtype]
-    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
-
-    # A decode step is bound by memory, which takes a few programs on every SM to saturate.
-    splits = 1
-    if tile is not tiles[-1]:
-        wanted = ceil_div(2 * setup.sku.multiprocessors, programs)
-        splits = max(1, min(wanted, _MAX_SPLITS, inputs // (depth * _STEPS_PER_SPLIT)))
-    parts = call.workspace.take("F32", splits, rows, outputs) if splits > 1 else out
-    multiply = setup.launch(
-        "gemm.gemm",
-        (programs, splits),
-        warps=tile.warps,
-        stages=tile.stages,
-        x=x,
-        x_scale=arrays.get("x_scale"),
-        weight=arrays["weight"],
-        scale=arrays.get("scale"),
-        out=parts,
-        rows=rows,
-        outputs=Width(outputs),
-        inputs=Width(inputs),
-        BLOCK_ROWS=tile.rows,
-        BLOCK_OUTPUTS=tile.outputs,
-        BLOCK_INPUTS=depth,
-    )
-    if splits == 1:
-        return [multiply]
-    size = Width(rows * outputs)
-    grid = (ceil_div(size, _BLOCK),)
-    add = setup.launch(
-        "gemm.sum_splits", grid, parts=parts, out=out, size=size, splits=splits, BLOCK=_BLOCK
-    )
-    return [multiply, add]
+def gemm(call: Call) -> list[Tactic]:
+    problem, multiprocessors = _Gemm(call), call.setup.sku.multiprocessors
+    options = {
+        problem.estimated(tile, splits): tile
+        for tile in problem.tiles()
+        for splits in problem.splits(tile)
+    }
+    kept = best_few(list(options), multiprocessors, problem.weight_bytes)
+    return [problem.with_launches(tactic, options[tactic]) for tactic in kept]
 
 
-def unpack_panels(setup: Setup, panels: int, out: Array) -> Launch:
-    """From the stored layout, at the address `panels`, to the rows that the GEMM reads."""
-    outputs, inputs = out.shape
+def best_few(tactics: list[Tactic], multiprocessors: int, weight_bytes: int) -> list[Tactic]:
+    """Those that the wave model ranks best, of those that keep the GPU full."""
+    full = [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= LEAST_WAVE_USE]
+    ranked = sorted(full or tactics, key=lambda tactic: tactic.estimate(multiprocessors))
+    return ranked[: MAX_TACTICS if weight_bytes >= LEAST_TUNED_BYTES else 1]
+
+
+class _Gemm:
+    def __init__(self, call: Call) -> None:
+        self.call, self.sku = call, call.setup.sku
+        self.x, self.weight, self.out = (call.tensors[name] for name in ("x", "weight", "out"))
+        self.rows, self.inputs = self.x.shape
+        self.gated = self.weight.shape[0] != self.out.shape[1]
+        self.quantizes = bool(call.attributes.get("quantize_input"))
+        self.x_item = 1 if self.quantizes else ITEM_BYTES[self.x.dtype]
+        self.weight_item = ITEM_BYTES[self.weight.dtype]
+        self.weight_bytes = self.weight.shape[0] * self.inputs * self.weight_item
+        self.converts = self.x_item != self.weight_item
+
+    def tiles(self) -> list[GemmTile]:
+        architecture = self.sku.architecture
+        if self.inputs % 16 or self.x.dtype == "F32":
+            return [NARROW_LOADS_TILE]
+        tiles = architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
+        tiles = tuple(t for t in tiles if not (t.persistent and self.out.dtype == "F32"))
+        return [tile for tile in tiles if self.rows in tile.step_rows]
+
+    def splits(self, tile: GemmTile) -> range:
+        """SwiGLU needs whole sums, so a gated GEMM is never split."""
+        most = min(
+            _MAX_SPLITS,
+            self.inputs // (self._depth(tile) * _STEPS_PER_SPLIT),
+            _MAX_PARTIAL_BYTES // (4 * self.rows * self.out.shape[1]),
+        )
+        return range(1, 1 + (1 if self.gated or tile.persistent else max(most, 1)))
+
+    def _depth(self, tile: GemmTile) -> int:
+        return tile.input_bytes // self.x_item
+
+    def _tile_count(self, tile: GemmTile) -> int:
+        return ceil_div(self.rows, tile.rows) * ceil_div(self.weight.shape[0], tile.outputs)
+
+    def estimated(self, tile: GemmTile, splits: int) -> Tactic:
+        """A tile is bound by its arithmetic, by its loads from L2, or by its share of memory."""
+        sku, inputs = self.sku, self.inputs / splits
+        flops = sku.teraflops * 1e12 * (2 if self.x_item == 1 else 1) / sku.multiprocessors
+        bandwidth = sku.gigabytes_per_second * 1e9 / sku.multiprocessors
+        weights = tile.outputs * inputs * self.weight_item
+        loaded = weights + min(tile.rows, self.rows) * inputs * self.x_item
+        seconds = max(
+            2 * tile.rows * tile.outputs * inputs / (flops * 0.7),
+            loaded / 45e9,
+            weights / ceil_div(self.rows, tile.rows) / bandwidth,
+        )
+        sums = 4 * splits * self.rows * self.out.shape[1] * (splits > 1)
+        return Tactic(
+            tile.name + f" split {splits}" * (splits > 1),
+            (),
+            splits=splits,
+            tiles=self._tile_count(tile) * splits,
+            blocks_per_sm=tile.blocks_per_sm,
+            tile_seconds=seconds + 2e-6 / (tile.blocks_per_sm + tile.persistent),
+            other_seconds=2 * sums / (sku.multiprocessors * 25e9),
+        )
+
+    def with_launches(self, tactic: Tactic, tile: GemmTile) -> Tactic:
+        setup, splits = self.call.setup, tactic.splits
+        workspace, launches = Workspace(), list[Launch]()
+        sums = workspace.take("F32", splits, *self.out.shape) if splits > 1 else self.out
+        x, x_scale = self.x, self.call.tensors.get("x_scale")
+        if self.quantizes:
+            x, x_scale = workspace.take("F8_E4M3", *x.shape), workspace.take("F32", self.rows, 1)
+            tensors = {**self.call.tensors, "out": x, "out_scale": x_scale}
+            launches += rowwise.copy(replace(self.call, tensors=tensors))[0].launches
+        launches.append(self._multiply(tile, splits, x, x_scale, sums))
+        if splits > 1:
+            size = Width(self.rows * self.out.shape[1])
+            add = setup.launch(
+                "gemm.sum_splits",
+                (ceil_div(size, 1024),),
+                partial_sums=sums,
+                out=self.out,
+                size=size,
+                splits=splits,
+                BLOCK=1024,
+                OVERLAP=self.call.overlap,
+            )
+            launches.append(add)
+        return replace(tactic, launches=tuple(launches), workspace=workspace.used)
+
+    def _multiply(
+        self, tile: GemmTile, splits: int, x: Tensor, x_scale: Tensor | None, sums: Tensor
+    ) -> Launch:
+        depth, outputs, parts = self._depth(tile), self.out.shape[1], 1 + self.gated
+        tma = tile.tma
+        stacked = replace(self.weight, shape=(parts, outputs, self.inputs))
+        programs = Symbol("multiprocessors", times=tile.blocks_per_sm)
+        return self.call.setup.launch(
+            "gemm.gemm",
+            (programs if tile.persistent else self._tile_count(tile), splits),
+            warps=tile.warps,
+            stages=tile.stages,
+            blocks_per_sm=tile.blocks_per_sm,
+            x=x,
+            x_map=Tiled(x, (tile.rows, depth)) if tma else None,
+            x_scale=x_scale,
+            weight=self.weight,
+            weight_map=Tiled(stacked, (parts, tile.outputs // parts, depth)) if tma else None,
+            scale=self.call.tensors.get("scale"),
+            out=replace(self.out, dtype="BF16"),
+            partial_sums=None
+            if self.gated or (tile.persistent and sums.dtype != "F32")
+            else replace(sums, dtype="F32"),
+            keep_float32=int(sums.dtype == "F32"),
+            rows=self.rows,
+            outputs=Width(outputs),
+            inputs=Width(self.inputs),
+            GATED=self.gated,
+            BLOCK_ROWS=tile.rows,
+            BLOCK_OUTPUTS=tile.outputs,
+            BLOCK_INPUTS=depth,
+            WHOLE_BLOCKS=tma or self.inputs % depth == 0,
+            WEIGHT_FIRST=tile.rows < 128 or self.converts,
+            PERSISTENT=tile.persistent,
+            PREFETCH_LINES=tile.prefetch_lines,
+            OVERLAP=self.call.overlap,
+        )
+
+
+def unpack_panels(setup: Setup, dtype: str, inputs: int) -> Launch:
+    """From the stored layout to the rows that the GEMM reads."""
     return setup.launch(
         "gemm.unpack_panels",
-        (ceil_div(outputs, 16), ceil_div(inputs, 256)),
-        panels=Array(panels, out.dtype, ()),
-        out=out,
-        outputs=outputs,
+        (Symbol("panel_count"), ceil_div(inputs, 256)),
+        panels=Tensor.named("panels", dtype),
+        out=Tensor.named("out", dtype),
+        outputs=Symbol("outputs"),
         inputs=Width(inputs),
         BLOCK=256,
     )

@@ -1,27 +1,30 @@
 from typing import Any
 
-from mbuild_plugins.gpu.launch import Call, Launch, power_of_two
+from mbuild_plugins.gpu.launch import Symbol, Tactic, power_of_two
+from mbuild_plugins.gpu.launchers.attention import tiling
+from mbuild_plugins.gpu.launchers.call import Call, Tensor, Workspace
+from mbuild_plugins.gpu.launchers.rowwise import only
 
 
-def grid_rotary_table(call: Call) -> list[Launch]:
-    rows, width = call.arrays["out"].shape
+def grid_rotary_table(call: Call) -> list[Tactic]:
+    rows, width = call.tensors["out"].shape
     launch = call.setup.launch(
         "images.grid_rotary_table",
         (rows,),
         warps=1,
-        coordinates=call.arrays["coordinates"],
-        frequencies=call.arrays["frequencies"],
-        out=call.arrays["out"],
+        coordinates=call.tensors["coordinates"],
+        frequencies=call.tensors["frequencies"],
+        out=call.tensors["out"],
         HALF=width // 2,
         BLOCK=power_of_two(width // 2),
     )
-    return [launch]
+    return only(launch)
 
 
-def attention(call: Call) -> list[Launch]:
-    qkv, rotary, offsets = (call.arrays[name] for name in ("qkv", "rotary", "image_offsets"))
-    (rows, dim), heads, images = rotary.shape, int(call.attributes["heads"]), offsets.shape[0] - 1
-    turned = call.workspace.take("BF16", rows, 2 * heads * dim)
+def attention(call: Call) -> list[Tactic]:
+    qkv, rotary, workspace = call.tensors["qkv"], call.tensors["rotary"], Workspace()
+    (rows, dim), heads = rotary.shape, int(call.attributes["heads"])
+    turned = workspace.take("BF16", rows, 2 * heads * dim)
     sizes: dict[str, Any] = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": max(power_of_two(dim), 16)}
     rotate = call.setup.launch(
         "images.rotate_patches",
@@ -32,19 +35,19 @@ def attention(call: Call) -> list[Launch]:
         **sizes,
         BLOCK_HEADS=power_of_two(2 * heads),
     )
-    tile, shrink = call.setup.sku.architecture.chunk_tile, max(sizes["BLOCK_DIM"] // 128, 1)
-    attend = call.setup.launch(
-        "images.attend_patches",
-        (rows // (tile.queries // shrink) + images, heads),
-        warps=tile.warps,
-        stages=tile.stages,
-        qkv=qkv,
-        turned=turned,
-        out=call.arrays["out"],
-        image_offsets=offsets,
-        images=images,
-        **sizes,
-        BLOCK_QUERIES=tile.queries // shrink,
-        BLOCK_KEYS=tile.keys // shrink,
-    )
-    return [rotate, attend]
+    tactics = []
+    for tile in call.setup.sku.architecture.image_tiles[: None if dim > 32 else 1]:
+        tiled = tiling(tile, dim)
+        attend = call.setup.launch(
+            "images.attend_patches",
+            (Symbol("images", offset=rows // tiled["BLOCK_QUERIES"]), heads),
+            qkv=qkv,
+            turned=turned,
+            out=call.tensors["out"],
+            image_offsets=Tensor.named("image_offsets", "I32"),
+            images=Symbol("images"),
+            **sizes,
+            **tiled,
+        )
+        tactics.append(Tactic(tile.name, (rotate, attend), workspace.used))
+    return tactics

@@ -1,107 +1,120 @@
-from mbuild_plugins.gpu.launch import Array, Call, Launch, ceil_div, power_of_two
+"""The ops that treat each row alone. Each has one tactic."""
+
+from typing import Any
+
+from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div, power_of_two
+from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, Call, Tensor
 
 _BLOCK = 1024
-_WHOLE_ROW_BLOCK = 8192
 
 
-def _warps(block: int) -> int:
-    return min(max(block // 512, 1), 32)
+def only(*launches: Launch, workspace: int = 0) -> list[Tactic]:
+    return [Tactic("only", launches, workspace)]
 
 
-def _stored_scales(call: Call) -> int:
-    return call.arrays["input_scale"].shape[0] if "input_scale" in call.arrays else 0
+def warps_for(values: int, each_thread: int) -> int:
+    return min(max(values // (32 * each_thread), 1), 32)
 
 
-def rms_norm(call: Call) -> list[Launch]:
-    arrays = call.arrays
-    rows, width = arrays["x"].shape
+def rms_norm(call: Call) -> list[Tactic]:
+    tensors = call.tensors
+    rows, width = tensors["x"].shape
+    product: dict[str, Any] = PARTIAL_SUMS if "residual" in tensors else dict.fromkeys(PARTIAL_SUMS)
     launch = call.setup.launch(
         "rowwise.rms_norm",
         (rows,),
-        warps=_warps(power_of_two(width)),
-        residual=arrays.get("residual"),
-        x=arrays["x"],
-        weight=arrays["weight"],
-        input_scale=arrays.get("input_scale"),
-        out=arrays["out"],
-        out_scale=arrays.get("out_scale"),
-        total=arrays.get("sum"),
+        warps=min(warps_for(power_of_two(width), 8), 16),
+        residual=tensors.get("residual"),
+        x=tensors["x"],
+        **product,
+        weight=tensors["weight"],
+        input_scale=tensors.get("input_scale"),
+        out=tensors["out"],
+        out_scale=tensors.get("out_scale"),
+        total=tensors.get("sum"),
         epsilon=float(call.attributes["epsilon"]),
         WIDTH=width,
-        SCALES=_stored_scales(call),
+        SCALES=call.stored_scales,
         BLOCK=power_of_two(width),
+        OVERLAP=call.overlap,
     )
-    return [launch]
+    return only(launch)
 
 
-def activate(call: Call) -> list[Launch]:
-    arrays = call.arrays
-    rows, width = arrays["out"].shape
-    # A scale that comes from the row itself needs one program to see all of it.
-    whole_row = "out_scale" in arrays and "input_scale" not in arrays
-    block = min(power_of_two(width), _WHOLE_ROW_BLOCK if whole_row else _BLOCK)
+def copy(call: Call) -> list[Tactic]:
+    tensors = call.tensors
+    rows, width = tensors["out"].shape
+    whole_row = "out_scale" in tensors and "input_scale" not in tensors
+    block = power_of_two(width if whole_row else min(width, 2 * _BLOCK))
     launch = call.setup.launch(
-        "rowwise.activate",
-        (rows, 1 if whole_row else ceil_div(width, block)),
-        warps=max(_warps(block), 4),
-        x=arrays.get("gate_up") or arrays["x"],
-        input_scale=arrays.get("input_scale"),
-        out=arrays["out"],
-        out_scale=arrays.get("out_scale"),
+        "rowwise.copy",
+        (rows, ceil_div(width, block)),
+        warps=warps_for(block, 16),
+        x=tensors["x"],
+        input_scale=tensors.get("input_scale"),
+        out=tensors["out"],
+        out_scale=tensors.get("out_scale"),
         WIDTH=width,
-        GATED="gate_up" in arrays,
-        SCALES=_stored_scales(call),
+        SCALES=call.stored_scales,
         BLOCK=block,
+        OVERLAP=call.overlap,
     )
-    return [launch]
+    return only(launch)
 
 
-def _by_blocks(call: Call, function: str, **inputs: Array) -> list[Launch]:
-    out = call.arrays["out"]
+def _by_blocks(call: Call, function: str, **inputs: Any) -> list[Tactic]:
+    out = call.tensors["out"]
     rows, width = out.shape
     grid = (rows, ceil_div(width, _BLOCK))
-    return [call.setup.launch(function, grid, **inputs, out=out, WIDTH=width, BLOCK=_BLOCK)]  # type: ignore[arg-type]
+    return only(call.setup.launch(function, grid, **inputs, out=out, WIDTH=width, BLOCK=_BLOCK))
 
 
-def bias_add(call: Call) -> list[Launch]:
-    return _by_blocks(call, "rowwise.bias_add", x=call.arrays["x"], bias=call.arrays["bias"])
+def bias_add(call: Call) -> list[Tactic]:
+    return _by_blocks(call, "rowwise.bias_add", x=call.tensors["x"], bias=call.tensors["bias"])
 
 
-def embedding(call: Call) -> list[Launch]:
-    arrays = call.arrays
-    return _by_blocks(call, "rowwise.gather", table=arrays["table"], indices=arrays["tokens"])
+def embedding(call: Call) -> list[Tactic]:
+    tokens = Tensor.named("tokens", "I32")
+    return _by_blocks(call, "rowwise.gather", table=call.tensors["table"], indices=tokens)
 
 
-def embedding_with_images(call: Call) -> list[Launch]:
-    table, images, tokens = (call.arrays[name] for name in ("table", "image_embeddings", "tokens"))
+def embedding_with_images(call: Call) -> list[Tactic]:
+    table, images = call.tensors["table"], call.tensors["image_embeddings"]
+    tokens = Tensor.named("tokens", "I32")
     return _by_blocks(call, "rowwise.gather_with_images", table=table, images=images, tokens=tokens)
 
 
-def residual_add(call: Call) -> list[Launch]:
-    arrays = call.arrays
-    return _by_blocks(call, "rowwise.residual_add", residual=arrays["residual"], x=arrays["x"])
+def residual_add(call: Call) -> list[Tactic]:
+    tensors = call.tensors
+    return _by_blocks(call, "rowwise.residual_add", residual=tensors["residual"], x=tensors["x"])
 
 
-def gelu(call: Call) -> list[Launch]:
-    return _by_blocks(call, "rowwise.gelu", x=call.arrays["x"])
+def gelu(call: Call) -> list[Tactic]:
+    return _by_blocks(call, "rowwise.gelu", x=call.tensors["x"])
 
 
-def gather_rows(call: Call) -> list[Launch]:
-    arrays = call.arrays
-    return _by_blocks(call, "rowwise.gather", table=arrays["x"], indices=arrays["sample_rows"])
+def gather_rows(call: Call) -> list[Tactic]:
+    rows = Tensor.named("sample_rows", "I32")
+    return _by_blocks(call, "rowwise.gather", table=call.tensors["x"], indices=rows)
 
 
-def rotary_table(call: Call) -> list[Launch]:
-    rows, width = call.arrays["out"].shape
+def join_shards(call: Call) -> list[Tactic]:
+    shards = call.tensors["x"]
+    width = shards.shape[1] // int(call.attributes["ranks"])
+    return _by_blocks(call, "rowwise.join_shards", shards=shards, SHARD=width)
+
+
+def rotary_table(call: Call) -> list[Tactic]:
+    rows, width = call.tensors["out"].shape
     launch = call.setup.launch(
         "rowwise.rotary_table",
         (rows,),
         warps=1,
-        frequencies=call.arrays["frequencies"],
-        positions=call.arrays["positions"],
-        out=call.arrays["out"],
+        frequencies=call.tensors["frequencies"],
+        positions=Tensor.named("positions", "I32"),
+        out=call.tensors["out"],
         amplitude=float(call.attributes["amplitude"]),
         HALF=width // 2,
         BLOCK=power_of_two(width // 2),
     )
-    return [launch]
+    return only(launch)

@@ -1,100 +1,78 @@
 """Sampling runs after the graph, for the rows that a step really has."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from mbuild_plugins.gpu.launch import Array, Launch, Setup, ceil_div, power_of_two
+from mbuild_plugins.gpu.launch import SAMPLING_CHUNK, Launch, Symbol, ceil_div, power_of_two
+from mbuild_plugins.gpu.launchers.call import Setup, Tensor
 
-_BLOCK = 1024
-_ROW_BLOCK = 4096
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingArrays:
-    """kernels/sampling.py describes each."""
-
-    logits: Array
-    scores: Array
-    masks: Array
-    mask_of_row: Array
-    indices: Array
-    changes: Array
-    settings: Array
-    tokens: Array
-    offsets: Array
-    ids: Array
-    logprobs: Array
+_FLOATS = ("logits", "scores", "changes", "settings", "peaks", "masses", "weights", "logprobs")
 
 
-def sample(setup: Setup, arrays: SamplingArrays) -> list[Launch]:
-    """Leaves out the launches that no row needs."""
-    rows, vocabulary = arrays.logits.shape
-    changes, launches = arrays.indices.shape[0], []
-    scores = arrays.scores if changes or arrays.masks.nbytes else arrays.logits
-    block = min(power_of_two(vocabulary), _ROW_BLOCK)
-    whole_row: dict[str, Any] = {"warps": 16, "VOCABULARY": vocabulary, "BLOCK": block}
-    if scores is arrays.scores:
-        launches.append(
-            setup.launch(
-                "sampling.mask_logits",
-                (rows, ceil_div(vocabulary, _BLOCK)),
-                logits=arrays.logits,
-                masks=arrays.masks,
-                mask_of_row=arrays.mask_of_row,
-                scores=scores,
-                VOCABULARY=vocabulary,
-                BLOCK=_BLOCK,
-            )
-        )
-    if changes:
-        launches.append(
-            setup.launch(
-                "sampling.penalize",
-                (ceil_div(changes, _BLOCK),),
-                scores=scores,
-                indices=arrays.indices,
-                changes=arrays.changes,
-                count=changes,
-                BLOCK=_BLOCK,
-            )
-        )
-    launches.append(
+def _tensors(*names: str) -> dict[str, Any]:
+    return {name: Tensor.named(name, "F32" if name in _FLOATS else "I32") for name in names}
+
+
+def sampling_launches(setup: Setup, vocabulary: int) -> dict[str, Launch]:
+    """By their kernels' names. kernels/sampling.py and kernels/draw.py describe the arrays."""
+    rows, count, chunks = Symbol("rows"), Symbol("count"), ceil_div(vocabulary, SAMPLING_CHUNK)
+    entries = (Symbol("count", offset=1, per=SAMPLING_CHUNK),)
+    chunked: dict[str, Any] = {"VOCABULARY": vocabulary, "CHUNK": SAMPLING_CHUNK}
+    summarized = chunked | {"CHUNKS": chunks, "BLOCK_CHUNKS": power_of_two(chunks)}
+    summaries = _tensors("scores", "settings", "peaks", "masses")
+    launches = [
         setup.launch(
-            "sampling.draw",
+            "rowwise.gather",
+            (rows, chunks),
+            table=Tensor.named("all_logits", "F32"),
+            indices=Tensor.named("picked_rows", "I32"),
+            out=Tensor.named("logits", "F32"),
+            WIDTH=vocabulary,
+            BLOCK=SAMPLING_CHUNK,
+        ),
+        setup.launch(
+            "sampling.mask_logits",
+            (rows, chunks),
+            **_tensors("logits", "masks", "mask_of_row", "scores"),
+            VOCABULARY=vocabulary,
+            BLOCK=SAMPLING_CHUNK,
+        ),
+        setup.launch(
+            "sampling.penalize",
+            entries,
+            **_tensors("scores", "indices", "changes"),
+            count=count,
+            BLOCK=SAMPLING_CHUNK,
+        ),
+        setup.launch("draw.summarize", (rows, chunks), **summaries, **chunked),
+        setup.launch(
+            "draw.shortlist",
+            (rows, chunks),
+            **summaries,
+            **_tensors("counts", "weights"),
+            **summarized,
+        ),
+        setup.launch(
+            "draw.draw",
             (rows,),
-            scores=scores,
-            settings=arrays.settings,
-            tokens=arrays.tokens,
-            **whole_row,
-        )
-    )
-    if arrays.ids.nbytes:
-        launches.append(
-            setup.launch(
-                "sampling.report",
-                (rows,),
-                logits=arrays.logits,
-                tokens=arrays.tokens,
-                offsets=arrays.offsets,
-                ids=arrays.ids,
-                logprobs=arrays.logprobs,
-                **whole_row,
-            )
-        )
-    return launches
-
-
-def pick_rows(setup: Setup, logits: Array, rows: Array, out: Array) -> Launch:
-    count, width = out.shape
-    grid = (count, ceil_div(width, _BLOCK))
-    return setup.launch(
-        "rowwise.gather", grid, table=logits, indices=rows, out=out, WIDTH=width, BLOCK=_BLOCK
-    )
-
-
-def fill_in_tokens(setup: Setup, tokens: Array, sampled: Array) -> Launch:
-    [rows] = tokens.shape
-    grid = (ceil_div(rows, _BLOCK),)
-    return setup.launch(
-        "sampling.fill_in_tokens", grid, tokens=tokens, sampled=sampled, rows=rows, BLOCK=_BLOCK
-    )
+            warps=8,
+            **summaries,
+            **_tensors("counts", "weights", "tokens"),
+            **summarized,
+        ),
+        setup.launch(
+            "sampling.report",
+            (rows,),
+            warps=16,
+            **_tensors("logits", "tokens", "offsets", "ids", "logprobs"),
+            VOCABULARY=vocabulary,
+            BLOCK=min(power_of_two(vocabulary), 4096),
+        ),
+        setup.launch(
+            "sampling.fill_in_tokens",
+            entries,
+            **_tensors("tokens", "sampled"),
+            rows=count,
+            BLOCK=SAMPLING_CHUNK,
+        ),
+    ]
+    return {launch.kernel.function.partition(".")[2]: launch for launch in launches}

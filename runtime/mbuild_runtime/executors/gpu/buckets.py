@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from mbuild_plugins.gpu.launch import Array, power_of_two
+from mbuild_plugins.gpu.launch import MAX_SEQUENCES, Array, power_of_two
 
-_SEQUENCES = tuple(2**n for n in range(11))
+_SEQUENCES = tuple(2**n for n in range(MAX_SEQUENCES.bit_length()))
 _ROWS = (*_SEQUENCES[:9], 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
-MAX_ROWS, MAX_SEQUENCES = _ROWS[-1], _SEQUENCES[-1]
+MAX_ROWS = _ROWS[-1]
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,12 @@ class Layout(Protocol):
     largest: Bucket
 
     def buckets(self) -> Iterator[Bucket]:
-        """From the smallest on, enough of them to launch every kernel."""
+        """All of them, from the smallest on."""
 
     def arrays(self, bucket: Bucket) -> dict[str, Array]: ...
+
+    def counts(self, bucket: Bucket) -> dict[str, int]:
+        """The values of the launches' symbols that are not addresses."""
 
 
 LARGEST = Bucket(MAX_ROWS, MAX_SEQUENCES)

@@ -1,20 +1,20 @@
-"""The CUDA driver: one GPU with one stream. Nothing else in mbuild calls the driver."""
+"""The CUDA driver: one GPU with one stream. Every call to the driver goes through here."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Array, Launch
+from mbuild_plugins.gpu.launch import MAX_MULTIPROCESSORS, Array, Kernel, Launch, Values
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.cubins import Cubin
+from mbuild_runtime.executors.gpu.function import Function
+from mbuild_runtime.folder.launches import Cubin
 from mbuild_runtime.units import format_bytes
-
-# Triton appends two scratch pointers to every kernel's parameters. Ours never use them.
-HIDDEN_POINTERS = 2
 
 
 def _driver() -> Any:
@@ -43,6 +43,10 @@ class Gpu:
     index: int
     name: str
     sm: int
+    multiprocessors: int
+    memory: int
+    cuda_version: tuple[int, int]
+    """The newest that the driver supports."""
 
 
 def find_gpu(index: int) -> Gpu:
@@ -53,15 +57,14 @@ def find_gpu(index: int) -> Gpu:
         raise MbuildError("there is no NVIDIA driver") from None
     if index >= (count := call("cuDeviceGetCount")):
         raise MbuildError(f"the driver sees {count}")
-    device, attribute = call("cuDeviceGet", index), call.driver.CUdevice_attribute
-    major = call(
-        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-    )
-    minor = call(
-        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+    device = call("cuDeviceGet", index)
+    major, minor, multiprocessors = (
+        call("cuDeviceGetAttribute", getattr(call.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{n}"), device)
+        for n in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-    return Gpu(index, name, 10 * major + minor)
+    memory, version = call("cuDeviceTotalMem", device), call("cuDriverGetVersion")
+    return Gpu(index, name, 10 * major + minor, multiprocessors, memory, divmod(version // 10, 100))
 
 
 class Device:
@@ -71,15 +74,14 @@ class Device:
         self.gpu, self._call = gpu, _Calls()
         self._driver = driver = self._call.driver
         self._owned: list[tuple[str, Any]] = []
-        self._functions: dict[str, tuple[Any, Cubin]] = {}
+        self._functions: dict[str, Function] = {}
+        self._values = {"multiprocessors": min(gpu.multiprocessors, MAX_MULTIPROCESSORS)}
         handle = self._call("cuDeviceGet", gpu.index)
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
         self._own("cuDevicePrimaryCtxRelease", handle)
         self.enter()
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.stream = int(self._own("cuStreamDestroy", self._call("cuStreamCreate", flags)))
-        flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._event = self._own("cuEventDestroy", self._call("cuEventCreate", flags))
 
     def _own(self, release: str, handle: Any) -> Any:
         self._owned.append((release, handle))
@@ -94,9 +96,26 @@ class Device:
         if self._owned:
             self._driver.cuCtxSetCurrent(self._context)
             self._driver.cuStreamSynchronize(self.stream)
-        while self._owned:
+        self._release(0)
+
+    def destroy_graphs(self) -> None:
+        self._driver.cuCtxSetCurrent(self._context)
+        self._driver.cuStreamSynchronize(self.stream)
+        self._owned.sort(key=lambda owned: "Graph" in owned[0])
+        self._release(sum("Graph" not in release for release, _ in self._owned))
+
+    def _release(self, kept: int) -> None:
+        while len(self._owned) > kept:
             release, handle = self._owned.pop()
             getattr(self._driver, release)(handle)
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Frees the memory and graphs that are made inside the block."""
+        kept = len(self._owned)
+        yield
+        self.wait()
+        self._release(kept)
 
     def free_bytes(self) -> int:
         return int(self._call("cuMemGetInfo")[0])
@@ -127,39 +146,39 @@ class Device:
         self.wait()
         return values
 
-    def mark(self) -> None:
-        self._call("cuEventRecord", self._event, self.stream)
+    def event(self, *, timed: bool = False) -> Any:
+        flags = getattr(self._driver.CUevent_flags, "CU_EVENT_DEFAULT" if timed else "CU_EVENT_DISABLE_TIMING")
+        return self._own("cuEventDestroy", self._call("cuEventCreate", flags))
 
-    def wait_for_mark(self) -> None:
-        self._call("cuEventSynchronize", self._event)
+    def record(self, event: Any) -> None:
+        self._call("cuEventRecord", event, self.stream)
+
+    def wait_for(self, event: Any) -> None:
+        self._call("cuEventSynchronize", event)
+
+    def seconds(self, enqueue: Callable[[], None]) -> float:
+        """The GPU's time for the second of two runs. The first hides the time to launch it."""
+        with self.temporarily():
+            start, end = self.event(timed=True), self.event(timed=True)
+            for event in (start, end):
+                enqueue()
+                self.record(event)
+            self.wait_for(end)
+            return float(self._call("cuEventElapsedTime", start, end)) / 1000
 
     def wait(self) -> None:
         self._call("cuStreamSynchronize", self.stream)
 
-    def load(self, cubins: Mapping[str, tuple[Cubin, bytes]]) -> None:
-        shared = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for key, (cubin, image) in cubins.items():
+    def load(self, cubins: Mapping[Kernel, Cubin], folder: Path, *, overlap: bool = True) -> None:
+        """Without `overlap`, each kernel starts only when the one before it has ended."""
+        for kernel, cubin in cubins.items():
+            image = (folder / f"{kernel.key}.cubin").read_bytes()
             module = self._own("cuModuleUnload", self._call("cuModuleLoadData", image))
-            function = self._call("cuModuleGetFunction", module, cubin.entry.encode())
-            self._call("cuFuncSetAttribute", function, shared, cubin.shared_bytes)
-            self._functions[key] = function, cubin
+            self._functions[kernel.key] = Function(self._call, module, kernel, cubin, overlap)
 
-    def launch(self, launch: Launch, stream: int | None = None) -> None:
-        function, cubin = self._functions[launch.kernel.key]
-        kinds = (kind for _, kind in launch.kernel.parameters)
-        values = [_c_type(kind)(value) for kind, value in zip(kinds, launch.arguments, strict=True)]
-        values += [ctypes.c_uint64(0) for _ in range(HIDDEN_POINTERS)]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self._call(
-            "cuLaunchKernel",
-            function,
-            *launch.grid,
-            *(cubin.threads, 1, 1),
-            cubin.shared_bytes,
-            self.stream if stream is None else stream,
-            ctypes.addressof(pointers),
-            0,
-        )
+    def launch(self, launch: Launch, values: Values, stream: int | None = None) -> None:
+        function = self._functions[launch.kernel.key]
+        function.launch(launch, {**values, **self._values}, stream or self.stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Records what `enqueue` queues, without running it. Returns a function that replays it."""
@@ -170,14 +189,9 @@ class Device:
         finally:
             graph = self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self.stream))
         runnable = self._own("cuGraphExecDestroy", self._call("cuGraphInstantiate", graph, 0))
+        self._call("cuGraphUpload", runnable, self.stream)
 
         def replay() -> None:
             self._call("cuGraphLaunch", runnable, self.stream)
 
         return replay
-
-
-def _c_type(kind: str) -> Any:
-    return (
-        ctypes.c_uint64 if kind[0] == "*" else ctypes.c_float if kind == "fp32" else ctypes.c_int32
-    )

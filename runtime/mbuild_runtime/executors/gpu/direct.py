@@ -1,122 +1,106 @@
-"""The direct forward pass: the step program's launches, in order."""
+"""The direct forward pass: the target's stored launches, in the order of the step program."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 
-from mbuild_plugins.gpu.launch import Arena, Array, Call, Launch, Setup
-from mbuild_plugins.gpu.launchers import LAUNCHERS
-from mbuild_plugins.schemas import ALL_REDUCE, SCHEMAS
+from mbuild_plugins.gpu.launch import Arena, Array
+from mbuild_plugins.schemas import ALL_REDUCE, PLACE_ATTRIBUTES, SCHEMAS
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_runtime.executors.gpu.nccl import Communicator
+from mbuild_runtime.executors.gpu.target import GpuTarget
+from mbuild_runtime.folder.launches import StoredLaunches
 from mbuild_runtime.folder.program import Instruction, Program
 
 
-class LaunchList:
-    """Lays a program's buffers out in `arena`. The workspace is whatever follows them."""
+def place_activations(
+    arena: Arena, program: Program, launches: StoredLaunches, graph: str, step: Layout
+) -> tuple[list[int], list[int]]:
+    """The address of each buffer, and of two workspaces.
 
+    Instructions take the workspaces in turn, so that one can read the partial sums of the last.
+    """
+    largest = step.largest
+    buffers = [
+        arena.take(b.dtype, largest.sequences if b.per_sample else largest.rows, b.width).address
+        for b in program.buffers
+    ]
+    ops = [launches.ops[name] for name in {use.op for use in launches.graphs[graph]} if name]
+    shapes = {(i, op.shape(b.rows, b.sequences)) for i, op in enumerate(ops) for b in step.buckets()}
+    size = max(tactic.workspace for i, shape in shapes for tactic in ops[i].tactics[shape])
+    return buffers, [arena.take("F8_E4M3", size).address for _ in range(2)]
+
+
+class DirectForward:
     def __init__(
         self,
-        setup: Setup,
+        device: Device,
+        target: GpuTarget,
+        graph: str,
         program: Program,
         weights: Mapping[str, Array],
         step: Layout,
-        arena: Arena,
     ) -> None:
-        self._setup, self.program, self._weights, self._step = setup, program, weights, step
-        largest = step.largest
-        self._addresses = [
-            arena.take(
-                b.dtype, largest.sequences if b.per_sample else largest.rows, b.width
-            ).address
-            for b in program.buffers
+        self._device, self._target, self.program, self._step = device, target, program, step
+        self._uses = target.launches.graphs[graph]
+        self.communicator: Communicator | None = None
+        """With none, collectives are left to the caller of `in_slices`."""
+
+        place_activations(measure := Arena(), program, target.launches, graph, step)
+        arena = Arena(device.allocate(measure.used, "a step's activations"))
+        self._buffers, workspaces = place_activations(arena, program, target.launches, graph, step)
+        self.result = self._buffers[program.result]
+        self.inputs = {name: self._buffers[number] for name, number in program.inputs.items()}
+
+        arrays = {name: array.address for name, array in step.arrays(step.largest).items()}
+        self._values = [
+            arrays
+            | self._operands(instruction, weights)
+            | {"workspace": workspaces[index % 2], "partial_sums": workspaces[1 - index % 2]}
+            for index, instruction in enumerate(program.instructions)
         ]
-        self._workspace = arena.address + arena.used
+
+    def _operands(self, instruction: Instruction, weights: Mapping[str, Array]) -> dict[str, int]:
+        schema, attributes = SCHEMAS[instruction.op], instruction.attributes
+        buffers = zip((*schema.activations, *schema.outputs), instruction.buffers, strict=True)
+        named = zip(schema.weights, instruction.weights, strict=True)
+        return (
+            {role: self._buffers[number] for role, number in buffers}
+            | {role: weights[name].address for role, name in named}
+            | {name: int(attributes[name]) for name in PLACE_ATTRIBUTES if name in attributes}
+        )
 
     def buffer(self, number: int, bucket: Bucket) -> Array:
         buffer = self.program.buffers[number]
         rows = bucket.sequences if buffer.per_sample else bucket.rows
-        return Array(self._addresses[number], buffer.dtype, (rows, buffer.width))
+        return Array(self._buffers[number], buffer.dtype, (rows, buffer.width))
 
-    def _call(self, instruction: Instruction, bucket: Bucket) -> Call:
-        schema = SCHEMAS[instruction.op]
-        buffers = zip((*schema.activations, *schema.outputs), instruction.buffers, strict=True)
-        weights = zip(schema.weights, instruction.weights, strict=True)
-        arrays = {name: self.buffer(number, bucket) for name, number in buffers}
-        arrays |= {name: self._weights[weight] for name, weight in weights}
-        if schema.step:
-            arrays |= self._step.arrays(bucket)
-        return Call(self._setup, arrays, instruction.attributes, Arena(self._workspace))
-
-    def launches(self, instruction: Instruction, bucket: Bucket) -> list[Launch]:
-        summed = instruction.op == ALL_REDUCE.name
-        return [] if summed else LAUNCHERS[instruction.op](self._call(instruction, bucket))
-
-    def survey(self) -> tuple[list[Launch], int]:
-        """The launches of each kind of instruction in every bucket, and the workspace's bytes."""
-        program = self.program
-        kinds = {
-            (
-                i.op,
-                *(program.buffers[n] for n in i.buffers),
-                *map(program.weights.get, i.weights),
-            ): i
-            for i in program.instructions
-            if i.op != ALL_REDUCE.name
-        }
-        launches, workspace = [], 0
-        for bucket in self._step.buckets():
-            for instruction in kinds.values():
-                launches += LAUNCHERS[instruction.op](call := self._call(instruction, bucket))
-                workspace = max(workspace, call.workspace.used)
-        return launches, workspace
-
-
-class DirectForward:
-    warms_up = False
-
-    def __init__(
-        self,
-        device: Device,
-        setup: Setup,
-        program: Program,
-        weights: Mapping[str, Array],
-        step: Layout,
-    ) -> None:
-        _, workspace = LaunchList(setup, program, weights, step, measure := Arena()).survey()
-        arena = Arena(device.allocate(measure.used + workspace, "a step's activations"))
-        self._device = device
-        self.list = LaunchList(setup, program, weights, step, arena)
-        self.result = self.list.buffer(program.result, step.largest).address
-        self.inputs = {
-            name: self.list.buffer(number, step.largest).address
-            for name, number in program.inputs.items()
-        }
-
-    def enqueue(self, bucket: Bucket) -> None:
-        self._launch(self.list.program.instructions, bucket)
+    def prepare(self, bucket: Bucket) -> Callable[[], None]:
+        return lambda: deque(self.in_slices(bucket), maxlen=0).clear()
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
-        for instruction in self.list.program.instructions:
-            self._launch([instruction], bucket)
+        ops, counts = self._target.launches.ops, self._step.counts(bucket)
+        tactics = {
+            name: self._target.tactic(name, ops[name].shape(bucket.rows, bucket.sequences))
+            for name in {use.op for use in self._uses}
+            if name
+        }
+        splits = 1
+        for instruction, use, own in zip(
+            self.program.instructions, self._uses, self._values, strict=True
+        ):
+            if use.op:
+                tactic, values = tactics[use.op], own | counts | {"splits": splits}
+                splits = tactic.splits if use.next_adds_splits else 1
+                for launch in tactic.launches[: -1 if splits > 1 else None]:
+                    self._device.launch(launch, values)
+            elif self.communicator:
+                source, result = (self.buffer(number, bucket) for number in instruction.buffers)
+                if instruction.op == ALL_REDUCE.name:
+                    self.communicator.all_reduce(source)
+                else:
+                    self.communicator.all_gather(source, result)
             yield [instruction]
-
-    def between_sums(self, bucket: Bucket) -> Iterator[tuple[Callable[[], None], Array | None]]:
-        """What queues each part, and the array that is summed over the ranks after it."""
-        part = []
-        for instruction in self.list.program.instructions:
-            part.append(instruction)
-            if instruction.op == ALL_REDUCE.name:
-                yield (
-                    partial(self._launch, part, bucket),
-                    self.list.buffer(instruction.buffers[0], bucket),
-                )
-                part = []
-        yield partial(self._launch, part, bucket), None
-
-    def _launch(self, instructions: list[Instruction], bucket: Bucket) -> None:
-        for instruction in instructions:
-            for launch in self.list.launches(instruction, bucket):
-                self._device.launch(launch)
 
     def close(self) -> None:
         """The device owns all of its memory."""

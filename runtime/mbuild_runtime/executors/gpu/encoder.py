@@ -1,4 +1,4 @@
-"""The encoder on a GPU. It runs at each batch's own size: with no padding, and so no CUDA graph."""
+"""The encoder on a GPU. It runs in slices between steps, and so has no CUDA graph."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -15,7 +15,8 @@ from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES, Floats, Patche
 from mbuild_runtime.folder.program import Instruction, Program
 from mbuild_runtime.folder.spec import VisionSpec
 
-_FEW_CELLS = 130  # every GEMM tile but the largest is for fewer rows
+# Cells are padded by a quarter at most, once there are enough for that to cost time.
+_CELLS = (16, 32, *(size << shift for shift in range(4, 24) for size in (4, 5, 6, 7)))
 
 
 class ImageLayout:
@@ -23,15 +24,18 @@ class ImageLayout:
 
     def __init__(self, address: int, vision: VisionSpec) -> None:
         self.offsets = Array(address, "I32", (MAX_PACKED_IMAGES + 1,))
-        self._patches = vision.cell_patches
-        self.largest = self.bucket(vision.most_cells)
+        sizes = [*(cells for cells in _CELLS if cells < vision.most_cells), vision.most_cells]
+        self._buckets = [Bucket(cells * vision.cell_patches, cells) for cells in sizes]
+        self.largest = self._buckets[-1]
 
     def bucket(self, cells: int) -> Bucket:
-        return Bucket(cells * self._patches, cells)
+        return next(bucket for bucket in self._buckets if bucket.sequences >= cells)
 
     def buckets(self) -> Iterator[Bucket]:
-        most = self.largest.sequences
-        return map(self.bucket, [*range(1, min(_FEW_CELLS, most)), most])
+        return iter(self._buckets)
+
+    def counts(self, bucket: Bucket) -> dict[str, int]:
+        return {"images": MAX_PACKED_IMAGES}
 
     def arrays(self, bucket: Bucket) -> dict[str, Array]:
         return {"image_offsets": self.offsets}
@@ -51,29 +55,41 @@ class GpuEncoder:
         self._program, self._model = open_forward(self._layout)
 
     def encode(self, patches: Patches, tap: Tap | None = None) -> Generator[int, None, Floats]:
+        if isinstance(self._model, DirectForward):
+            cells = patches.offsets[-1] // self._vision.cell_patches
+            return (yield from self._run(patches, self._layout.bucket(cells), tap))
+        # TensorRT's own attention layer sees every row, so a plan takes one image with no padding.
+        embeddings = []
+        for start, end in itertools.pairwise(patches.offsets):
+            one = Patches(patches.pixels[start:end], patches.coordinates[start:end], [0, end - start])
+            bucket = Bucket(end - start, (end - start) // self._vision.cell_patches)
+            embeddings.append((yield from self._run(one, bucket, None)))
+        return np.concatenate(embeddings)
+
+    def _run(self, patches: Patches, bucket: Bucket, tap: Tap | None) -> Generator[int, None, Floats]:
         program, offsets = self._program, patches.offsets
-        bucket = self._layout.bucket(offsets[-1] // self._vision.cell_patches)
         padded = offsets + offsets[-1:] * (MAX_PACKED_IMAGES + 1 - len(offsets))
         self._device.enter()
         self._device.upload(self._layout.offsets.address, np.array(padded, np.int32))
         for name, address in self._model.inputs.items():
             self._device.upload(address, getattr(patches, name))
 
+        used = Bucket(offsets[-1], offsets[-1] // self._vision.cell_patches)
         pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(offsets))
         for instructions in self._model.in_slices(bucket):
             if tap:
-                self._tap(instructions[0], bucket, tap)
+                self._tap(instructions[0], used, tap)
             yield sum(
                 4 * pairs * self._vision.hidden_size
                 if instruction.op == IMAGE_ATTENTION.name
-                else program.gemm_flops(instruction, bucket.rows)
+                else program.gemm_flops(instruction, used.rows)
                 for instruction in instructions
             )
-        shape = bucket.sequences, program.buffers[program.result].width
+        shape = used.sequences, program.buffers[program.result].width
         return self._device.read(Array(self._model.result, "F32", shape))
 
     def _tap(self, instruction: Instruction, bucket: Bucket, tap: Tap) -> None:
         assert isinstance(self._model, DirectForward)
         for name, number in instruction.written():
-            if (array := self._model.list.buffer(number, bucket)).dtype == "F32":
+            if (array := self._model.buffer(number, bucket)).dtype == "F32":
                 tap(name, self._device.read(array))

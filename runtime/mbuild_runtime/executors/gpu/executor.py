@@ -1,100 +1,120 @@
 """Runs steps on a GPU: upload the inputs, replay the bucket's graph, sample."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Array, Setup
-from mbuild_plugins.gpu.launchers.sampling import fill_in_tokens
-from mbuild_plugins.gpu.skus import SKUS
+from mbuild_plugins.gpu.launch import MAX_SEQUENCES
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError, require_integer
-from mbuild_runtime.executors.gpu.buckets import MAX_ROWS, MAX_SEQUENCES, Bucket, Layout
-from mbuild_runtime.executors.gpu.cuda import Device, Gpu
+from mbuild_runtime.executors.gpu.buckets import MAX_ROWS, Bucket, Layout
+from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.direct import DirectForward
 from mbuild_runtime.executors.gpu.encoder import GpuEncoder
 from mbuild_runtime.executors.gpu.forward import Forward
+from mbuild_runtime.executors.gpu.nccl import Communicator
 from mbuild_runtime.executors.gpu.sampler import Drawn, GpuSampler, History
 from mbuild_runtime.executors.gpu.step_inputs import StepInputs
+from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.gpu.tensorrt import TensorRtForward, import_plan_library
 from mbuild_runtime.executors.gpu.weights import upload_weights
 from mbuild_runtime.executors.interface import Floats, Limits, Mask
-from mbuild_runtime.folder.cubins import GPU_TARGET_VERSION, read_cubins
-from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import DECODER, ENCODER
 from mbuild_runtime.folder.program import Program
-from mbuild_runtime.folder.spec import DecoderSpec
 from mbuild_runtime.kv_cache import KvGeometry
 from mbuild_runtime.sampling import SamplingParams
 
 RESERVE_BYTES = 2**30
-"""Left free beside the pool, for graphs and sampling buffers, which are made as they are needed."""
-
-
-def setup_for(spec: DecoderSpec, target: str) -> Setup:
-    cache = "F8_E4M3" if spec.kv_dtype == "fp8" else "BF16"
-    return Setup(SKUS[target], cache, spec.groups.layers_per_group)
-
-
-def open_gpu_executor(
-    folder: EngineFolder, gpu: Gpu, target: str, limits: Limits, *, tensorrt: bool, rank: int = 0
-) -> "GpuExecutor":
-    files = folder.target(target, GPU_TARGET_VERSION)
-    trt = import_plan_library(folder, target) if tensorrt else None
-    return GpuExecutor(gpu, folder.spec, files, folder.weights(rank), limits, trt, rank)
+"""Left free beside the pool, for the graphs and sampling buffers that are made later."""
 
 
 class GpuExecutor:
+    """A sharded one is ready only after `connect`, and has no pool until then."""
+
     runs_ahead = True
-    free_rows = 128  # from the SKUs' stated arithmetic and bandwidth, which give 100 to 300
 
     def __init__(
         self,
-        gpu: Gpu,
-        spec: DecoderSpec,
-        target: Path,
+        target: GpuTarget,
         weights: Mapping[str, NDArray[np.uint8]],
         limits: Limits,
-        trt: Any = None,
+        *,
+        tensorrt: bool = False,
         rank: int = 0,
     ) -> None:
-        """Given a TensorRT module, it runs the target's plans."""
         require_integer("on a GPU, max_num_seqs", limits.sequences, 1, MAX_SEQUENCES)
+        trt = import_plan_library(target.folder, target.sku.name) if tensorrt else None
+        spec, helpers = target.folder.spec, target.launches.helpers
         self.step_rows = min(limits.step_rows, MAX_ROWS)
-        self._vocabulary, self._setup = spec.vocab_size, setup_for(spec, target.name)
+        # Real GEMMs reach about half of the stated arithmetic where it starts to bind.
+        self.free_rows = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
+        self._vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
-        self._parts: dict[Bucket, list[tuple[Callable[[], None], Array | None]]] = {}
-        largest = Bucket.largest(self.step_rows, limits.sequences)
-        geometry = KvGeometry(spec)
-        listed = geometry.most_pages(limits.context) * largest.sequences
+        self._communicator: Communicator | None = None
+        self._rank, self._pool, self.pages = rank, 0, 0
+        self._largest = largest = Bucket.largest(self.step_rows, limits.sequences)
+        listed = self._geometry.most_pages(limits.context) * largest.sequences
 
-        self.device = device = Device(gpu)
+        self.device = device = Device(target.gpu)
         self._opened: list[Forward] = []
 
         def open_forward(graph: str, layout: Layout) -> tuple[Program, Forward]:
-            program = Program.read(target, graph)
-            arrays = upload_weights(device, self._setup, program, weights)
-            kind = partial(TensorRtForward, trt, target / f"{graph}.plan") if trt else DirectForward
-            self._opened.append(kind(device, self._setup, program, arrays, layout))
+            program = Program.read(target.files, graph)
+            arrays = upload_weights(device, helpers, program, weights, rank)
+            kind = partial(TensorRtForward, trt) if trt else DirectForward
+            self._opened.append(kind(device, target, graph, program, arrays, layout))
             return program, self._opened[-1]
 
         try:
-            device.load(read_cubins(target))
-            self._inputs = StepInputs(device, largest, len(geometry.windows), listed)
-            self._sampler = GpuSampler(device, self._setup, largest.sequences, spec.vocab_size)
+            device.load(target.launches.cubins, target.files)
+            self._inputs = StepInputs(device, largest, len(self._geometry.windows), listed)
             _, self.model = open_forward(DECODER, self._inputs.layout)
             self.encoder = None
-            if spec.vision and rank == 0:
+            if rank == 0:
+                self._sampler = GpuSampler(device, helpers, largest.sequences, spec.vocab_size)
+            if rank == 0 and spec.vision:
                 self.encoder = GpuEncoder(device, spec.vision, partial(open_forward, ENCODER))
-            self.pages = geometry.pages(limits, device.free_bytes() - RESERVE_BYTES)
-            self._pool = device.allocate(self.pages * geometry.page_bytes, "the KV cache")
+            if spec.tp == 1:
+                self._start()
         except BaseException:
             self.close()
             raise
+
+    def connect(self, communicator: Communicator) -> None:
+        assert isinstance(self.model, DirectForward)
+        self._communicator = self.model.communicator = communicator
+        # NCCL takes its memory at the first collective of each kind and size, so those must come
+        # before the pool takes the rest.
+        for bucket in (Bucket(1, 1), self._largest):
+            self._inputs.upload(_EMPTY_STEP, bucket, self._pool)
+            self._with_tokens_shared(bucket, self.model.prepare(bucket))
+        self.device.wait()
+        self._start()
+
+    def _start(self) -> None:
+        for bucket in self._largest.and_smaller():
+            if bucket.rows == bucket.sequences:
+                self._inputs.upload(_EMPTY_STEP, bucket, self._pool)
+                self._capture(bucket)
+        self.device.wait()
+        self.allocate_pool()
+
+    def allocate_pool(self) -> None:
+        spare = self.device.free_bytes() - RESERVE_BYTES - self._limits.later_bytes
+        self.pages = self._geometry.pages(self._limits, spare)
+        self._pool = self.device.allocate(self.pages * self._geometry.page_bytes, "the KV cache")
+
+    def _capture(self, bucket: Bucket) -> None:
+        enqueue = self.model.prepare(bucket)  # running a step twice writes the same cache twice
+        self._graphs[bucket] = self.device.capture(partial(self._with_tokens_shared, bucket, enqueue))
+
+    def _with_tokens_shared(self, bucket: Bucket, enqueue: Callable[[], None]) -> None:
+        """Only rank 0 has the tokens that were sampled while this step was being planned."""
+        if self._communicator:
+            self._communicator.broadcast(self._inputs.layout.arrays(bucket)["tokens"])
+        enqueue()
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> History:
         return History(prompt, params, self._vocabulary)
@@ -110,31 +130,15 @@ class GpuExecutor:
         self._inputs.upload(step, bucket, self._pool)
         if images is not None:
             self.device.upload(self.model.inputs["image_embeddings"], images)
-        if min(tokens) < 0:
-            on_device = self._inputs.layout.arrays(bucket)["tokens"]
-            self.device.launch(fill_in_tokens(self._setup, on_device, self._sampler.tokens))
+        if self._rank == 0 and min(tokens) < 0:
+            self._sampler.fill_in(self._inputs.layout.whole["tokens"].address, len(tokens))
         return bucket
 
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
         bucket = self.upload(step, images)
         if bucket not in self._graphs:
-            if self.model.warms_up:
-                self.model.enqueue(bucket)  # running a step twice writes the same cache twice
-            self._graphs[bucket] = self.device.capture(partial(self.model.enqueue, bucket))
+            self._capture(bucket)
         self._graphs[bucket]()
-
-    def forward_in_parts(self, step: _core.Step, images: Floats | None) -> Iterator[Array]:
-        """Each part is a graph of its own, so that NCCL is never captured."""
-        assert isinstance(self.model, DirectForward)
-        bucket = self.upload(step, images)
-        if bucket not in self._parts:
-            parts = self.model.between_sums(bucket)
-            self._parts[bucket] = [(self.device.capture(run), array) for run, array in parts]
-        for replay, partial_sum in self._parts[bucket]:
-            if partial_sum or step.sample_rows:  # the last part is the head
-                replay()
-            if partial_sum:
-                yield partial_sum
 
     def sample(
         self, samplers: Sequence[History], masks: Sequence[Mask], rows: Sequence[int] | None = None
@@ -148,5 +152,12 @@ class GpuExecutor:
         try:
             while self._opened:
                 self._opened.pop().close()
+            if self._communicator:
+                self.device.destroy_graphs()
+                self._communicator.abort()
         finally:
             self.device.close()
+
+
+_EMPTY_STEP = _core.Step([0, 0], [], [], [0], [], [])
+"""One sequence with no rows. It reads and writes no page."""

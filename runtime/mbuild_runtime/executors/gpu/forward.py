@@ -1,6 +1,6 @@
 """What the direct and the TensorRT forward pass have in common."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from mbuild_runtime.executors.gpu.buckets import Bucket
@@ -11,12 +11,11 @@ class Forward(Protocol):
     inputs: dict[str, int]
     result: int
     """These are addresses."""
-    warms_up: bool
-    """It must run a shape once before that can be captured."""
 
-    def enqueue(self, bucket: Bucket) -> None: ...
+    def prepare(self, bucket: Bucket) -> Callable[[], None]:
+        """Returns a function that queues the pass, and can be captured. It may run the pass once."""
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
-        """As `enqueue`, pausing after each slice to say what it has queued."""
+        """Queues the pass, pausing after each slice to say what it has queued."""
 
     def close(self) -> None: ...

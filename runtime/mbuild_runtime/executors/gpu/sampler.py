@@ -2,15 +2,14 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Arena, Array, Setup, ceil_div, power_of_two
-from mbuild_plugins.gpu.launchers.sampling import SamplingArrays, pick_rows, sample
+from mbuild_plugins.gpu.launch import SAMPLING_CHUNK, Arena, Array, Launch, ceil_div, power_of_two
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.interface import Mask
 from mbuild_runtime.sampling import SamplingParams
@@ -30,6 +29,7 @@ class History:
     def __init__(self, prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
         self._params, self._vocabulary = params, vocabulary
         self.reported = 0 if params.logprobs is None else params.logprobs + 1
+        self.filtered = bool(params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p))
         self._random = random.Random(None if params.seed is None else int(params.seed) % 2**64)
         self._counts: Counter[int] = Counter()
         self._entries: dict[int, int] = {}
@@ -93,16 +93,30 @@ class _Mirror:
         self._device.download(self._host[: self._used], self._address)
 
 
+def sampling_scratch(arena: Arena, rows: int, vocabulary: int) -> dict[str, int]:
+    chunks = ceil_div(vocabulary, SAMPLING_CHUNK)
+    widths = dict.fromkeys(("logits", "scores", "weights"), chunks * SAMPLING_CHUNK)
+    widths |= dict.fromkeys(("peaks", "masses", "counts"), chunks)
+    return {name: arena.take("F32", rows, width).address for name, width in widths.items()}
+
+
 class GpuSampler:
-    def __init__(self, device: Device, setup: Setup, rows: int, vocabulary: int) -> None:
-        self._device, self._setup, self._vocabulary = device, setup, vocabulary
-        self._scores = device.allocate(4 * rows * vocabulary, "sampling")
-        self._picked_logits = device.allocate(4 * rows * vocabulary, "sampling")
+    def __init__(
+        self, device: Device, launches: Mapping[str, Launch], rows: int, vocabulary: int
+    ) -> None:
+        self._device, self._launches, self._vocabulary = device, launches, vocabulary
+        sampling_scratch(measure := Arena(), rows, vocabulary)
+        arena = Arena(device.allocate(measure.used, "sampling"))
+        self._scratch = sampling_scratch(arena, rows, vocabulary)
         self._inputs, self._outputs = _Mirror(device), _Mirror(device)
         self._histories: Sequence[History] = ()
         self._results: dict[str, Array] = {}
-        self.tokens = Array(self._scores, "I32", (0,))
-        """Where the last step's tokens are."""
+        self._done = device.event()
+
+    def fill_in(self, tokens: int, count: int) -> None:
+        """Gives a step that was planned ahead the tokens that were sampled last."""
+        values = {"tokens": tokens, "count": count, "sampled": self._results["tokens"].address}
+        self._device.launch(self._launches["fill_in_tokens"], values)
 
     def start(
         self,
@@ -116,12 +130,6 @@ class GpuSampler:
         if histories:
             inputs = self._upload(histories, masks, rows or ())
             count, reported = len(histories), sum(history.reported for history in histories)
-            shape, picked = (count, self._vocabulary), inputs.pop("rows")
-            if rows:
-                table, logits = Array(logits, "F32", shape), self._picked_logits
-                self._device.launch(
-                    pick_rows(self._setup, table, picked, Array(logits, "F32", shape))
-                )
             self._results = self._outputs.lay_out(
                 {
                     "tokens": ("I32", (count,)),
@@ -129,17 +137,25 @@ class GpuSampler:
                     "logprobs": ("F32", (reported,)),
                 }
             )
-            self.tokens = self._results["tokens"]
-            arrays = SamplingArrays(
-                logits=Array(logits, "F32", shape),
-                scores=Array(self._scores, "F32", shape),
-                **inputs,
-                **self._results,
-            )
-            for launch in sample(self._setup, arrays):
-                self._device.launch(launch)
+            [changes] = inputs["indices"].shape
+            altered = bool(changes or inputs["masks"].nbytes)
+            values = self._scratch | {n: a.address for n, a in (inputs | self._results).items()}
+            values |= {"rows": count, "count": changes, "all_logits" if rows else "logits": logits}
+            if not altered:
+                values["scores"] = values["logits"]
+            for name, needed in (
+                ("gather", rows),
+                ("mask_logits", altered),
+                ("penalize", changes),
+                ("summarize", True),
+                ("shortlist", any(history.filtered for history in histories)),
+                ("draw", True),
+                ("report", reported),
+            ):
+                if needed:
+                    self._device.launch(self._launches[name], values)
             self._outputs.download()
-        self._device.mark()
+        self._device.record(self._done)
 
     def _upload(
         self, histories: Sequence[History], masks: Sequence[Mask], rows: Sequence[int]
@@ -148,7 +164,7 @@ class GpuSampler:
         given = [mask for mask in masks if mask is not None]
         masked = np.array([mask is not None for mask in masks])
         values = {
-            "rows": np.array(rows, np.int32),
+            "picked_rows": np.array(rows, np.int32),
             "masks": np.array(given, np.int32).reshape(-1, ceil_div(self._vocabulary, 32)),
             "mask_of_row": np.where(masked, masked.cumsum() - 1, -1),
             "indices": np.concatenate([t + i * self._vocabulary for i, t in enumerate(tokens)]),
@@ -165,7 +181,7 @@ class GpuSampler:
         return arrays
 
     def collect(self) -> list[Drawn]:
-        self._device.wait_for_mark()
+        self._device.wait_for(self._done)
         if not self._histories:
             return []
         tokens, ids, logprobs = (self._outputs.view(a).tolist() for a in self._results.values())

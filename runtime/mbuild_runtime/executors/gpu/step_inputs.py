@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class StepLayout:
         shapes = step_shapes(bucket, self.groups, self._listed_pages)
         return {name: replace(self.whole[name], shape=(n,)) for name, (_, n) in shapes.items()}
 
+    def counts(self, bucket: Bucket) -> dict[str, int]:
+        return {"sequences": bucket.sequences}
+
 
 class StepInputs:
     def __init__(self, device: Device, largest: Bucket, groups: int, listed_pages: int) -> None:
@@ -45,13 +49,14 @@ class StepInputs:
         self._device, self._address = device, device.allocate(measure.used, "a step's inputs")
         self.layout = StepLayout(Arena(self._address), largest, groups, listed_pages)
         # One may still be waiting to be copied while the next step is written.
-        self._staging = itertools.cycle([device.pinned(measure.used) for _ in range(2)])
+        self._staging = itertools.cycle([(device.pinned(measure.used), device.event()) for _ in range(2)])
+        self._spans = cache(self._word_spans)
 
     def upload(self, step: _core.Step, bucket: Bucket, kv_pool: int) -> None:
-        staging, views = next(self._staging), {}
-        for name, array in self.layout.arrays(bucket).items():
-            start = array.address - self._address
-            views[name] = staging[start : start + array.nbytes].view(np.int32)
+        staging, copied = next(self._staging)
+        self._device.wait_for(copied)
+        words = staging.view(np.int32)
+        views = {name: words[span] for name, span in self._spans(bucket).items()}
         sequences, pages = len(step.requests), step.page_table
 
         views["kv_pool"].view(np.int64)[0] = kv_pool
@@ -64,7 +69,14 @@ class StepInputs:
             views[name][: len(values)] = values
             views[name][len(values) :] = padding
         tables = views["table_offsets"].reshape(self.layout.groups, -1)
-        tables[:, :sequences] = np.reshape(step.table_offsets, (-1, sequences))
+        tables[:, :sequences] = np.array(step.table_offsets).reshape(-1, sequences)
         views["page_table"][: len(pages)] = pages
         end = self.layout.whole["page_table"].address - self._address + pages.nbytes
         self._device.upload(self._address, staging[:end])
+        self._device.record(copied)
+
+    def _word_spans(self, bucket: Bucket) -> dict[str, slice]:
+        return {
+            name: slice(start := (array.address - self._address) // 4, start + array.nbytes // 4)
+            for name, array in self.layout.arrays(bucket).items()
+        }

@@ -1,17 +1,18 @@
-"""The TensorRT forward pass: a plan whose weights are inputs and whose layers are our plugins."""
+"""The TensorRT forward pass: a plan whose weights are inputs and with plugins for attention and FP8."""
 
 import hashlib
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from mbuild_plugins.gpu.launch import Array, Setup
-from mbuild_plugins.gpu.tensorrt_plugins import Binding, bound_to, register_plugins
+from mbuild_plugins.gpu.launch import Array
+from mbuild_plugins.gpu.tensorrt_plugins import bound_to, register_plugins
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.program import Instruction, Program
 from mbuild_runtime.host import cache_folder
@@ -25,7 +26,7 @@ def import_plan_library(folder: EngineFolder, target: str) -> Any:
     if not (plan := folder.manifest.targets[target]["plan"]):
         raise MbuildError(
             f"the {target} target of {folder.path} has no TensorRT plan: use the direct executor, "
-            f"or install tensorrt on this GPU's machine and run {rebuild}"
+            f"or pip install '.[nvidia]' on this GPU's machine and run {rebuild}"
         )
     name = "tensorrt_rtx" if plan["library"] == "tensorrt_rtx" else "tensorrt"
     try:
@@ -41,26 +42,36 @@ def import_plan_library(folder: EngineFolder, target: str) -> Any:
 
 
 def input_shapes(program: Program, step: Layout, bucket: Bucket) -> dict[str, tuple[int, ...]]:
-    shapes = {name: array.shape for name, array in step.arrays(bucket).items()}
+    """Of a plan's inputs, weights aside. The encoder's plan takes one image, and so no offsets."""
+    shapes = {n: array.shape for n, array in step.arrays(bucket).items() if n != "image_offsets"}
     return shapes | {
         name: (bucket.rows, program.buffers[n].width) for name, n in program.inputs.items()
     }
 
 
-class TensorRtForward:
-    warms_up = True
+def run_plugin(
+    device: Device, target: GpuTarget, op: str, rows: int, values: dict[str, int], stream: int
+) -> None:
+    """What a plugin's `enqueue` does: it submits the op's stored launches."""
+    shape = target.launches.ops[op].shape(rows, values.get("sequences", 0))
+    for launch in target.tactic(op, shape).launches:
+        device.launch(launch, values | {"splits": 1, "partial_sums": 0}, stream)
 
+
+class TensorRtForward:
     def __init__(
         self,
         trt: Any,
-        plan: Path,
         device: Device,
-        setup: Setup,
+        target: GpuTarget,
+        graph: str,
         program: Program,
         weights: Mapping[str, Array],
         step: Layout,
     ) -> None:
         self._device, self._program, self._step = device, program, step
+        self._binding = partial(run_plugin, device, target)
+        self._contexts: dict[Bucket | None, Any] = {}
 
         def allocate(number: int, name: str) -> int:
             buffer, largest = program.buffers[number], step.largest
@@ -70,35 +81,68 @@ class TensorRtForward:
         [output] = program.instructions[-1].outputs
         self.result = allocate(program.result, output)
         self.inputs = {name: allocate(number, name) for name, number in program.inputs.items()}
-        register_plugins(trt)
-        self._logger = trt.Logger(trt.Logger.WARNING)
-        self._runtime, image = trt.Runtime(self._logger), plan.read_bytes()
-        with bound_to(Binding(setup, device.launch)):
-            self._engine = _require(self._runtime.deserialize_cuda_engine(image), f"load {plan}")
-            self._config = self._engine.create_runtime_config()
-            self._cache = _RuntimeCache(self._config, image)
-            self._context = _require(
-                self._engine.create_execution_context(self._config), "make an execution context"
-            )
-        addresses = {
-            name: a.address for name, a in {**weights, **step.arrays(step.largest)}.items()
-        }
-        for name, address in (addresses | self.inputs | {output: self.result}).items():
-            _require(self._context.set_tensor_address(name, address), f"bind {name}")
+        arrays = {**weights, **step.arrays(step.largest)}
+        self._addresses = {name: array.address for name, array in arrays.items()}
+        self._addresses |= self.inputs | {output: self.result}
 
-    def enqueue(self, bucket: Bucket) -> None:
+        register_plugins(trt)
+        plan, self._logger = target.files / f"{graph}.plan", trt.Logger(trt.Logger.WARNING)
+        self._runtime, image = trt.Runtime(self._logger), plan.read_bytes()
+        with bound_to(self._binding):
+            self._engine = _require(self._runtime.deserialize_cuda_engine(image), f"load {plan}")
+        self._config = self._engine.create_runtime_config()
+        self._cache = _RuntimeCache(self._config, image)
+        # Steps run one after another, so every context can use the same scratch memory.
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._config.set_execution_context_allocation_strategy(strategy)
+        if hasattr(self._config, "dynamic_shapes_kernel_specialization_strategy"):
+            # TensorRT-RTX would otherwise compile a shape's kernels after its graph is captured.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._config.dynamic_shapes_kernel_specialization_strategy = eager
+        # The plan's own figure is for the largest step of any engine, which is gigabytes.
+        size = self._shape(self._context(None), step.largest)
+        self._scratch = device.allocate(size, "TensorRT's scratch memory"), size
+
+    def _context(self, key: Bucket | None) -> Any:
+        """A captured graph refers to its context's state, so each bucket has a context."""
+        if key not in self._contexts:
+            with bound_to(self._binding):
+                context = self._engine.create_execution_context(self._config)
+            _require(context, "make an execution context")
+            for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
+                _require(context.set_tensor_address(name, self._addresses[name]), f"bind {name}")
+            self._contexts[key] = context
+        return self._contexts[key]
+
+    def _enqueue(self, context: Any) -> None:
+        _require(context.execute_async_v3(self._device.stream), "run a step")
+
+    def _shape(self, context: Any, bucket: Bucket) -> int:
+        """Returns the scratch memory that the bucket needs."""
         for name, shape in input_shapes(self._program, self._step, bucket).items():
-            _require(self._context.set_input_shape(name, shape), f"take the shape of {name}")
-        _require(self._context.execute_async_v3(self._device.stream), "run a step")
+            _require(context.set_input_shape(name, shape), f"take the shape of {name}")
+        return int(context.update_device_memory_size_for_shapes())
+
+    def _run(self, context: Any, bucket: Bucket) -> None:
+        if (size := self._shape(context, bucket)) > self._scratch[1]:
+            self._scratch = self._device.allocate(size, "TensorRT's scratch memory"), size
+        context.set_device_memory(*self._scratch)
+        self._enqueue(context)
+
+    def prepare(self, bucket: Bucket) -> Callable[[], None]:
+        """TensorRT must run a shape once before that can be captured."""
+        self._run(context := self._context(bucket), bucket)
+        return partial(self._enqueue, context)
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
         """A plan runs whole."""
-        self.enqueue(bucket)
+        self._run(self._context(None), bucket)
         yield self._program.instructions
 
     def close(self) -> None:
+        self._device.destroy_graphs()
         self._cache.save()
-        del self._context, self._cache, self._config, self._engine
+        del self._contexts, self._cache, self._config, self._engine
 
 
 class _RuntimeCache:

@@ -1,0 +1,94 @@
+"""Works out every launch that a GPU target can make, for its launches.json."""
+
+import json
+from dataclasses import replace
+from importlib.resources import files
+
+import onnx
+
+from mbuild_plugins import schemas
+from mbuild_plugins.gpu.launchers import LAUNCHERS
+from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor
+from mbuild_plugins.gpu.launchers.gemm import unpack_panels
+from mbuild_plugins.gpu.launchers.sampling import sampling_launches
+from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
+from mbuild_runtime.executors.gpu.weights import unpacker_name
+from mbuild_runtime.folder.launches import Op, StoredLaunches, Use, shape_name
+from mbuild_runtime.folder.program import Instruction, Program
+from mbuild_runtime.folder.spec import DecoderSpec
+
+_COLLECTIVES = (schemas.ALL_REDUCE.name, schemas.ALL_GATHER.name)
+# The ops that can add up the splits of the GEMM before them, and which of their inputs it writes.
+_ADDS_SPLITS = {schemas.ADD_RMS_NORM.name: 1, schemas.PAGED_WINDOW_ATTENTION.name: 0}
+_ADDS_SPLITS |= {
+    fused.name: _ADDS_SPLITS[name] for (name, _), fused in schemas.QUANTIZING.items() if name in _ADDS_SPLITS
+}
+
+
+def setup_for(spec: DecoderSpec, target: str) -> Setup:
+    cache = "F8_E4M3" if spec.kv_dtype == "fp8" else "BF16"
+    return Setup(SKUS[target], cache, spec.groups.layers_per_group)
+
+
+class LaunchCollector:
+    def __init__(self, setup: Setup, vocabulary: int) -> None:
+        self._setup = setup
+        self.launches = StoredLaunches({}, {}, sampling_launches(setup, vocabulary), {})
+        measured = files("mbuild_plugins.gpu") / "measured" / f"{setup.sku.name}.json"
+        self._measured = json.loads(measured.read_bytes()) if measured.is_file() else {}
+
+    def add_graph(self, name: str, graph: onnx.GraphProto, program: Program, step: Layout) -> None:
+        """`program` is the graph, lowered."""
+        uses = self.launches.graphs[name] = []
+        for instruction, reader in zip(program.instructions, [*graph.node[1:], None], strict=True):
+            if instruction.op in _COLLECTIVES:
+                uses.append(Use(None))
+                continue
+            adds = reader is not None and reader.op_type in _ADDS_SPLITS
+            adds = adds and [reader.input[_ADDS_SPLITS[reader.op_type]]] == instruction.outputs  # type: ignore[union-attr]
+            uses.append(Use(self.add_op(program, instruction, step), adds))
+        for weight in program.weights.values():
+            if len(weight.shape) == 2:
+                kind = weight.dtype, weight.shape[1]
+                self.launches.helpers[unpacker_name(*kind)] = unpack_panels(self._setup, *kind)
+
+    def add_op(self, program: Program, instruction: Instruction, step: Layout) -> str:
+        """Returns the name under which the instruction's launches are stored."""
+        schema = schemas.SCHEMAS[instruction.op]
+        buffers = zip((*schema.activations, *schema.outputs), instruction.buffers, strict=True)
+        weights = zip(schema.weights, instruction.weights, strict=True)
+        op = Op(
+            instruction.op,
+            {role: program.buffers[number] for role, number in buffers},
+            {role: program.weights[weight] for role, weight in weights},
+            {k: v for k, v in instruction.attributes.items() if k not in schemas.PLACE_ATTRIBUTES},
+            tactics={},
+            measured={},
+        )
+        name = self._name(op)
+        op = self.launches.ops.setdefault(name, replace(op, measured=self._measured.get(name, {})))
+        for bucket in step.buckets():
+            if (shape := op.shape(bucket.rows, bucket.sequences)) not in op.tactics:
+                op.tactics[shape] = LAUNCHERS[op.kind](self._call(op, bucket, shape))
+        return name
+
+    def _name(self, op: Op) -> str:
+        """Such as `Bf16Gemm x=BF16[samples,5120] out=F32[samples,131072]`."""
+        words = [op.kind]
+        words += [
+            f"{role}={b.dtype}[{schemas.SAMPLES if b.per_sample else schemas.TOKENS},{b.width}]"
+            for role, b in op.buffers.items()
+            if not role.endswith("scale")
+        ]
+        words += [f"scales={w.shape[0]}" for role, w in op.weights.items() if role == "input_scale"]
+        words += [f"{key}={value:g}" for key, value in op.attributes.items() if value]
+        words += [f"cache={self._setup.kv_dtype}"] * ("kv_heads" in op.attributes)
+        return " ".join(words)
+
+    def _call(self, op: Op, bucket: Bucket, shape: str) -> Call:
+        tensors = {role: Tensor.named(role, w.dtype, *w.shape) for role, w in op.weights.items()}
+        for role, buffer in op.buffers.items():
+            rows = bucket.sequences if buffer.per_sample else bucket.rows
+            tensors[role] = Tensor.named(role, buffer.dtype, rows, buffer.width)
+        return Call(self._setup, tensors, op.attributes, shape == shape_name(bucket.rows, True))

@@ -1,0 +1,1 @@
+"""`mbuild tune`: checks and times each tactic of a GPU target, and stores the winners."""

@@ -1,0 +1,140 @@
+"""Runs an op's tactics on the GPU: once beside the reference, and then against the clock.
+
+References run on the GPU where torch has CUDA, and otherwise on the CPU, which is far slower.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mbuild.checkpoints.stream import DTYPES
+from mbuild.tune.attention_case import attention_case, usual_spans
+from mbuild.tune.cases import Case, gemm_case, image_attention_case, rowwise_case
+from mbuild_plugins import reference
+from mbuild_plugins.gpu.launch import Tactic
+from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_runtime.executors.gpu.target import GpuTarget
+from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES
+from mbuild_runtime.folder.launches import Op
+from mbuild_runtime.kv_cache import KvGeometry
+
+ERROR_LIMIT = 0.02
+"""On each row's relative error. BF16 operands cost under 0.01, and a wrong tile 0.05 or more."""
+COLD_BYTES = 2**28
+"""Several times the L2 cache of any GPU."""
+CACHED_TOKENS = 2**16
+LEAST_RUNS, ROUNDS = 4, 5
+
+
+class Bench:
+    def __init__(self, target: GpuTarget, *, overlap: bool = True) -> None:
+        self.target, self.device = target, Device(target.gpu)
+        self.device.load(target.launches.cubins, target.files, overlap=overlap)
+        self._torch_device = f"cuda:{target.gpu.index}" if torch.cuda.is_available() else "cpu"
+
+    def close(self) -> None:
+        self.device.close()
+
+    def usual_case(self, op: Op, shape: str) -> Case:
+        rows, spec = int(shape.split()[0]), self.target.folder.spec
+        if "kv_heads" in op.attributes:
+            token_bytes = KvGeometry(spec).bytes_for(1024) // 1024
+            tokens = min(CACHED_TOKENS, self.target.gpu.memory // 6 // token_bytes)
+            return attention_case(op, spec, usual_spans(rows, " " in shape, tokens), COLD_BYTES)
+        if "heads" in op.attributes:
+            return image_attention_case(op, rows, MAX_PACKED_IMAGES)
+        return gemm_case(op, rows, COLD_BYTES) if op.kind.endswith("Gemm") else rowwise_case(op, rows)
+
+    @contextmanager
+    def trial(self, op: Op, shape: str, make: Callable[[], Case] | None = None) -> Iterator["Trial"]:
+        with self.device.temporarily(), torch.device(self._torch_device):
+            case = make() if make else self.usual_case(op, shape)
+            yield Trial(self.device, op, case, max(t.workspace for t in op.tactics[shape]))
+
+
+class Trial:
+    """One case, in GPU memory."""
+
+    def __init__(self, device: Device, op: Op, case: Case, workspace: int) -> None:
+        self._device, self.case, self._kept = device, case, list[Tensor]()
+        rows = len(case.expected["out"])
+        self._outputs = {
+            role: torch.empty(rows, buffer.width, dtype=DTYPES[buffer.dtype])
+            for role, buffer in op.buffers.items()
+            if role in case.expected or role == "out_scale"
+        }
+        self._outputs["workspace"] = torch.empty(workspace + 1, dtype=torch.uint8)
+        self._values = case.counts | {
+            name: self._place(tensor) for name, tensor in (case.inputs | self._outputs).items()
+        }
+        if case.pool is not None:
+            self._values["kv_pool"] = self._place(torch.tensor([self._place(case.pool)]))
+        self._turns = [
+            self._values | {k: self._place(v) if torch.is_tensor(v) else v for k, v in turn.items()}
+            for turn in case.turns
+        ]
+
+    def _place(self, tensor: Tensor) -> int:
+        self._kept.append(tensor := tensor.contiguous())
+        if tensor.is_cuda:
+            return tensor.data_ptr()
+        address = self._device.allocate(tensor.nbytes, "an op's operands")
+        self._device.upload(address, tensor.flatten().view(torch.uint8).numpy())
+        return address
+
+    def _enqueue(self, tactic: Tactic, runs: int) -> None:
+        for values in itertools.islice(itertools.cycle(self._turns), runs):
+            for launch in tactic.launches:
+                self._device.launch(launch, values)
+
+    def error(self, tactic: Tactic) -> float:
+        """The worst row's distance from the reference, relative to that row's size."""
+        for role, tensor in self._outputs.items():
+            tensor.view(torch.uint8).fill_(0xFF)  # NaN in every float type
+            if tensor.is_cuda:
+                torch.cuda.synchronize(tensor.device)
+            else:
+                self._device.upload(self._values[role], tensor.view(torch.uint8).numpy())
+        self._enqueue(tactic, 1)
+        for role, tensor in self._outputs.items():
+            if not tensor.is_cuda:
+                self._device.download(tensor.view(torch.uint8).numpy(), self._values[role])
+        self._device.wait()
+        return max(self._distance(role, expected) for role, expected in self.case.expected.items())
+
+    def _distance(self, role: str, expected: Tensor) -> float:
+        ours = self._outputs[role].float()
+        expected, rounding = expected[:, : ours.shape[1]], 0.0
+        if role == "out" and "out_scale" in self._outputs:
+            # A value near the edge of two codes may round either way, so only the excess counts.
+            _, scale = reference.quantize(expected, self.case.inputs.get("input_scale"))
+            if not torch.allclose(self._outputs["out_scale"], scale, rtol=ERROR_LIMIT, atol=0):
+                return math.inf
+            ours *= self._outputs["out_scale"]
+            rounding = torch.maximum(expected.abs() / 16, scale / 1024)  # type: ignore[assignment]
+        return worst_row(ours, expected, rounding)
+
+    def timer(self, tactic: Tactic) -> Callable[[], float]:
+        """Returns a function that measures the seconds of one run."""
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        runs = max(len(self._turns), LEAST_RUNS)
+        replay = self._device.capture(partial(self._enqueue, tactic, runs))
+        return lambda: self._device.seconds(replay) / runs
+
+
+def worst_row(ours: Tensor, expected: Tensor, rounding: Tensor | float = 0.0) -> float:
+    excess = ((ours - expected).abs() - rounding).clamp(min=0)
+    return float((excess.norm(dim=1) / expected.norm(dim=1)).nan_to_num(math.inf).max())
+
+
+def median_seconds(timers: Sequence[Callable[[], float]]) -> list[float]:
+    """They take turns, so that a GPU which is heating up slows them all alike."""
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,0 +1,88 @@
+"""The first launch of paged attention: RoPE, and the write to the KV cache.
+
+The pool is [page][layer of the group][KV head][keys, values][16 tokens][DIM], in CACHE's type.
+A step's sequences are padded with empty ones, and its rows with rows of no sequence.
+"""
+
+import triton
+import triton.language as tl
+
+from mbuild_plugins.gpu.kernels.fp8 import narrow
+from mbuild_plugins.gpu.kernels.gemm import load_product
+from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
+from mbuild_plugins.gpu.kernels.softmax import owner
+
+PAGE_TOKENS = tl.constexpr(16)
+
+
+@triton.jit
+def head_cache(
+    kv_pool: tl.tensor, head: tl.tensor, DIM: tl.constexpr, CACHE: tl.constexpr
+) -> tl.tensor:
+    """Where a KV head has its keys in page 0. Heads are counted over the layers of a group."""
+    pool = tl.multiple_of(tl.load(kv_pool).to(tl.pointer_type(CACHE)), 16)
+    return pool + head * (2 * PAGE_TOKENS * DIM)
+
+
+@triton.jit
+def rotate_and_cache(
+    qkv: tl.tensor,
+    partial_sums: tl.tensor,
+    splits: tl.tensor,
+    rotary: tl.tensor,
+    queries: tl.tensor,
+    beta: tl.tensor,
+    scale_length: tl.tensor,
+    positions: tl.tensor,
+    sequence_offsets: tl.tensor,
+    table_offsets: tl.tensor,
+    page_table: tl.tensor,
+    kv_pool: tl.tensor,
+    sequences: tl.tensor,
+    group: tl.tensor,
+    slot: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    CACHE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The grid is (rows, KV heads). A program takes SHARING query heads, a key and a value."""
+    let_next_kernel_start(OVERLAP)
+    HALF: tl.constexpr = DIM // 2
+    WIDTH: tl.constexpr = (SHARING + 2) * KV_HEADS * DIM
+    row, kv_head = tl.program_id(0), tl.program_id(1)
+    if row >= tl.load(sequence_offsets + sequences):
+        wait_for_inputs(OVERLAP)
+        return
+    position = tl.load(positions + row)
+    sequence = owner(sequence_offsets, sequences, 1, 0)
+    table = page_table + tl.load(table_offsets + group * sequences + sequence)
+    page = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
+    keys = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE) + page * PAGE_SIZE
+
+    member, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM // 2)[None, :]
+    is_query, inside = member < SHARING, (member < SHARING + 2) & (channel < HALF)
+    head = tl.where(is_query, kv_head * SHARING + member, member * KV_HEADS + kv_head)
+    index, size = row * WIDTH + head * DIM + channel, tl.num_programs(0) * WIDTH
+    # The queries take softmax's scale, in base 2, and their own.
+    scale = 1.0 + beta * tl.log(1.0 + (position // scale_length).to(tl.float32))
+    scale = tl.where(is_query, scale * (1.4426950408889634 / DIM**0.5), 1.0)
+
+    wait_for_inputs(OVERLAP)
+    turning = (member <= SHARING) & (channel < HALF)
+    angles = tl.broadcast_to(rotary + row * DIM + channel, turning.shape)
+    cos, sin = tl.load(angles, turning, 1.0) * scale, tl.load(angles + HALF, turning, 0.0) * scale
+    low = load_product(qkv, partial_sums, splits, size, index, inside)
+    high = load_product(qkv, partial_sums, splits, size, index + HALF, inside)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    queries += (row * (SHARING * KV_HEADS) + head) * DIM + channel
+    tl.store(queries, low.to(tl.bfloat16), inside & is_query)
+    tl.store(queries + HALF, high.to(tl.bfloat16), inside & is_query)
+    cached = keys + ((member - SHARING) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM + channel
+    tl.store(cached, narrow(low, CACHE), inside & ~is_query)
+    tl.store(cached + HALF, narrow(high, CACHE), inside & ~is_query)

@@ -1,0 +1,113 @@
+"""What a launcher is given, and how it describes a launch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mbuild_plugins.gpu.launch import Arena, Argument, Kernel, Launch, Symbol, TensorMap
+from mbuild_plugins.gpu.skus import Sku
+
+_TRITON_TYPES = {"BF16": "bf16", "F32": "fp32", "I32": "i32", "I64": "i64"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    address: Symbol
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def named(cls, name: str, dtype: str, *shape: int) -> "Tensor":
+        return cls(Symbol(name), dtype, shape)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A tensor that the kernel reads with TMA, a block at a time."""
+
+    tensor: Tensor
+    block: tuple[int, ...]
+
+
+class Width(int):
+    """An argument that the kernel is specialised on, if it is a multiple of 16."""
+
+
+class Workspace:
+    """Scratch memory, which lasts until the next op has run."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+
+    def take(self, dtype: str, *shape: int) -> Tensor:
+        return Tensor(Symbol("workspace", self._arena.take(dtype, *shape).address), dtype, shape)
+
+    @property
+    def used(self) -> int:
+        return self._arena.used
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every launch of one engine has in common."""
+
+    sku: Sku
+    kv_dtype: str
+    layers_per_group: int
+
+    def triton_type(self, dtype: str) -> str:
+        return _TRITON_TYPES.get(dtype) or ("fp8e4nv" if self.sku.architecture.fp8 else "u8")
+
+    def launch(
+        self,
+        function: str,
+        grid: tuple[int | Symbol, ...],
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        blocks_per_sm: int | None = None,
+        **given: Tensor | Tiled | Symbol | float | str | None,
+    ) -> Launch:
+        """Arguments come in the function's order. Capitals and None are compile-time constants."""
+        parameters, constants = [], []
+        arguments: list[Argument] = []
+        for name, value in given.items():
+            if value is None or isinstance(value, str) or name.isupper():
+                assert isinstance(value, int | str | None), name
+                constants.append((name, value))
+            elif isinstance(value, Tensor):
+                parameters.append((name, f"*{self.triton_type(value.dtype)}:16"))
+                arguments.append(value.address)
+            elif isinstance(value, Tiled):
+                kind = f"{self.triton_type(value.tensor.dtype)}{list(value.block)}"
+                parameters.append((name, f"tensordesc<{kind.replace(' ', '')}>"))
+                arguments.append(TensorMap(value.tensor.address, value.tensor.shape))
+            else:
+                aligned = ":16" if isinstance(value, Width) and value % 16 == 0 else ""
+                parameters.append((name, "fp32" if isinstance(value, float) else f"i32{aligned}"))
+                arguments.append(value)
+        kernel = Kernel(function, tuple(parameters), tuple(constants), warps, stages, blocks_per_sm)
+        return Launch(kernel, grid, tuple(arguments))
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op at one shape."""
+
+    setup: Setup
+    tensors: Mapping[str, Tensor]
+    """Its activations, weights and outputs, by their names in the op's schema."""
+    attributes: Mapping[str, float]
+    decoding: bool = False
+    """Every sequence of the step has one row."""
+
+    @property
+    def overlap(self) -> bool:
+        return self.setup.sku.architecture.overlaps_launches
+
+    @property
+    def stored_scales(self) -> int:
+        return self.tensors["input_scale"].shape[0] if "input_scale" in self.tensors else 0
+
+
+PARTIAL_SUMS = {"partial_sums": Tensor.named("partial_sums", "F32"), "splits": Symbol("splits")}
+"""The arguments of a kernel that can add up the splits of the GEMM before it."""

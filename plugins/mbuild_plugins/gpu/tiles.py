@@ -1,0 +1,163 @@
+"""The tiles that each GPU architecture can choose from."""
+
+from dataclasses import dataclass, replace
+
+_MANY = 2**31
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    rows: int
+    outputs: int
+    input_bytes: int
+    """The depth of one step, in bytes of a row of activations."""
+    warps: int
+    stages: int
+    blocks_per_sm: int
+    tma: bool = False
+    persistent: bool = False
+    """Each block takes tiles in turn, and loads the next while it stores the last."""
+    prefetch_lines: int = 0
+    """How many cache lines of each weight row are fetched while the kernel before still runs."""
+
+    @property
+    def name(self) -> str:
+        kind = " tma" * self.tma + " persistent" * self.persistent + f" w{self.warps} b{self.blocks_per_sm} p{self.prefetch_lines}"
+        return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}{kind}"
+
+    @property
+    def step_rows(self) -> range:
+        """The rows for which it is worth trying."""
+        least = 1 if self.rows <= 32 else self.rows // 2 + 1
+        return range(least, {16: 16, 32: 64, 64: 1024}.get(self.rows, _MANY) + 1)
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    queries: int
+    keys: int
+    """At a head size of 128. Larger heads take proportionally fewer."""
+    warps: int
+    stages: int
+    blocks_per_sm: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.queries}x{self.keys} stages {self.stages} w{self.warps} b{self.blocks_per_sm}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    sm: int
+    shared_kib: int
+    """Of one SM. The driver keeps 1 KiB of it for each block."""
+    gemm_tiles: tuple[GemmTile, ...]
+    converting_gemm_tiles: tuple[GemmTile, ...]
+    """For operands of two types, such as W8A16's, which pass through registers."""
+    decode_tiles: tuple[AttentionTile, ...]
+    verify_tiles: tuple[AttentionTile, ...]
+    """For the short sequences of a step that has more than decodes, such as a speculative one."""
+    chunk_tiles: tuple[AttentionTile, ...]
+    image_tiles: tuple[AttentionTile, ...]
+
+    def block_shared_bytes(self, blocks_per_sm: int) -> int:
+        return (self.shared_kib // blocks_per_sm - 1) * 1024
+
+    @property
+    def fp8(self) -> bool:
+        """It multiplies FP8, so FP8 layers can run as W8A8. Otherwise they run as W8A16."""
+        return self.sm >= 89
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """It has programmatic dependent launch, and that has been run on it."""
+        return self.sm == 90
+
+
+G, A = GemmTile, AttentionTile
+NARROW_LOADS_TILE = G(64, 64, 64, 4, 2, 2)
+"""For rows that are not aligned to 16 bytes, as an image's pixels are. They take many registers."""
+HOPPER = Architecture(
+    sm=90,
+    shared_kib=228,
+    gemm_tiles=(
+        G(16, 64, 256, 4, 5, 2),
+        G(16, 64, 256, 4, 5, 2, tma=True),
+        G(16, 64, 256, 4, 5, 2, tma=True, prefetch_lines=8),
+        G(16, 64, 128, 4, 5, 4, tma=True),
+        G(16, 128, 256, 4, 6, 1, tma=True),
+        G(16, 128, 128, 4, 6, 2, tma=True),
+        G(16, 64, 512, 4, 5, 1),
+        G(32, 64, 256, 4, 4, 2, tma=True),
+        G(32, 128, 128, 4, 5, 2, tma=True),
+        G(64, 64, 128, 4, 6, 2, tma=True),
+        G(64, 128, 128, 4, 4, 2, tma=True),
+        G(64, 128, 128, 4, 8, 1, tma=True),
+        G(128, 64, 128, 4, 4, 2, tma=True),
+        G(128, 128, 128, 4, 3, 2, tma=True),
+        G(128, 128, 128, 8, 6, 1, tma=True),
+        G(128, 128, 128, 8, 5, 1, tma=True, persistent=True),
+        G(128, 256, 128, 8, 4, 1),
+        G(128, 256, 128, 8, 4, 1, tma=True),
+        G(256, 128, 128, 8, 4, 1, tma=True),
+        G(128, 256, 128, 8, 4, 1, tma=True, persistent=True),
+    ),
+    converting_gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 4, 2), G(128, 128, 128, 8, 4, 1)),
+    decode_tiles=(A(16, 64, 4, 5, 2), A(16, 64, 4, 3, 4), A(16, 32, 2, 5, 5), A(16, 32, 4, 5, 4), A(16, 128, 4, 3, 2), A(64, 64, 4, 5, 2), A(16, 32, 1, 5, 6)),
+    verify_tiles=(A(64, 64, 4, 5, 2), A(64, 64, 4, 3, 2), A(32, 64, 4, 5, 2), A(16, 64, 4, 5, 2)),
+    chunk_tiles=(A(128, 64, 8, 5, 1), A(128, 128, 8, 5, 1), A(128, 128, 8, 3, 1), A(64, 64, 4, 3, 2), A(64, 64, 4, 5, 2), A(128, 64, 8, 3, 1)),
+    image_tiles=(A(128, 64, 8, 3, 2), A(128, 128, 8, 3, 1), A(128, 64, 4, 3, 2), A(64, 128, 4, 3, 2), A(64, 64, 4, 3, 4)),
+)
+AMPERE = Architecture(
+    sm=80,
+    shared_kib=164,
+    gemm_tiles=(
+        G(16, 64, 256, 4, 4, 2),
+        G(16, 64, 128, 4, 4, 4),
+        G(32, 64, 256, 4, 4, 2),
+        G(64, 64, 128, 4, 5, 2),
+        G(128, 128, 128, 4, 3, 2),
+        G(128, 256, 128, 8, 4, 1),
+    ),
+    converting_gemm_tiles=(
+        G(16, 64, 512, 4, 4, 2),
+        G(32, 64, 256, 4, 5, 2),
+        G(64, 64, 256, 4, 4, 2),
+        G(128, 128, 128, 4, 4, 2),
+    ),
+    decode_tiles=(A(16, 64, 4, 5, 2), A(16, 32, 4, 5, 4)),
+    verify_tiles=(A(64, 32, 4, 5, 2),),
+    chunk_tiles=(A(128, 64, 8, 5, 1), A(64, 32, 4, 5, 2)),
+    image_tiles=(A(128, 64, 4, 3, 2),),
+)
+ADA = Architecture(
+    sm=89,
+    shared_kib=100,
+    gemm_tiles=(
+        G(16, 64, 256, 4, 3, 2),
+        G(32, 64, 128, 4, 3, 3),
+        G(64, 64, 128, 4, 3, 3),
+        G(128, 64, 128, 4, 3, 2),
+        G(128, 128, 128, 8, 4, 1),
+    ),
+    converting_gemm_tiles=(
+        G(16, 64, 256, 4, 4, 2),
+        G(32, 64, 256, 4, 3, 2),
+        G(64, 64, 128, 4, 4, 2),
+        G(128, 128, 128, 8, 4, 1),
+    ),
+    decode_tiles=(A(16, 32, 4, 5, 2), A(16, 64, 4, 5, 1)),
+    verify_tiles=(A(32, 32, 4, 5, 2),),
+    chunk_tiles=(A(128, 32, 8, 5, 1),),
+    image_tiles=(A(128, 32, 4, 3, 2),),
+)
+AMPERE_RTX = replace(ADA, sm=86)
+BLACKWELL_RTX = replace(ADA, sm=120)
+BLACKWELL = replace(AMPERE, sm=100, shared_kib=228,
+    gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 5, 2), G(128, 128, 128, 8, 5, 1)),
+    converting_gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 4, 2), G(128, 128, 128, 8, 4, 1)),
+    decode_tiles=(A(16, 64, 4, 5, 2),),
+    verify_tiles=(A(64, 32, 4, 5, 2),),
+    chunk_tiles=(A(128, 64, 8, 5, 1),),
+    image_tiles=(A(128, 64, 8, 3, 1),),
+)
