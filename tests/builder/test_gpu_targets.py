@@ -1,103 +1,214 @@
-"""Full-size GPU builds, with no GPU: what is in their cubins and plans."""
+"""Full-size GPU builds, with no GPU: what is in their launches, cubins and plans."""
 
+import functools
 import re
-import subprocess
-from importlib.util import find_spec
+import struct
+import tomllib
+from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
+import onnx
 import pytest
 
+import gpu_waves
+from mbuild.targets.fit import working_bytes
+from mbuild_plugins.gpu.launch import Arena
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import MbuildError
-from mbuild_runtime.executors.gpu.cuda import HIDDEN_POINTERS
-from mbuild_runtime.folder.cubins import read_cubins
+from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.executors.gpu.direct import place_activations
+from mbuild_runtime.executors.gpu.encoder import ImageLayout
+from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
+from mbuild_runtime.executors.gpu.function import parameter_formats
+from mbuild_runtime.executors.gpu.sampler import sampling_scratch
+from mbuild_runtime.executors.gpu.step_inputs import StepLayout
+from mbuild_runtime.folder.launches import StoredLaunches
 from mbuild_runtime.folder.manifest import Manifest
 from mbuild_runtime.folder.program import Program
+from support import sass
 from support.cli import invoke, mbuild
-from support.gpu_rig import kernels_of
 from support.miniature import CONFIGS, FAMILIES
 
-CUOBJDUMP = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
-BF16_INSTRUCTIONS = {80: "HMMA", 89: "HMMA", 90: "HG?MMA", 100: "HMMA", 120: "HMMA"}
+BF16_INSTRUCTIONS = {80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HG?MMA", 100: "HMMA", 120: "HMMA"}
 FP8_INSTRUCTIONS = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
+HELD = ("h100", "a100", "l40s")
+"""The targets whose waves and hot loops are held to limits."""
 BUILDS = {
-    # An RTX 4090 gets an L40S's cubins and plan.
-    "ministral-3": [flag for sku in SKUS if sku != "rtx4090" for flag in ("--target", sku)],
-    "small-3.1-fp8": ["--target", "h100", "--target", "a100", "--kv-dtype", "fp8"],
+    "small-3.1-fp8": (HELD, []),
+    "ministral-8b": (HELD, ["--kv-dtype", "fp8"]),
+    "ministral-3": (("b200", "rtx5090", "a10"), []),
 }
+resources, hot_loop = functools.cache(sass.resources), functools.cache(sass.hot_loop)
 
 
-@pytest.fixture(scope="module", params=BUILDS)
-def build(request, tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("full-size"), CONFIGS / FAMILIES[request.param]
-    said = mbuild("compile", config, "-o", folder, "--no-weights", *BUILDS[request.param]).stderr
-    return folder, said
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    @functools.cache
+    def build(family):
+        folder, (targets, flags) = tmp_path_factory.mktemp(family), BUILDS[family]
+        flags = [*flags, *(word for target in targets for word in ("--target", target))]
+        done = mbuild("compile", CONFIGS / FAMILIES[family], "-o", folder, "--no-weights", *flags)
+        return folder, done.stderr
+
+    return build
 
 
-def each_kernel(folder):
-    """With its SKU and its files' stem. SKUs of one architecture share their cubins."""
-    for sku in {SKUS[t].architecture: SKUS[t] for t in Manifest.read(folder).targets}.values():
-        for kernel in kernels_of(folder, sku.name):
-            yield kernel, sku, folder / "targets" / sku.name / kernel.key
+def each_target(folder):
+    for name in Manifest.read(folder).targets:
+        yield SKUS[name], (files := folder / "targets" / name), StoredLaunches.read(files)
 
 
-def dump(flag, stem):
-    command = [CUOBJDUMP, flag, f"{stem}.cubin"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@pytest.fixture(scope="module")
+def kernels(builds):
+    """Every different one, with its architecture, its facts and its cubin's path."""
+    found = {}
+    for family in BUILDS:
+        for sku, files, launches in each_target(builds(family)[0]):
+            assert set(launches.kernels()) == set(launches.cubins)
+            for kernel, cubin in launches.cubins.items():
+                found[sku.name, kernel] = kernel, sku, cubin, files / f"{kernel.key}.cubin"
+    return list(found.values())
 
 
-def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(build):
-    folder, said = build
+def is_matrix_kernel(kernel):
+    return re.search(r"gemm\.gemm|attend_", kernel.function)
+
+
+@pytest.mark.parametrize("family", BUILDS)
+def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(builds, family):
+    folder, said = builds(family)
     assert said.count("tracing") == 1
     for target, entry in Manifest.read(folder).targets.items():
-        planned = target in ("a100", "l40s", "rtx4090", "rtx5090")
+        planned = target in ("a10", "l40s", "rtx5090")
         plans = {path.stem for path in (folder / "targets" / target).glob("*.plan")}
-        assert plans == ({"decoder", "encoder"} if planned else set())
+        assert plans == {path.stem for path in folder.glob("*.onnx") if planned}
         assert bool(entry["plan"]) == planned
-        for graph in plans:
-            # What each plugin will be made from when the plan is loaded.
-            plan = (folder / "targets" / target / f"{graph}.plan").read_bytes()
-            nodes = Program.read(folder / "targets" / target, graph).instructions
-            assert len(re.findall(rb'{"attributes": [ -~]*?"workspace": \d+}', plan)) >= len(nodes)
         assert (f"{target} has cubins for the direct executor, and no" in said) != planned
-        assert read_cubins(folder / "targets" / target).keys() == {
-            kernel.key for kernel in kernels_of(folder, target)
-        }
 
 
-def test_launch_arguments_match_the_ptx(build):
-    for kernel, sku, stem in each_kernel(build[0]):
-        ptx = stem.with_suffix(".ptx").read_text()
+@pytest.mark.parametrize("family", ["small-3.1-fp8", "ministral-8b"])
+def test_only_paged_attention_and_fp8_gemms_are_plugins(builds, family):
+    folder, _ = builds(family)
+    for graph, layers in Manifest.read(folder).targets["l40s"]["plan"]["layers"].items():
+        ops = Counter(node.op_type for node in onnx.load(folder / f"{graph}.onnx").graph.node)
+        plugins = {op: ops[op] for op in ("PagedWindowAttention", "Fp8Gemm") if ops[op]}
+        assert {k[7:]: n for k, n in layers.items() if k.startswith("plugin ")} == plugins
+        assert bool(plugins) == (graph == "decoder")
+        assert layers["MATRIX_MULTIPLY"] == ops["Bf16Gemm"] > 0
+        assert layers.get("ATTENTION_OUTPUT", 0) == ops["ImageAttention"]
+        # What each plugin will be made from when the plan is loaded.
+        plan = (folder / f"targets/l40s/{graph}.plan").read_bytes()
+        assert len(re.findall(rb'{"op": [ -~]*?"workspace": \d+}', plan)) >= sum(plugins.values())
+
+
+@pytest.mark.parametrize("family", ["small-3.1-fp8", "ministral-8b"])
+def test_no_launch_with_enough_work_uses_under_70_percent_of_its_waves(builds, family):
+    for sku, _, launches in each_target(builds(family)[0]):
+        rows = [row for row in gpu_waves.table(launches, sku.multiprocessors) if row.has_enough_work]
+        assert [row for row in rows if row.use < 0.7] == [], sku.name
+        steps = {"1 x 4 speculative rows at 131072", "1 decode beside 15 of 500 at 131072", "1 rows"}
+        assert steps <= {row.step for row in rows}
+
+
+def test_a_decode_step_takes_at_most_ten_launches_a_layer(builds):
+    for _, files, launches in each_target(builds("small-3.1-fp8")[0]):
+        ops = [each.op for each in Program.read(files).instructions]
+        first, second, *_ = (i for i, op in enumerate(ops) if op.startswith("PagedWindowAttention"))
+        for batch in (2**n for n in range(11)):
+            count = 0
+            for name, next_adds_splits in launches.graphs["decoder"][first:second]:
+                op = launches.ops[name]
+                tactics = op.tactics[op.shape(batch, batch)]
+                count += max(len(t.launches) - (next_adds_splits and t.splits > 1) for t in tactics)
+            assert count <= 10
+
+
+def test_the_fit_estimate_covers_what_an_engine_allocates(builds):
+    folder, _ = builds("small-3.1-fp8")
+    spec = Manifest.read(folder).spec
+    steps = {
+        "decoder": StepLayout(Arena(), Bucket.largest(512, 256), 1, 1),
+        "encoder": ImageLayout(0, spec.vision),
+    }
+    for _, files, launches in each_target(folder):
+        sampling_scratch(arena := Arena(), 256, spec.vocab_size)
+        for graph, step in steps.items():
+            place_activations(arena, Program.read(files, graph), launches, graph, step)
+        assert 2**30 < arena.used < working_bytes(spec) - RESERVE_BYTES - 2**29
+
+
+def test_launch_arguments_match_the_ptx(kernels):
+    sizes = {"u32": 4, "f32": 4, "u64": 8, "b8": 128}
+    for kernel, sku, cubin, path in kernels:
+        ptx = path.with_suffix(".ptx").read_text()
         entry = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
-        ours = [{"*": "u64", "f": "f32", "i": "u32"}[kind[0]] for _, kind in kernel.parameters]
-        assert re.findall(r"\.param \.(\w+)", entry) == ours + ["u64"] * HIDDEN_POINTERS, stem
-        cubin, _ = read_cubins(stem.parent)[kernel.key]
+        theirs = re.findall(r"\.param (?:\.align 64 )?\.(\w+)", entry)
+        ours = [(struct.calcsize(each), each == "f") for each in parameter_formats(kernel)]
+        assert [(sizes[kind], kind == "f32") for kind in theirs] == ours, path
         assert f".reqntid {cubin.threads}" in ptx
         assert f".target sm_{sku.architecture.sm}" in ptx
-        assert cubin.shared_bytes <= sku.architecture.shared_bytes
+        assert ("griddepcontrol.wait" in ptx) == kernel.overlaps
 
 
-def test_matrix_kernels_use_tensor_cores_and_no_hot_kernel_spills(build):
+def test_no_hot_kernel_spills_and_an_sm_holds_the_blocks_that_were_planned(kernels):
+    # Sine and cosine keep a table on the stack, and few requests ask for log-probabilities.
+    may_use_the_stack = ("rowwise.rotary_table", "images.grid_rotary_table", "sampling.report")
+    for kernel, sku, cubin, path in kernels:
+        used = resources(path)
+        assert kernel.function in may_use_the_stack or used["STACK"] == used["LOCAL"] == 0, kernel
+        by_memory = sku.architecture.shared_kib * 1024 // (cubin.shared_bytes + 1024)
+        by_registers = 2**16 // (cubin.threads * -(-used["REG"] // 8) * 8)
+        assert min(by_memory, by_registers) == kernel.blocks_per_sm or not is_matrix_kernel(kernel)
+
+
+def test_matrix_kernels_use_tensor_cores(kernels):
     seen = set()
-    for kernel, sku, stem in each_kernel(build[0]):
-        # Sine and cosine keep a table on the stack, and few requests ask for log-probabilities.
-        if kernel.function not in (
-            "rowwise.rotary_table",
-            "images.grid_rotary_table",
-            "sampling.report",
-        ):
-            assert re.search(r"STACK:0 .*LOCAL:0", dump("-res-usage", stem)), stem
-        if re.search(r"gemm\.gemm|attend_", kernel.function):
-            w8a8, sm = "x_scale" in dict(kernel.parameters), sku.architecture.sm
-            assert re.search(
-                r"mma\S*\.e4m3|kind::f8" if w8a8 else "mma", stem.with_suffix(".ptx").read_text()
-            )
+    for kernel, sku, _, path in kernels:
+        w8a8, sm = "x_scale" in dict(kernel.parameters), sku.architecture.sm
+        if is_matrix_kernel(kernel):
+            ptx = path.with_suffix(".ptx").read_text()
+            assert re.search(r"mma\S*\.e4m3|kind::f8" if w8a8 else "mma", ptx)
             # Disassembly is slow, so one of each kind shows what that PTX becomes.
             if (kind := (sm, w8a8, kernel.function)) not in seen:
                 instruction = (FP8_INSTRUCTIONS if w8a8 else BF16_INSTRUCTIONS)[sm]
-                assert re.search(instruction, dump("-sass", stem)), stem
+                assert re.search(instruction, " ".join(hot_loop(path))), path
                 seen.add(kind)
-    assert all((sm, sm >= 89, "gemm.gemm") in seen for sm, *_ in seen)
+    assert all((sm, sm >= 89, "gemm.gemm") in seen for sm in BF16_INSTRUCTIONS)
+
+
+def instruction_budget(kernel, matrix_instructions):
+    """For one thread, in one turn of the loop. Converting FP8 one value at a time would break it."""
+    facts, types, threads = dict(kernel.constants), dict(kernel.parameters), 32 * kernel.warps
+    if kernel.function == "gemm.gemm":
+        converted = facts["BLOCK_OUTPUTS"] * facts["BLOCK_INPUTS"] * (types["x"] != types["weight"])
+        return 110 + 1.5 * matrix_instructions + 4 * converted / threads
+    scores = facts["BLOCK_QUERIES"] * facts["BLOCK_KEYS"] / threads
+    # Each warp converts the keys and values that it multiplies.
+    cached = 2 * facts["BLOCK_KEYS"] * facts["DIM"] / 32 / max(kernel.warps * 16 // facts["BLOCK_QUERIES"], 1)
+    each = {"u8": 3.5, "fp8e4nv": 2}.get(facts.get("CACHE"), 0)
+    return 250 + 3 * matrix_instructions + 11 * scores + each * cached
+
+
+def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
+    for kernel, sku, _, path in kernels:
+        # The encoder's first GEMM reads unaligned pixels, once an image.
+        if sku.name not in HELD or not is_matrix_kernel(kernel) or ("x", "*fp32:16") in kernel.parameters:
+            continue
+        loop = hot_loop(path)
+        text, context = "\n".join(loop), f"{sku.name} {kernel}"
+        assert re.search("LDGSTS|UTMALDG", text), context
+        assert not re.search(r"^DEPBAR.LE SB0, 0x0", text, re.MULTILINE), context
+        # Attention must wait once for its scores. Any other full wait for wgmma is injected.
+        assert text.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= ("attend" in kernel.function), context
+        assert len(loop) <= instruction_budget(kernel, text.count("MMA")), context
+
+
+def test_the_gpu_extra_pins_the_torch_and_triton_that_the_tests_run():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    torch_series = ".".join(version("torch").split(".")[:2])
+    pins = {f"torch=={torch_series}.*", f"triton=={version('triton')}"}
+    assert pins <= set(project["optional-dependencies"]["gpu"])
 
 
 def test_the_123b_builds_for_eight_gpus(tmp_path):
@@ -108,9 +219,10 @@ def test_the_123b_builds_for_eight_gpus(tmp_path):
     assert sum(instruction.op == "AllReduce" for instruction in program.instructions) == 2 * 88
     assert program.weights["layers.0.qkv.weight"].shape == ((12 + 2) * 128, 12288)
     assert program.weights["layers.0.down.weight"].shape == (12288, 3584)
+    assert program.weights["head.weight.shard"].shape == (131072 // 8, 12288)
     shown = mbuild("inspect", tmp_path).stdout
     assert "8, each with 20.2 GiB of weights" in shown
-    assert re.search(r"\d+ x 262,144 tokens of context in the 138.0 GiB that each h200", shown)
+    assert re.search(r"\d+ x 262,144 tokens of context in the 135.4 GiB that each h200", shown)
 
 
 @pytest.mark.parametrize(

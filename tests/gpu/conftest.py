@@ -4,8 +4,13 @@ import pytest
 
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import MbuildError
+from mbuild_runtime.executors.choose import skus_for
 from mbuild_runtime.executors.gpu import cuda
+from support.cli import compile_engine
+from support.gpu_models import MODELS
 from support.gpu_rig import Rig
+from support.layouts import save_hugging_face
+from support.miniature import Miniature
 
 
 @pytest.fixture(scope="session")
@@ -49,9 +54,26 @@ def own_sku(request, real_gpu):
     """For tests that hold on any SKU with FP8."""
     if not request.config.getoption("--gpu"):
         return "h100"
-    return next(name for name, sku in SKUS.items() if sku.architecture.sm == real_gpu.sm)
+    return skus_for(real_gpu)[0]
 
 
 @pytest.fixture
 def rig(rig_for, own_sku):
     return rig_for(own_sku)
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Compiles a model for a target once. Returns the miniature, its checkpoint and the engine."""
+    cache = {}
+
+    def build(model, target):
+        if (model, target) not in cache:
+            family, flags, *_ = MODELS[model]
+            miniature, work = Miniature(family, num_hidden_layers=2), tmp_path_factory.mktemp("gpu")
+            checkpoint = save_hugging_face(miniature, work / "checkpoint")
+            engine = compile_engine(checkpoint, work / "engine", "--target", target, *flags)
+            cache[model, target] = miniature, checkpoint, engine
+        return cache[model, target]
+
+    return build

@@ -16,17 +16,15 @@ from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.images.patches import cut_into_patches, pack
 from support.cli import compile_engine, mbuild
-from support.gpu_rig import teach
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
 from support.parity import GREEDY
-from support.tensorrt import check_plugins
 from support.tensors import noise
 
 
 @pytest.fixture(scope="module", params=["small-3.1", "pixtral"])
 def built(request, real_gpu, tmp_path_factory):
-    target = skus_for(real_gpu)[0] if real_gpu else "l40s"
+    target = skus_for(real_gpu)[0] if request.config.getoption("--gpu") else "l40s"
     miniature, work = Miniature(request.param, num_hidden_layers=1), tmp_path_factory.mktemp("gpu")
     miniature.config["vision_config"]["image_size"] = 112
     checkpoint = save_hugging_face(miniature, work / "checkpoint")
@@ -34,12 +32,16 @@ def built(request, real_gpu, tmp_path_factory):
 
 
 @pytest.mark.parametrize("executor", ["direct", "tensorrt"])
-def test_packed_images_agree_with_transformers(built, use_gpu, executor):
+def test_packed_images_agree_with_transformers(built, use_gpu, monkeypatch, executor):
     miniature, folder, target = built
-    teach(driver := use_gpu(target), folder, target)
+    driver = use_gpu(target)
     engine = EngineFolder(folder)
-    if executor == "tensorrt" and (driver or not engine.manifest.targets[target]["plan"]):
-        pytest.skip("running a plan needs a GPU that TensorRT builds for")
+    if executor == "tensorrt" and not engine.manifest.targets[target]["plan"]:
+        pytest.skip(f"no TensorRT here builds for {target}")
+    if executor == "tensorrt" and driver:
+        from support.tensorrt import simulate_plans
+
+        simulate_plans(monkeypatch, driver, folder, target)
     vision = engine.spec.vision
     cell = vision.patch_size * vision.merge_size
     images = [
@@ -65,16 +67,9 @@ def test_packed_images_agree_with_transformers(built, use_gpu, executor):
 
 def test_verify_follows_an_image_into_the_decoder(built, use_gpu):
     _, folder, target = built
-    teach(use_gpu(target), folder, target)
+    use_gpu(target)
     said = mbuild("verify", folder, "--tokens", 6, "--against", "transformers").stdout
     assert "encoder: all agree" in said
-
-
-@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
-def test_the_tensorrt_plugins_submit_the_direct_executors_launches(built):
-    _, folder, target = built
-    layout = ImageLayout(256, EngineFolder(folder).spec.vision)
-    check_plugins(folder, target, "encoder", layout, layout.bucket(5))
 
 
 @pytest.mark.skipif(not find_spec("mistral_common"), reason="mistral-common is not installed")
@@ -83,7 +78,7 @@ def test_a_chat_with_an_image_while_running_ahead(request, use_gpu, own_sku):
 
     subject = request.getfixturevalue("vision_model")("small-3.1")
     folder = compile_engine(subject.checkpoint, subject.folder / "gpu", "--target", own_sku)
-    teach(use_gpu(own_sku), folder, own_sku)
+    use_gpu(own_sku)
     chat, params = (
         asking(picture(70, 30), "?"),
         replace(GREEDY, max_tokens=3, logit_bias={IMG: -99}),

@@ -1,6 +1,8 @@
 """Compiled GPU engines end to end, against transformers."""
 
 import shlex
+import shutil
+from pathlib import Path
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,32 +10,25 @@ from types import SimpleNamespace
 
 import pytest
 
-from mbuild.verify.engine_run import summed_on_the_host
 from mbuild_plugins.gpu.launch import Arena
+from mbuild_plugins import gpu
+from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime.executors.gpu.cuda import find_gpu
+from mbuild_runtime.folder.launches import kernel_fingerprint
+from mbuild_runtime.folder.program import Program
 from mbuild_runtime import Engine, InputError, MbuildError, _core
-from mbuild_runtime.executors.choose import open_executor
+from mbuild_runtime.executors.choose import skus_for
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.folder.manifest import Manifest
 from support.cli import compile_engine, mbuild, refusal
-from support.gpu_rig import teach
+from support.gpu_models import MODELS, PARAMS, PROMPTS, SMALL
 from support.layouts import save_hugging_face
 from support.miniature import WINDOW, Miniature
 from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, random_prompts
-from support.tensorrt import check_plugins
 
-PARAMS = replace(GREEDY, max_tokens=6)
-PROMPTS = random_prompts(2 * WINDOW + 5, 37)
-SMALL = {"max_num_seqs": 2, "max_batch_tokens": 64, "kv_cache_bytes": 2**18}
-# The family, its flags, the limit, and a wrong reference that must fail.
-MODELS = {
-    "windows": ("ministral-8b", [], BF16_GAP, {"layer_types": ["full_attention"] * 2}),
-    "static fp8": ("ministral-3", ["--text-only"], FP8_GAP, {"factor": 1.0}),
-    "dynamic fp8": ("small-3.1-fp8", ["--text-only"], FP8_GAP, {"rope_theta": 100.0}),
-    "bias and fp8 cache": ("draft", ["--kv-dtype", "fp8"], FP8_GAP, {"rope_theta": 100.0}),
-}
 SIMULATED = [("windows", "h100"), ("static fp8", "l40s"), ("static fp8", "a100")]
 SIMULATED += [("dynamic fp8", "h100"), ("bias and fp8 cache", "h100")]
 
@@ -46,37 +41,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", cases, ids=str)
 
 
-@pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    """Compiles a model for a target once. Returns the miniature, its checkpoint and the engine."""
-    cache = {}
-
-    def build(model, target):
-        if (model, target) not in cache:
-            family, flags, *_ = MODELS[model]
-            miniature, work = Miniature(family, num_hidden_layers=2), tmp_path_factory.mktemp("gpu")
-            checkpoint = save_hugging_face(miniature, work / "checkpoint")
-            engine = compile_engine(checkpoint, work / "engine", "--target", target, *flags)
-            cache[model, target] = miniature, checkpoint, engine
-        return cache[model, target]
-
-    return build
-
-
 def test_generation_agrees_with_transformers(case, built, use_gpu, own_sku):
     model, target, executor = case[0], case[1] or own_sku, case[2]
     driver = use_gpu(target)
     miniature, checkpoint, folder = built(model, target)
     if executor == "tensorrt" and not Manifest.read(folder).targets[target]["plan"]:
         pytest.skip(f"no TensorRT here builds for {target}")
-    teach(driver, folder, target)
     with Engine(folder, executor=executor, **SMALL) as engine:
+        at_start_up = driver and driver.graphs_captured
         results = engine.generate(PROMPTS, PARAMS)
     *_, limit, control = MODELS[model]
     assert mean_gap(load_reference(checkpoint), results) < limit
     assert mean_gap(miniature.altered(**control), results) > limit
     if driver:
-        assert driver.graphs_captured < PARAMS.max_tokens
+        assert driver.graphs_captured - at_start_up == 2  # for the two steps that prefill
+        assert at_start_up == 5  # decodes of 1, 2, 4, 8 and 16
         assert driver.most_steps_queued == 2
         assert driver.allocations == driver.pinned == {}
 
@@ -84,7 +63,6 @@ def test_generation_agrees_with_transformers(case, built, use_gpu, own_sku):
 def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own_sku):
     driver = use_gpu(own_sku)
     miniature, _, folder = built("windows", own_sku)
-    teach(driver, folder, own_sku)
     prompts = random_prompts(14, 13)
     with Engine(folder, **SMALL | {"kv_cache_bytes": 5 * 2048}) as engine:
         results = engine.generate(prompts, PARAMS)
@@ -98,57 +76,55 @@ def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own
 def test_a_draft_is_verified_on_the_gpu(built, use_gpu, own_sku, tmp_path):
     miniature, checkpoint, _ = built("windows", own_sku)
     folder = compile_engine(checkpoint, tmp_path, "--target", own_sku, "--draft", checkpoint)
-    teach(use_gpu(own_sku), folder, own_sku)
+    use_gpu(own_sku)
     with Engine(folder, **SMALL) as engine:
         results = engine.generate(random_prompts(3), replace(PARAMS, max_tokens=4))
     assert results[0].accepted_tokens > 0
     assert mean_gap(miniature.model, results) < BF16_GAP
 
 
-def test_two_ranks_graphs_add_up(built, use_gpu, own_sku, tmp_path):
-    """Both on one GPU, with the host in NCCL's place."""
-    miniature, checkpoint, _ = built("windows", own_sku)
-    folder = compile_engine(checkpoint, tmp_path, "--target", own_sku, "--tp", 2)
-    teach(use_gpu(own_sku), folder, own_sku)
-    [prompt], scheduler = random_prompts(5), _core.Scheduler(4, [0, WINDOW], 8, 1, False)
-    scheduler.add(0, prompt, 6)
-    step, limits = (
-        scheduler.plan(),
-        Limits(context=8, sequences=1, step_rows=8, kv_cache_bytes=2**14),
-    )
-    with ExitStack() as stack:
-        ranks = [
-            stack.enter_context(closing(open_executor(EngineFolder(folder), limits, rank=n)))
-            for n in range(2)
-        ]
-        for parts in zip(*(rank.forward_in_parts(step, None) for rank in ranks), strict=True):
-            trips = [summed_on_the_host(r.device, p) for r, p in zip(ranks, parts, strict=True)]
-            for first, second in zip(*trips, strict=True):
-                first[:] = second[:] = first + second
-        ranks[0].sample([ranks[0].sampler(prompt, PARAMS)], [None])
-        [sample] = ranks[0].collect()
-    result = SimpleNamespace(
-        prompt_token_ids=prompt, token_ids=[sample.token], logprobs=[dict(sample.logprobs)]
-    )
-    assert mean_gap(miniature.model, [result]) < BF16_GAP
+def test_a_large_draft_leaves_the_model_its_share_of_memory(built, use_gpu, tmp_path):
+    """The draft's four contexts would take more than the GPU has."""
+    driver, (_, checkpoint, _) = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")
+    folder = compile_engine(checkpoint, tmp_path, "--target", "h100", "--draft", checkpoint)
+    driver.memory = 2**30 + 400 * 2**20
+    with pytest.warns(match="max_model_len"), Engine(folder, max_model_len=2**22, max_num_seqs=2) as engine:
+        draft = engine._runner.loop._speculator._guesser._executor
+        assert 0.5 < engine.stats().total_pages / draft.pages < 2
+
+
+def test_a_weight_only_checkpoint_keeps_its_activations_in_bf16(use_gpu, own_sku, tmp_path):
+    miniature = Miniature("small-3.1-fp8", num_hidden_layers=1)
+    miniature.config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None
+    checkpoint = save_hugging_face(miniature, tmp_path / "checkpoint")
+    folder = compile_engine(checkpoint, tmp_path / "engine", "--target", own_sku, "--text-only")
+    use_gpu(own_sku)
+    ops = {each.op for each in Program.read(folder / "targets" / own_sku).instructions}
+    assert {op for op in ops if "Fp8" in op or "W8A8" in op} == {"Fp8Gemm", "GatedFp8Gemm"}
+    with Engine(folder, **SMALL) as engine:
+        results = engine.generate(PROMPTS[1], PARAMS)
+    # With FP8 activations the gap is 0.07.
+    assert mean_gap(load_reference(checkpoint), results) < 0.03
 
 
 def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
     driver, folder = use_gpu(own_sku), built("dynamic fp8", own_sku)[2]
-    teach(driver, folder, own_sku)
     assert "layers: all agree on 40 tokens" in mbuild("verify", folder, "--tokens", 40).stdout
 
 
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
-@pytest.mark.parametrize("target", ["l40s", "a100"])
-def test_the_tensorrt_plugins_submit_the_direct_executors_launches(built, target):
-    check_plugins(
-        built("static fp8", target)[2],
-        target,
-        "decoder",
-        StepLayout(Arena(256), LARGEST, 1, 9),
-        Bucket(16, 2),
-    )
+@pytest.mark.parametrize(("model", "target"), [("static fp8", "l40s"), ("static fp8", "a10"), ("bias and fp8 cache", "l40s")])
+def test_a_plans_graph_agrees_with_transformers(built, use_gpu, monkeypatch, model, target):
+    from support.tensorrt import simulate_plans
+
+    driver, (miniature, checkpoint, folder) = use_gpu(target, "simulated"), built(model, target)
+    contexts = simulate_plans(monkeypatch, driver, folder, target)
+    with Engine(folder, executor="tensorrt", **SMALL) as engine:
+        results = engine.generate(PROMPTS, PARAMS)
+    *_, limit, control = MODELS[model]
+    assert mean_gap(load_reference(checkpoint), results) < limit
+    assert mean_gap(miniature.altered(**control), results) > limit
+    assert sum(len(context.captured_shapes) == 1 for context in contexts) == driver.graphs_captured
 
 
 def test_with_no_gpu_the_advised_command_adds_the_cpu(built, real_gpu, tmp_path):
@@ -170,10 +146,52 @@ def test_with_no_gpu_the_advised_command_adds_the_cpu(built, real_gpu, tmp_path)
     [("NVIDIA GeForce RTX 4090", 89, "--target rtx4090`"), ("Tesla T4", 75, "--target cpu`")],
 )
 def test_the_wrong_gpu_is_named(built, use_gpu, name, sm, advice):
-    use_gpu(None, name, sm)
+    use_gpu(None, name, sm).multiprocessors = 128
     message = refusal("run", built("windows", "h100")[2], "5")
     assert f"built for h100 (sm90), and this machine's GPU is {name} (sm{sm})" in message
     assert advice in message
+
+
+@pytest.mark.parametrize("sku", SKUS.values(), ids=SKUS)
+def test_a_gpu_is_known_by_its_sms_and_memory(use_gpu, sku):
+    driver = use_gpu(sku.name, "any name")
+    driver.multiprocessors, driver.memory = sku.multiprocessors, (sku.memory_gib - 0.4) * 2**30
+    assert skus_for(find_gpu(0))[0] == sku.name
+
+
+def edited_target(original, folder, **changes):
+    manifest = Manifest.read(compile_engine(original, folder))
+    manifest.targets["h100"].update(changes)
+    manifest.write(folder)
+    return folder
+
+
+@pytest.mark.parametrize("change", [{"kernels": "before a fix"}, {"version": 1}], ids=str)
+def test_a_stale_target_is_refused_with_a_command_that_works(built, use_gpu, tmp_path, change):
+    driver = use_gpu("h100", "NVIDIA H100")
+    folder = edited_target(built("windows", "h100")[2], tmp_path / "engine", **change)
+    message = refusal("run", folder, "5")
+    assert not driver.handles
+    assert "h100 (stale" in mbuild("inspect", folder).stdout
+    mbuild(*shlex.split(message.split("`")[1])[1:])
+    Engine(folder, **SMALL).close()
+
+
+def test_the_fingerprint_follows_the_kernels_source(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(gpu.__file__).parent, tmp_path / "gpu")
+    before, fingerprint = kernel_fingerprint(), kernel_fingerprint.__wrapped__
+    monkeypatch.setattr(gpu, "__file__", str(copy / "__init__.py"))
+    (copy / "tiles.py").write_text("# a target stores its launches, so retuning leaves it valid")
+    assert fingerprint() == before
+    kernel = copy / "kernels/attention.py"
+    kernel.write_text(kernel.read_text().replace("distance < window", "distance <= window"))
+    assert fingerprint() != before
+
+
+def test_a_driver_too_old_for_the_cubins_is_named(built, use_gpu):
+    use_gpu("h100", "NVIDIA H100").version = 12020
+    message = refusal("run", built("windows", "h100")[2], "5")
+    assert "driver for CUDA 12.3 or later, and this machine's is for CUDA 12.2" in message
 
 
 def test_a_plan_from_another_tensorrt_is_refused_before_loading(built, use_gpu, tmp_path):
@@ -192,7 +210,6 @@ def test_a_plan_from_another_tensorrt_is_refused_before_loading(built, use_gpu, 
 
 def test_what_a_gpu_cannot_do_is_named(built, use_gpu):
     driver, folder = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")[2]
-    teach(driver, folder, "h100")
     with pytest.raises(MbuildError, match="has no TensorRT plan"):
         Engine(folder, executor="tensorrt")
     with pytest.raises(InputError, match="max_num_seqs must be an integer from 1 to 1024"):
@@ -204,8 +221,7 @@ def test_what_a_gpu_cannot_do_is_named(built, use_gpu):
 
 def test_the_pool_takes_the_free_memory(built, use_gpu):
     driver, folder = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")[2]
-    teach(driver, folder, "h100")
-    driver.memory = 2**30 + 150 * 2**20
+    driver.memory = 2**30 + 200 * 2**20
     with Engine(folder):
         assert 2**30 <= driver.memory - sum(map(len, driver.allocations.values())) < 2**30 + 2048
 

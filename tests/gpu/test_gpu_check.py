@@ -1,37 +1,93 @@
-"""`make gpu-check` must work on the day that someone has a GPU."""
+"""`make gpu-check` must work on the day that someone has a GPU, on a host with few packages."""
 
 import json
+import os
+import subprocess
+import sys
+import venv
+import zipfile
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
+from packaging.requirements import Requirement
 
-from gpu_check import main
-from gpu_speed import measure
-from mbuild_runtime.executors.gpu.cuda import find_gpu
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from support.cli import compile_engine
-from support.gpu_rig import teach
+from gpu_check import kit as gpu_kit
+from gpu_check.__main__ import ROOT, STAGES
+from mbuild_runtime import _core
 from support.miniature import Miniature
 
+HOST_PACKAGES = ("torch", "triton", "transformers", "onnx", "onnxscript", "onnxruntime", "cuda-bindings")
 
-def test_with_no_gpu_it_skips_with_a_reason(real_gpu, tmp_path):
+
+def with_dependencies(names, found):
+    for name in names:
+        try:
+            package = distribution(name)
+        except PackageNotFoundError:
+            continue
+        if found.setdefault(package.name, package) is package:
+            needs = map(Requirement, package.requires or ())
+            with_dependencies([r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})], found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    """An environment with links to the host's packages, and no others."""
+    venv.create(folder := tmp_path_factory.mktemp("host"))
+    [site] = folder.glob("lib/*/site-packages")
+    for package in with_dependencies(HOST_PACKAGES, {}).values():
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(package.locate_file(top))
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    def wheel_of_what_is_built(_, wheels):
+        """test_install.py builds a real one, which takes a minute."""
+        with zipfile.ZipFile(wheels / "mbuild_engines.whl", "w") as wheel:
+            wheel.write(_core.__file__, f"mbuild_runtime/{Path(_core.__file__).name}")
+            metadata = distribution("mbuild-engines").read_text("METADATA")
+            wheel.writestr("mbuild_engines-0.dist-info/METADATA", metadata)
+
+    work, config = tmp_path_factory.mktemp("kit"), Miniature("small-3.1-fp8", num_hidden_layers=1).config
+    config["vision_config"]["image_size"] = 56
+    (work / "config.json").write_text(json.dumps(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu_kit, "build_wheel", wheel_of_what_is_built)
+        gpu_kit.main([str(work / "kit"), "--model", str(work)], standalone_mode=False)
+    return work / "kit"
+
+
+def gpu_check(host, kit, work, **environment):
+    settings = [f"PYTHON={host}/python", f"KIT={kit}", f"RESULTS={work}/out.json", "FLAGS=--small"]
+    offline = {"PIP_NO_INDEX": "1", "PATH": os.defpath}
+    done = subprocess.run(
+        ["make", "gpu-check", *settings], cwd=ROOT, env=os.environ | offline | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((work / "out.json").read_text())
+
+
+def test_with_no_gpu_it_skips_with_a_reason(host, kit, real_gpu, tmp_path):
     if real_gpu:
         pytest.skip("this machine has a GPU")
-    assert CliRunner().invoke(main, ["--output", tmp_path / "out.json"]).exit_code == 0
-    assert json.loads((tmp_path / "out.json").read_text())["skipped"].startswith("no GPU: ")
+    [(stage, result)] = gpu_check(host, kit, tmp_path).items()
+    assert (stage, result["status"], result["why"][:8]) == ("gpu", "skipped", "no GPU: ")
 
 
-def test_the_speed_benchmark_covers_every_op(use_gpu, monkeypatch, tmp_path):
-    driver = use_gpu("h100", "NVIDIA H100")
-    monkeypatch.setattr("gpu_speed.REPEATS", 1)
-    config = Miniature("small-3.1-fp8", num_hidden_layers=1).config
-    config["vision_config"]["image_size"] = 56
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    folder = compile_engine(tmp_path, tmp_path / "engine", "--no-weights", "--target", "h100")
-    teach(driver, folder, "h100")
-    spec = EngineFolder(folder).spec
-    figures = measure(find_gpu(0), spec, folder / "targets/h100", batch=2, length=16)
-    names = {row["kernel"] for row in figures["kernels"]}
-    assert {"decode 2 x 16: PagedWindowAttention", "prefill x 16: W8A8Gemm [16, 336, 80]"} <= names
-    assert figures["encoder"]["patches"] == 16
-    assert list(figures["tokens/s"]) == ["1 streams", "2 streams"]
+def test_a_rehearsal_on_the_simulated_driver(host, kit, tmp_path):
+    for hidden in ("mistral_common", "llguidance", "pydantic", "tensorrt_rtx", "compressed_tensors", "mbuild"):
+        assert subprocess.run([host / "python", "-c", f"import {hidden}"], capture_output=True).returncode
+    simulated = {"PYTHONPATH": f"{ROOT}/tests/support/simulated_host", "SIMULATED_HOST": str(tmp_path)}
+    results = gpu_check(host, kit, tmp_path, **simulated)
+    assert list(results) == ["gpu", *STAGES]
+    assert [results[stage]["status"] for stage in STAGES] == [*["passed"] * 4, "skipped"]
+    assert results["kernels"]["cubins"] == len(list(kit.rglob("*.cubin")))
+    assert list(results["main_job"]["mean log-probability gap"]) == ["batch", "prefix cache", "image", "speculation"]
+    assert len(results["tune"]["beside torch"]) == 6  # five GEMMs and attention
+    assert list(results["speed"]["decode tokens/s"])[:2] == ["1 streams", "2 streams"]
+    assert results["speed"]["encoder"]["patches"] == 16

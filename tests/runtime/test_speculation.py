@@ -14,6 +14,7 @@ from mbuild_runtime import Engine, InputError, SamplingParams, _core, host
 from mbuild_runtime.executors import cpu
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.draft import DraftGuesser
 from mbuild_runtime.speculation.speculator import Guesses, Record
 from support.cli import compile_engine, mbuild, refusal
@@ -71,11 +72,11 @@ def test_a_batch_waits_for_the_draft_only_if_enough_of_it_gains(windowed_engine,
     folder = EngineFolder(windowed_engine)
     limits = Limits(context=64, sequences=8, step_rows=512, kv_cache_bytes=2**23)
     executor = cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(None), threads=1, rank=0)
-    guesser = DraftGuesser(executor, folder.spec, limits, cost=0.2)
+    guesser = DraftGuesser(executor, folder.spec, limits, cost=lambda *_: 0.2)
     requests = {i: Guesses([Record(0.9)] * 5, Record(0.9 if i < right else 0.1)) for i in range(8)}
     for i in requests:
         guesser.add(i, SimpleNamespace(text_prompt=PROMPTS[1]))
-    guesser.guess(requests, row_cost=0.3)
+    guesser.guess(requests, row_cost=0.3, context=1)
     assert bool(requests[0].tokens) == drafts
 
 
@@ -239,3 +240,11 @@ def test_a_drafts_scheduler_loses_no_page():
         scheduler.remove(request)
     assert guessed > 20
     assert scheduler.stats()["used_pages"] == 0
+
+
+def test_the_cost_of_a_guess_follows_the_context(engines):
+    """One stream's guesses each add attention's arithmetic. A batch's share the cache's reading."""
+    cost = StepCost(EngineFolder(engines["right"]))
+    assert cost.row_cost(1, 2000, free_rows=128) > 1.5 * cost.row_cost(1, 10, free_rows=128)
+    assert cost.row_cost(64, 2000, free_rows=128) < 0.5 * cost.row_cost(64, 10, free_rows=128)
+    assert cost.bytes_read(2, 2000) - cost.bytes_read(1, 2000) == (2000 + 3 * WINDOW) * 2 * 2 * 16 * 2

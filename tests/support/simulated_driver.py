@@ -37,7 +37,7 @@ class SimulatedDriver:
     def __init__(self, name, sm, multiprocessors=6, memory=8 * 2**30):
         """It has few SMs unless told otherwise, since kernels that fill the GPU are slow here."""
         self.name, self.sm, self.multiprocessors, self.memory = name, sm, multiprocessors, memory
-        self.version, self.devices = 13000, 1
+        self.version, self.devices, self.nccl = 13000, 1, None
         self.launched = []
         """Each launch's kernel, when it is queued or captured."""
         self.reverse = False
@@ -223,6 +223,8 @@ class SimulatedDriver:
 
     def _cuGraphLaunch(self, graph, stream):
         self._queue.append(self.handles[graph])
+        if self.nccl and self.nccl.rank:  # a follower waits for nothing, and rank 0 waits for it
+            self._cuStreamSynchronize(stream)
 
 
 def _arguments(kernel, parameters):

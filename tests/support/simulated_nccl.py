@@ -17,6 +17,8 @@ class SimulatedNccl:
     def __init__(self, driver, folder):
         self._driver, self._folder = driver, Path(folder)
         self._count, self._aborted, self._memory = 0, False, None
+        self.waiting = False
+        self.rank = 0
         self.queued = []
         """Each collective's name, and whether it went into a graph."""
 
@@ -27,7 +29,7 @@ class SimulatedNccl:
         ctypes.memmove(identity, os.urandom(16), 16)
 
     def ncclCommInitRank(self, handle, size, identity, rank):
-        self._name, self._rank, self._size = bytes(identity)[:16].hex(), rank, size
+        self._name, self.rank, self._size = bytes(identity)[:16].hex(), rank, size
         handle._obj.value = 1
         os.write(1, b"NCCL INFO a line of the log that NCCL_DEBUG asks for\n" * 2000)
 
@@ -65,10 +67,12 @@ class SimulatedNccl:
     def _exchange(self, data):
         self._count += 1
         paths = [self._folder / f"{self._name}.{self._count}.{rank}" for rank in range(self._size)]
-        (draft := paths[self._rank].with_name(f"draft.{self._rank}")).write_bytes(data)
-        draft.rename(paths[self._rank])
+        (draft := paths[self.rank].with_name(f"draft.{self.rank}")).write_bytes(data)
+        draft.rename(paths[self.rank])
         while not all(path.exists() for path in paths):
             if self._aborted:
                 return []
+            self.waiting = True
             time.sleep(0.002)
+        self.waiting = False
         return [path.read_bytes() for path in paths]

@@ -34,7 +34,7 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
     warn_unless_it_fits(spec, setup.sku)
     library = plan_library(architecture.sm) if spec.tp == 1 else None
     w8a8 = architecture.fp8 and not spec.weight_only
-    collector, plans = LaunchCollector(setup, spec.vocab_size), []
+    collector, plans = LaunchCollector(setup, spec.vocab_size), {}
     with ThreadPoolExecutor(1) as pool:
         for name, graph in graphs.items():
             model = specialise(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
@@ -43,12 +43,15 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
             if library:
                 planned = plan_graph(graph, collector, step, architecture, w8a8=w8a8)
                 arguments = planned, architecture.sm, _profile(spec, name, program)
-                plans.append(pool.submit(build_plan, library, *arguments, folder / f"{name}.plan"))
+                plans[name] = pool.submit(build_plan, library, *arguments, folder / f"{name}.plan")
         launches = collector.launches
         launches.cubins.update(compile_cubins(launches.kernels(), architecture, folder))
         launches.write(folder)
-    plan, *_ = [future.result() for future in plans] or [None]
-    if plan is None:
+    plan = None
+    if library:
+        layers = {name: future.result()["layers"] for name, future in plans.items()}
+        plan = plans[DECODER].result() | {"layers": layers}
+    else:
         why = "it is sharded" if spec.tp > 1 else f"no TensorRT here can build for sm{architecture.sm}"
         note(f"{folder.name} has cubins for the direct executor, and no TensorRT plan: {why}")
     return {

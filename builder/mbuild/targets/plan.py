@@ -66,5 +66,12 @@ def _build(library: str, graph: bytes, sm: int, shapes: Profile, path: Path) -> 
     if (plan := builder.build_serialized_network(network, config)) is None:
         raise SystemExit("the builder gave no plan")
     path.write_bytes(plan)
-    layers = Counter(network.get_layer(i).type.name for i in range(network.num_layers))
+    layers = Counter(_kind(trt, network.get_layer(i)) for i in range(network.num_layers))
     return {"library": library, "version": trt.__version__, "layers": dict(sorted(layers.items()))}
+
+
+def _kind(trt: Any, layer: Any) -> str:
+    if layer.type != trt.LayerType.PLUGIN_V3:
+        return str(layer.type.name)
+    layer.__class__ = trt.IPluginV3Layer  # TensorRT's way to reach a layer's own methods
+    return f"plugin {layer.plugin.plugin_name}"

@@ -1,0 +1,138 @@
+"""How fully each heavy op of a GPU target uses its waves of thread blocks. It needs no GPU.
+
+A GEMM's figure comes from its stored grid. Attention's kernels share out their keys on the GPU, so
+this repeats their arithmetic for each kind of step, up to 128k tokens of context.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div
+from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.folder.launches import Op, StoredLaunches
+
+Span = tuple[int, int]
+"""A sequence's cached tokens, and its new rows."""
+CONTEXTS = (2048, 8192, 32768, 131072)
+_FILLING_FLOPS, _FILLING_BYTES = 2**32, 2**24
+_FILLING_KEYS = 512
+"""For each block that the GPU holds at once."""
+
+
+@dataclass(frozen=True)
+class Row:
+    op: str
+    step: str
+    tactic: str
+    use: float
+    has_enough_work: bool
+
+
+def steps(context: int) -> Iterator[tuple[str, list[Span]]]:
+    for batch in (2**n for n in range(11)):
+        yield f"{batch} decodes", [(context - 1, 1)] * batch
+        yield f"1 decode beside {batch - 1} of 500", [(context - 1, 1)] + [(500, 1)] * (batch - 1)
+    for batch in (17, 100):
+        yield f"{batch} decodes", [(context - 1, 1)] * batch
+    for batch in (1, 3, 16):
+        for rows in (2, 4, 8, 12):
+            yield f"{batch} x {rows} speculative rows", [(context - rows, rows)] * batch
+    for rows in (17, 33, 64, 100, 256, 384, 512, 544, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192):
+        if rows <= context:
+            yield f"a chunk of {rows}", [(context - rows, rows)]
+        if rows <= 512:
+            yield f"a chunk of {rows} and 100 decodes", [(500, 1)] * 100 + [(context - rows, rows)]
+
+
+def keys_of_programs(launch: Launch, multiprocessors: int, spans: Sequence[Span]) -> list[int]:
+    """How many keys each program of an attention launch reads."""
+    names = (name for name, _ in launch.kernel.parameters)
+    facts: dict[str, Any] = dict(launch.kernel.constants) | dict(zip(names, launch.arguments, strict=True))
+    x, y, _ = launch.blocks({"multiprocessors": multiprocessors})
+    if launch.kernel.function.endswith("decodes"):
+        return _decode_shares(facts, y, [s for s in spans if s[1] <= facts["DECODE_ROWS"]]) * x
+    return _chunk_tasks(facts, x, [s for s in spans if s[1] > facts["DECODE_ROWS"]])
+
+
+def _visible(cached: int, rows: int, window: int) -> int:
+    return min(cached, window - 1) + rows
+
+
+def _decode_shares(facts: dict[str, Any], programs: int, spans: list[Span]) -> list[int]:
+    block, blocks = facts["BLOCK_KEYS"], []
+    for span in spans:
+        whole, rest = divmod(_visible(*span, facts["window"]), block)
+        blocks += [block] * whole + [rest] * (rest > 0) + [0]
+    share = max(ceil_div(len(blocks), programs), 128 // block)
+    return [sum(blocks[n * share : (n + 1) * share]) for n in range(programs)]
+
+
+def _chunk_tasks(facts: dict[str, Any], programs: int, spans: list[Span]) -> list[int]:
+    size, block = facts["BLOCK_QUERIES"] // facts["SHARING"], facts["BLOCK_KEYS"]
+    heads, window = facts["KV_HEADS"], facts["window"]
+    tiles = [
+        _visible(cached + first, min(size, rows - first), window)
+        for cached, rows in spans
+        for first in range(0, rows, size)
+    ]
+    longest = max((_visible(*span, window) for span in spans), default=0)
+    splits = min(
+        (n for n in range(1, 129) if len(tiles) * (n - 1) <= facts["spare_tiles"]),
+        key=lambda n: ceil_div(len(tiles) * n * heads, programs) * (longest // n + 256),
+    )
+    tasks = []
+    for keys in tiles:
+        share = ceil_div(keys, splits * block) * block
+        tasks += [min(max(keys - n * share, 0), share) for n in range(splits) for _ in range(heads)]
+    totals = [0] * programs
+    for number, keys in enumerate(reversed(tasks)):
+        wave, place = divmod(number, programs)
+        totals[-1 - place if wave % 2 else place] += keys
+    return totals
+
+
+def _attention_rows(name: str, op: Op, multiprocessors: int) -> Iterator[Row]:
+    for context in CONTEXTS:
+        for step, spans in steps(context):
+            bucket = Bucket.of(sum(rows for _, rows in spans), len(spans), len(spans))
+            for tactic in op.tactics[op.shape(bucket.rows, bucket.sequences)]:
+                for launch in tactic.launches[1:-1]:
+                    places = multiprocessors * (launch.kernel.blocks_per_sm or 1)
+                    if any(keys := keys_of_programs(launch, multiprocessors, spans)):
+                        use, enough = sum(keys) / (places * max(keys)), sum(keys) >= places * _FILLING_KEYS
+                        yield Row(name, f"{step} at {context}", tactic.name, use, enough)
+
+
+def _gemm_row(name: str, op: Op, rows: int, tactic: Tactic, multiprocessors: int) -> Row:
+    weight = op.weights["weight"]
+    flops = 2 * rows * weight.shape[0] * weight.shape[1]
+    enough = flops >= _FILLING_FLOPS or weight.nbytes >= _FILLING_BYTES
+    return Row(name, f"{rows} rows", tactic.name, tactic.wave_use(multiprocessors), enough)
+
+
+def table(launches: StoredLaunches, multiprocessors: int) -> Iterator[Row]:
+    """A row for every tactic, whether or not it is the default."""
+    for name, op in launches.ops.items():
+        if "kv_heads" in op.attributes:
+            yield from _attention_rows(name, op, multiprocessors)
+        elif op.kind.endswith("Gemm"):
+            for rows, tactics in op.tactics.items():
+                yield from (_gemm_row(name, op, int(rows), t, multiprocessors) for t in tactics)
+
+
+@click.command(help=__doc__)
+@click.argument("target", type=Path, metavar="DIR/targets/SKU")
+def main(target: Path) -> None:
+    print("| Op | Step | Tactic | Use of its waves |\n|---|---|---|---|")
+    for row in table(StoredLaunches.read(target), SKUS[target.name].multiprocessors):
+        note = "" if row.has_enough_work else ", with too little work to fill the GPU"
+        print(f"| {row.op} | {row.step} | {row.tactic} | {row.use:.0%}{note} |")
+
+
+if __name__ == "__main__":
+    main()
