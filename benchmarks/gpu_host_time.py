@@ -58,9 +58,13 @@ def main(model: Path, tp: str, engine: Path | None) -> None:
     with tempfile.TemporaryDirectory() as work:
         folder, source = Path(work, "engine"), Path(__file__).with_name("null_driver.cpp")
         for library in ("libcuda.so.1", "libnccl.so.2"):
-            subprocess.run(["c++", "-shared", "-fPIC", source, "-o", Path(work, library)], check=True)
+            subprocess.run(
+                ["c++", "-shared", "-fPIC", source, "-o", Path(work, library)], check=True
+            )
         flags = ["--no-weights", "--target", "h200", "--tp", tp]
-        subprocess.run([sys.executable, "-m", "mbuild", "compile", model, "-o", folder, *flags], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "mbuild", "compile", model, "-o", folder, *flags], check=True
+        )
         attach_empty_weights(folder)
         environment = os.environ | {"LD_LIBRARY_PATH": work}
         subprocess.run([sys.executable, __file__, "--engine", folder], env=environment, check=True)

@@ -42,7 +42,24 @@ def steps(context: int) -> Iterator[tuple[str, list[Span]]]:
     for batch in (1, 3, 16):
         for rows in (2, 4, 8, 12):
             yield f"{batch} x {rows} speculative rows", [(context - rows, rows)] * batch
-    for rows in (17, 33, 64, 100, 256, 384, 512, 544, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192):
+    for rows in (
+        17,
+        33,
+        64,
+        100,
+        256,
+        384,
+        512,
+        544,
+        768,
+        1024,
+        1536,
+        2048,
+        3072,
+        4096,
+        6144,
+        8192,
+    ):
         if rows <= context:
             yield f"a chunk of {rows}", [(context - rows, rows)]
         if rows <= 512:
@@ -52,7 +69,9 @@ def steps(context: int) -> Iterator[tuple[str, list[Span]]]:
 def keys_of_programs(launch: Launch, multiprocessors: int, spans: Sequence[Span]) -> list[int]:
     """How many keys each program of an attention launch reads."""
     names = (name for name, _ in launch.kernel.parameters)
-    facts: dict[str, Any] = dict(launch.kernel.constants) | dict(zip(names, launch.arguments, strict=True))
+    facts: dict[str, Any] = dict(launch.kernel.constants) | dict(
+        zip(names, launch.arguments, strict=True)
+    )
     x, y, _ = launch.blocks({"multiprocessors": multiprocessors})
     if launch.kernel.function.endswith("decodes"):
         return _decode_shares(facts, y, [s for s in spans if s[1] <= facts["DECODE_ROWS"]]) * x
@@ -104,7 +123,10 @@ def _attention_rows(name: str, op: Op, multiprocessors: int) -> Iterator[Row]:
                 for launch in tactic.launches[1:-1]:
                     places = multiprocessors * (launch.kernel.blocks_per_sm or 1)
                     if any(keys := keys_of_programs(launch, multiprocessors, spans)):
-                        use, enough = sum(keys) / (places * max(keys)), sum(keys) >= places * _FILLING_KEYS
+                        use, enough = (
+                            sum(keys) / (places * max(keys)),
+                            sum(keys) >= places * _FILLING_KEYS,
+                        )
                         yield Row(name, f"{step} at {context}", tactic.name, use, enough)
 
 

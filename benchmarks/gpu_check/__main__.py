@@ -67,7 +67,11 @@ def main() -> int:
         for stage in ("gpu", *(options.stage or STAGES)):
             result = results[stage] = run_stage(stage, Path(work), environment, options.small)
             options.output.write_text(json.dumps(results, indent=1))
-            print(f"{stage}: {result['status']} in {result['seconds']} s", result.get("why", ""), flush=True)
+            print(
+                f"{stage}: {result['status']} in {result['seconds']} s",
+                result.get("why", ""),
+                flush=True,
+            )
             if stage == "gpu" and result["status"] != "passed":
                 break
     return any(result["status"] not in ("passed", "skipped") for result in results.values())

@@ -88,7 +88,10 @@ def attention_settings(op: Op, spans: Sequence[Span], copies: int) -> dict[str, 
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
-    backends = [SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * (rows == 1 or not cached)]
+    backends = [
+        SDPBackend.FLASH_ATTENTION,
+        *[SDPBackend.CUDNN_ATTENTION] * (rows == 1 or not cached),
+    ]
     return {f"SDPA {b.name}": [partial(attend, b, *each) for each in operands] for b in backends}
 
 
@@ -140,4 +143,6 @@ def run(
                 yield from (gemm_figures(tester, name, op, n) for n in rows if str(n) in op.tactics)
             elif "kv_heads" in op.attributes:
                 for step, spans in steps.items():
-                    yield {"op": "attention", "step": step} | attention_figures(tester, name, op, spans)
+                    yield {"op": "attention", "step": step} | attention_figures(
+                        tester, name, op, spans
+                    )

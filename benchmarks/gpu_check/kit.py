@@ -18,7 +18,9 @@ _WHEELS = ("ruamel.yaml",)
 
 
 def build_wheel(python: str, wheels: Path) -> None:
-    subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", wheels, ROOT], check=True)
+    subprocess.run(
+        [python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", wheels, ROOT], check=True
+    )
 
 
 @click.command(help=__doc__)

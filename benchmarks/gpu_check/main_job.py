@@ -50,7 +50,9 @@ def _model(small: bool) -> Any:
         return Miniature(_FAMILY, num_hidden_layers=1)
     text, vision = (published(_FAMILY)[part] for part in ("text_config", "vision_config"))
     sizes = {key: text[key] for key in (*_WIDTHS, "num_key_value_heads")}
-    model = Miniature(_FAMILY, **sizes, num_hidden_layers=2, vocab_size=8192, max_position_embeddings=8192)
+    model = Miniature(
+        _FAMILY, **sizes, num_hidden_layers=2, vocab_size=8192, max_position_embeddings=8192
+    )
     model.config["vision_config"].update({key: vision[key] for key in _WIDTHS})
     return model
 
@@ -77,7 +79,10 @@ def compile_and_generate(target: str, work: Path, report: dict[str, Any], *, sma
     tokens, lengths = (4, (20, 5)) if small else (24, (3000, 700, 130, *range(1, 60, 3)))
     prompts, params = random_prompts(*lengths), replace(GREEDY, max_tokens=tokens)
     params = replace(params, logit_bias={_IMAGE_TOKENS.cell: -100})
-    options: dict[str, Any] = {"max_num_seqs": 2 if small else 32, "kv_cache_bytes": 2**18 if small else 2**28}
+    options: dict[str, Any] = {
+        "max_num_seqs": 2 if small else 32,
+        "kv_cache_bytes": 2**18 if small else 2**28,
+    }
     found = report["mean log-probability gap"] = {}
     with Engine(folder, speculate="off", **options) as engine:
         found["batch"] = gap(engine.generate(prompts, params))
@@ -97,7 +102,16 @@ def compile_and_generate(target: str, work: Path, report: dict[str, Any], *, sma
     report["accepted tokens"] = sum(result.accepted_tokens for result in guessed)
 
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    said = _mbuild("run", folder, " ".join(map(str, prompts[1])), *flags, "--max-tokens", tokens, "--temperature", 0)
+    said = _mbuild(
+        "run",
+        folder,
+        " ".join(map(str, prompts[1])),
+        *flags,
+        "--max-tokens",
+        tokens,
+        "--temperature",
+        0,
+    )
     ours = list(map(int, said.split()))
     with torch.device(where), torch.inference_mode():
         logits = reference(torch.tensor([prompts[1] + ours[:-1]])).logits[0, -len(ours) :]

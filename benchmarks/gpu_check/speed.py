@@ -97,7 +97,10 @@ def step_loop(executor: GpuExecutor, spec: DecoderSpec, streams: int) -> StepLoo
 def run(target: GpuTarget, work: Workload) -> dict[str, Any]:
     spec, streams, longest = target.folder.spec, max(work.streams), max(work.prefills)
     limits = Limits(
-        context=longest + work.reply, sequences=streams, step_rows=work.step_rows, kv_cache_bytes=None
+        context=longest + work.reply,
+        sequences=streams,
+        step_rows=work.step_rows,
+        kv_cache_bytes=None,
     )
     weights, start = random_weights(spec), time.perf_counter()
     executor = GpuExecutor(target, weights, limits)

@@ -97,7 +97,9 @@ class Runner:
             ),
             hardware,
             ImageFeed(encoder, spec, cells, hardware.step_rows) if encoder else None,
-            Speculator(guesser, StepCost(self.folder), free_rows=hardware.free_rows, most_samples=samples)
+            Speculator(
+                guesser, StepCost(self.folder), free_rows=hardware.free_rows, most_samples=samples
+            )
             if guesser
             else None,
         )

@@ -105,9 +105,15 @@ def test_only_paged_attention_and_fp8_gemms_are_plugins(builds, family):
 @pytest.mark.parametrize("family", ["small-3.1-fp8", "ministral-8b"])
 def test_no_launch_with_enough_work_uses_under_70_percent_of_its_waves(builds, family):
     for sku, _, launches in each_target(builds(family)[0]):
-        rows = [row for row in gpu_waves.table(launches, sku.multiprocessors) if row.has_enough_work]
+        rows = [
+            row for row in gpu_waves.table(launches, sku.multiprocessors) if row.has_enough_work
+        ]
         assert [row for row in rows if row.use < 0.7] == [], sku.name
-        steps = {"1 x 4 speculative rows at 131072", "1 decode beside 15 of 500 at 131072", "1 rows"}
+        steps = {
+            "1 x 4 speculative rows at 131072",
+            "1 decode beside 15 of 500 at 131072",
+            "1 rows",
+        }
         assert steps <= {row.step for row in rows}
 
 
@@ -185,7 +191,13 @@ def instruction_budget(kernel, matrix_instructions):
         return 110 + 1.5 * matrix_instructions + 4 * converted / threads
     scores = facts["BLOCK_QUERIES"] * facts["BLOCK_KEYS"] / threads
     # Each warp converts the keys and values that it multiplies.
-    cached = 2 * facts["BLOCK_KEYS"] * facts["DIM"] / 32 / max(kernel.warps * 16 // facts["BLOCK_QUERIES"], 1)
+    cached = (
+        2
+        * facts["BLOCK_KEYS"]
+        * facts["DIM"]
+        / 32
+        / max(kernel.warps * 16 // facts["BLOCK_QUERIES"], 1)
+    )
     each = {"u8": 3.5, "fp8e4nv": 2}.get(facts.get("CACHE"), 0)
     return 250 + 3 * matrix_instructions + 11 * scores + each * cached
 
@@ -193,7 +205,11 @@ def instruction_budget(kernel, matrix_instructions):
 def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
     for kernel, sku, _, path in kernels:
         # The encoder's first GEMM reads unaligned pixels, once an image.
-        if sku.name not in HELD or not is_matrix_kernel(kernel) or ("x", "*fp32:16") in kernel.parameters:
+        if (
+            sku.name not in HELD
+            or not is_matrix_kernel(kernel)
+            or ("x", "*fp32:16") in kernel.parameters
+        ):
             continue
         loop = hot_loop(path)
         text, context = "\n".join(loop), f"{sku.name} {kernel}"

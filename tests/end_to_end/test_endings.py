@@ -75,7 +75,9 @@ runpy.run_module("mbuild", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("place", ["in_exec", "in_a_finalizer", "in_a_library_that_hides_it", "at_start_up"])
+@pytest.mark.parametrize(
+    "place", ["in_exec", "in_a_finalizer", "in_a_library_that_hides_it", "at_start_up"]
+)
 def test_ctrl_c_ends_the_same_way_wherever_it_lands(place, tmp_path):
     (tmp_path / "pressing.py").write_text(PRESSING)
     command = [sys.executable, "-m", "pressing", "compile", "model", "-o", "engine", place]

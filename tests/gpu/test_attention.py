@@ -15,7 +15,9 @@ KV_HEADS, LAYERS, SLOT, GROUPS, GROUP, PAGE = 2, 2, 1, 2, 1, 16
 UNMAPPED = 2**30  # the page-table entry of a page that must not be read
 
 
-def check_step(rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), first_page=0, tactic=0):
+def check_step(
+    rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), first_page=0, tactic=0
+):
     """A span is a sequence's cached length and its new rows. `padding` is rows and sequences."""
     shape = {"heads": sharing * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}

@@ -88,7 +88,10 @@ def test_a_large_draft_leaves_the_model_its_share_of_memory(built, use_gpu, tmp_
     driver, (_, checkpoint, _) = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")
     folder = compile_engine(checkpoint, tmp_path, "--target", "h100", "--draft", checkpoint)
     driver.memory = 2**30 + 400 * 2**20
-    with pytest.warns(match="max_model_len"), Engine(folder, max_model_len=2**22, max_num_seqs=2) as engine:
+    with (
+        pytest.warns(match="max_model_len"),
+        Engine(folder, max_model_len=2**22, max_num_seqs=2) as engine,
+    ):
         draft = engine._runner.loop._speculator._guesser._executor
         assert 0.5 < engine.stats().total_pages / draft.pages < 2
 
@@ -113,7 +116,10 @@ def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
 
 
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
-@pytest.mark.parametrize(("model", "target"), [("static fp8", "l40s"), ("static fp8", "a10"), ("bias and fp8 cache", "l40s")])
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [("static fp8", "l40s"), ("static fp8", "a10"), ("bias and fp8 cache", "l40s")],
+)
 def test_a_plans_graph_agrees_with_transformers(built, use_gpu, monkeypatch, model, target):
     from support.tensorrt import simulate_plans
 

@@ -17,7 +17,15 @@ from gpu_check.__main__ import ROOT, STAGES
 from mbuild_runtime import _core
 from support.miniature import Miniature
 
-HOST_PACKAGES = ("torch", "triton", "transformers", "onnx", "onnxscript", "onnxruntime", "cuda-bindings")
+HOST_PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "onnx",
+    "onnxscript",
+    "onnxruntime",
+    "cuda-bindings",
+)
 
 
 def with_dependencies(names, found):
@@ -28,7 +36,9 @@ def with_dependencies(names, found):
             continue
         if found.setdefault(package.name, package) is package:
             needs = map(Requirement, package.requires or ())
-            with_dependencies([r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})], found)
+            with_dependencies(
+                [r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})], found
+            )
     return found
 
 
@@ -53,7 +63,10 @@ def kit(tmp_path_factory):
             metadata = distribution("mbuild-engines").read_text("METADATA")
             wheel.writestr("mbuild_engines-0.dist-info/METADATA", metadata)
 
-    work, config = tmp_path_factory.mktemp("kit"), Miniature("small-3.1-fp8", num_hidden_layers=1).config
+    work, config = (
+        tmp_path_factory.mktemp("kit"),
+        Miniature("small-3.1-fp8", num_hidden_layers=1).config,
+    )
     config["vision_config"]["image_size"] = 56
     (work / "config.json").write_text(json.dumps(config))
     with pytest.MonkeyPatch.context() as patch:
@@ -66,7 +79,11 @@ def gpu_check(host, kit, work, **environment):
     settings = [f"PYTHON={host}/python", f"KIT={kit}", f"RESULTS={work}/out.json", "FLAGS=--small"]
     offline = {"PIP_NO_INDEX": "1", "PATH": os.defpath}
     done = subprocess.run(
-        ["make", "gpu-check", *settings], cwd=ROOT, env=os.environ | offline | environment, capture_output=True, text=True
+        ["make", "gpu-check", *settings],
+        cwd=ROOT,
+        env=os.environ | offline | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads((work / "out.json").read_text())
@@ -80,14 +97,31 @@ def test_with_no_gpu_it_skips_with_a_reason(host, kit, real_gpu, tmp_path):
 
 
 def test_a_rehearsal_on_the_simulated_driver(host, kit, tmp_path):
-    for hidden in ("mistral_common", "llguidance", "pydantic", "tensorrt_rtx", "compressed_tensors", "mbuild"):
-        assert subprocess.run([host / "python", "-c", f"import {hidden}"], capture_output=True).returncode
-    simulated = {"PYTHONPATH": f"{ROOT}/tests/support/simulated_host", "SIMULATED_HOST": str(tmp_path)}
+    for hidden in (
+        "mistral_common",
+        "llguidance",
+        "pydantic",
+        "tensorrt_rtx",
+        "compressed_tensors",
+        "mbuild",
+    ):
+        assert subprocess.run(
+            [host / "python", "-c", f"import {hidden}"], capture_output=True
+        ).returncode
+    simulated = {
+        "PYTHONPATH": f"{ROOT}/tests/support/simulated_host",
+        "SIMULATED_HOST": str(tmp_path),
+    }
     results = gpu_check(host, kit, tmp_path, **simulated)
     assert list(results) == ["gpu", *STAGES]
     assert [results[stage]["status"] for stage in STAGES] == [*["passed"] * 4, "skipped"]
     assert results["kernels"]["cubins"] == len(list(kit.rglob("*.cubin")))
-    assert list(results["main_job"]["mean log-probability gap"]) == ["batch", "prefix cache", "image", "speculation"]
+    assert list(results["main_job"]["mean log-probability gap"]) == [
+        "batch",
+        "prefix cache",
+        "image",
+        "speculation",
+    ]
     assert len(results["tune"]["beside torch"]) == 6  # five GEMMs and attention
     assert list(results["speed"]["decode tokens/s"])[:2] == ["1 streams", "2 streams"]
     assert results["speed"]["encoder"]["patches"] == 16

@@ -59,7 +59,9 @@ def test_a_step_is_one_graph_and_runs_ahead(halves, driver):
 def test_every_rank_pads_a_speculative_step_alike(halves, driver):
     miniature, folder = halves
     with Engine(folder, **SMALL) as engine:
-        [result] = engine.generate(random_prompts(3, vocabulary=VOCABULARY), replace(PARAMS, max_tokens=8))
+        [result] = engine.generate(
+            random_prompts(3, vocabulary=VOCABULARY), replace(PARAMS, max_tokens=8)
+        )
     assert result.accepted_tokens >= 2
     assert mean_gap(miniature.model, [result]) < BF16_GAP
 

@@ -25,7 +25,9 @@ def test_attention_stays_inside_each_image(rig_for, target, heads, dim):
     rotary = reference.rotary_table(noise(dim // 2), torch.arange(offsets[-1]), 1)
     inputs = {"qkv": qkv, "rotary": rotary, "image_offsets": torch.tensor(offsets).int()}
     out = {"out": ("BF16", offsets[-1], heads * dim)}
-    [ours] = rig_for(target).op("ImageAttention", inputs, out, {"images": len(offsets) - 1}, heads=heads)
+    [ours] = rig_for(target).op(
+        "ImageAttention", inputs, out, {"images": len(offsets) - 1}, heads=heads
+    )
     for a, b in itertools.pairwise(offsets[:-2]):
         assert_close(ours[a:b], reference.image_attention(qkv[a:b].float(), rotary[a:b], heads))
 

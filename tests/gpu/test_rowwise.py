@@ -38,7 +38,9 @@ def test_plain_ops(rig, op, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize(("op", "static"), [key for key in schemas.QUANTIZING if "Attention" not in key[0]])
+@pytest.mark.parametrize(
+    ("op", "static"), [key for key in schemas.QUANTIZING if "Attention" not in key[0]]
+)
 def test_quantizing_ops(rig, op, static, width):
     if not rig.setup.sku.architecture.fp8:
         pytest.skip("this GPU runs FP8 layers as W8A16")

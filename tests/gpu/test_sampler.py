@@ -16,7 +16,9 @@ PROMPT = LOGITS[0].topk(3).indices.tolist()
 
 
 def sample(rig, histories, masks=None, logits=LOGITS):
-    sampler = GpuSampler(rig.device, sampling_launches(rig.setup, VOCABULARY), len(histories), VOCABULARY)
+    sampler = GpuSampler(
+        rig.device, sampling_launches(rig.setup, VOCABULARY), len(histories), VOCABULARY
+    )
     rows = rig.put(logits.expand(len(histories), -1))
     sampler.start(rows.address, histories, masks or [None] * len(histories))
     return sampler.collect()

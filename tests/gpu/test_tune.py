@@ -31,7 +31,9 @@ def untuned(tmp_path_factory):
             return [best, *(tactic for tactic in tactics if tactic != best)][:3]
         return [best]
 
-    (work / "config.json").write_text(json.dumps(Miniature("ministral-8b", num_hidden_layers=1).config))
+    (work / "config.json").write_text(
+        json.dumps(Miniature("ministral-8b", num_hidden_layers=1).config)
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gemm, "best_few", three_at_first)
         return compile_engine(work, work / "engine", "--no-weights", "--target", "h100")

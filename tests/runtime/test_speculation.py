@@ -247,4 +247,6 @@ def test_the_cost_of_a_guess_follows_the_context(engines):
     cost = StepCost(EngineFolder(engines["right"]))
     assert cost.row_cost(1, 2000, free_rows=128) > 1.5 * cost.row_cost(1, 10, free_rows=128)
     assert cost.row_cost(64, 2000, free_rows=128) < 0.5 * cost.row_cost(64, 10, free_rows=128)
-    assert cost.bytes_read(2, 2000) - cost.bytes_read(1, 2000) == (2000 + 3 * WINDOW) * 2 * 2 * 16 * 2
+    assert (
+        cost.bytes_read(2, 2000) - cost.bytes_read(1, 2000) == (2000 + 3 * WINDOW) * 2 * 2 * 16 * 2
+    )

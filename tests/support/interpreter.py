@@ -74,7 +74,9 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
 
     def checked(pointers, mask):
         size = pointers.get_element_ty().primitive_bitwidth // 8
-        check_access(pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)], size)
+        check_access(
+            pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)], size
+        )
 
     def checked_load(self, pointers, mask, *rest, **named):
         checked(pointers, mask)

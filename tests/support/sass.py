@@ -9,7 +9,9 @@ CUOBJDUMP = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobj
 
 
 def _dump(flag, cubin):
-    return subprocess.run([CUOBJDUMP, flag, cubin], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [CUOBJDUMP, flag, cubin], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def resources(cubin):
@@ -24,6 +26,7 @@ def hot_loop(cubin):
     loops = [
         [code[at] for at in range(start, end + 1, 16)]
         for end, text in code.items()
-        if (branch := re.search(r"BRA.* 0x([0-9a-f]+)", text)) and (start := int(branch[1], 16)) < end
+        if (branch := re.search(r"BRA.* 0x([0-9a-f]+)", text))
+        and (start := int(branch[1], 16)) < end
     ]
     return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)

@@ -80,7 +80,12 @@ class SimulatedDriver:
             return lambda *_: self._handle(None)
         if name.endswith(("Destroy", "Unload")):
             return self.handles.__delitem__
-        assert name in ("cuInit", "cuCtxSetCurrent", "cuDevicePrimaryCtxRelease", "cuGraphUpload"), name
+        assert name in (
+            "cuInit",
+            "cuCtxSetCurrent",
+            "cuDevicePrimaryCtxRelease",
+            "cuGraphUpload",
+        ), name
         return lambda *_: None
 
     def _handle(self, value):

@@ -49,7 +49,11 @@ def simulate_plans(monkeypatch, driver, folder, target):
         def deserialize_cuda_engine(self, plan):
             return engines[plan]()
 
-    for ours, theirs in ((_Engine, trt.ICudaEngine), (_Context, trt.IExecutionContext), (_Config, trt.IRuntimeConfig)):
+    for ours, theirs in (
+        (_Engine, trt.ICudaEngine),
+        (_Context, trt.IExecutionContext),
+        (_Config, trt.IRuntimeConfig),
+    ):
         assert {name for name in vars(ours) if name[0] != "_"} <= set(dir(theirs))
     monkeypatch.setattr(trt, "Runtime", Runtime)
     return contexts
@@ -91,7 +95,11 @@ def _plugin(node):
     creator = register_plugins(trt)[node.op_type]
     saved = creator.create_plugin("", node_fields(trt, text), trt.TensorRTPhase.BUILD)
     fields = saved.get_fields_to_serialize()
-    return creator.create_plugin("", fields, trt.TensorRTPhase.RUNTIME).clone(), node.input, node.output
+    return (
+        creator.create_plugin("", fields, trt.TensorRTPhase.RUNTIME).clone(),
+        node.input,
+        node.output,
+    )
 
 
 def _session(model, nodes, types):
@@ -109,7 +117,9 @@ def _session(model, nodes, types):
     def typed(name):
         dtype = types[name].elem_type
         shape = [dim.dim_param or dim.dim_value for dim in types[name].shape.dim]
-        return helper.make_tensor_value_info(name, dtype if dtype == TensorProto.INT32 else TensorProto.FLOAT, shape)
+        return helper.make_tensor_value_info(
+            name, dtype if dtype == TensorProto.INT32 else TensorProto.FLOAT, shape
+        )
 
     graph = helper.make_graph(widened, "part", list(map(typed, inputs)), list(map(typed, outputs)))
     part = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
@@ -134,7 +144,10 @@ class _Context:
     def _shape(self, name):
         dims = self._engine.types[name].shape.dim
         # Until the encoder has run, its cells are known only to be no more than its patches.
-        return [self._axes.get(d.dim_param, self._axes["tokens"]) if d.dim_param else d.dim_value for d in dims]
+        return [
+            self._axes.get(d.dim_param, self._axes["tokens"]) if d.dim_param else d.dim_value
+            for d in dims
+        ]
 
     def _scratch_offsets(self):
         inner = [name for name in self._engine.types if name not in self._addresses]
@@ -153,7 +166,9 @@ class _Context:
     def execute_async_v3(self, stream):
         if self._engine.driver.capturing:
             self.captured_shapes.append(dict(self._axes))
-        places = {n: self._scratch + at for n, at in self._scratch_offsets().items()} | self._addresses
+        places = {
+            n: self._scratch + at for n, at in self._scratch_offsets().items()
+        } | self._addresses
         for part, inputs, outputs in self._engine.parts:
             if not hasattr(part, "enqueue"):
                 views = {name: self._view(name, places[name]) for name in inputs}

@@ -50,9 +50,7 @@ def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
     if _fits(spec, sku):
         return
     in_fp8 = replace(spec, layers=tuple(LayerSpec(la.window, *["fp8"] * 4) for la in spec.layers))  # type: ignore[arg-type]
-    degree = next(
-        (n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None
-    )
+    degree = next((n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None)
     advice = "Choose a GPU with more memory"
     if _fits(in_fp8, sku):
         size = format_bytes(weight_bytes(in_fp8.one_rank()))

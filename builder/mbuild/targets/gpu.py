@@ -52,7 +52,11 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
         layers = {name: future.result()["layers"] for name, future in plans.items()}
         plan = plans[DECODER].result() | {"layers": layers}
     else:
-        why = "it is sharded" if spec.tp > 1 else f"no TensorRT here can build for sm{architecture.sm}"
+        why = (
+            "it is sharded"
+            if spec.tp > 1
+            else f"no TensorRT here can build for sm{architecture.sm}"
+        )
         note(f"{folder.name} has cubins for the direct executor, and no TensorRT plan: {why}")
     return {
         "version": GPU_TARGET_VERSION,

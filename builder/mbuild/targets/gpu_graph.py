@@ -58,9 +58,13 @@ def drop_input_scales(graph: onnx.GraphProto) -> None:
 def with_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> onnx.ModelProto:
     """The model with these nodes, and only the inputs and values that they use."""
     graph, used = model.graph, {name for node in nodes for name in (*node.input, *node.output)}
-    inputs, values = ([v for v in each if v.name in used] for each in (graph.input, graph.value_info))
+    inputs, values = (
+        [v for v in each if v.name in used] for each in (graph.input, graph.value_info)
+    )
     new = onnx.helper.make_graph(nodes, graph.name, inputs, graph.output, value_info=values)
-    return onnx.helper.make_model(new, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return onnx.helper.make_model(
+        new, opset_imports=model.opset_import, ir_version=model.ir_version
+    )
 
 
 def _shard_head(graph: onnx.GraphProto, head: onnx.NodeProto, ranks: int) -> list[onnx.NodeProto]:

@@ -22,7 +22,9 @@ _COLLECTIVES = (schemas.ALL_REDUCE.name, schemas.ALL_GATHER.name)
 # The ops that can add up the splits of the GEMM before them, and which of their inputs it writes.
 _ADDS_SPLITS = {schemas.ADD_RMS_NORM.name: 1, schemas.PAGED_WINDOW_ATTENTION.name: 0}
 _ADDS_SPLITS |= {
-    fused.name: _ADDS_SPLITS[name] for (name, _), fused in schemas.QUANTIZING.items() if name in _ADDS_SPLITS
+    fused.name: _ADDS_SPLITS[name]
+    for (name, _), fused in schemas.QUANTIZING.items()
+    if name in _ADDS_SPLITS
 }
 
 

@@ -69,8 +69,12 @@ def _offsets(sizes: list[int]) -> Tensor:
 def _pages(qkv: Tensor, rotary: Tensor, cached: int, kv_heads: int, fp8: bool) -> Tensor:
     """As bytes. The places of the new rows hold NaN."""
     dim = rotary.shape[1]
-    keys, values = qkv[:cached, -2 * kv_heads * dim :].float().view(cached, 2, kv_heads, dim).unbind(1)
-    tokens = torch.full((ceil_div(len(qkv), PAGE_TOKENS) * PAGE_TOKENS, kv_heads, 2, dim), torch.nan)
+    keys, values = (
+        qkv[:cached, -2 * kv_heads * dim :].float().view(cached, 2, kv_heads, dim).unbind(1)
+    )
+    tokens = torch.full(
+        (ceil_div(len(qkv), PAGE_TOKENS) * PAGE_TOKENS, kv_heads, 2, dim), torch.nan
+    )
     tokens[:cached] = torch.stack([reference.rotate(keys, rotary[:cached]), values], 2)
     pages = tokens.view(-1, PAGE_TOKENS, kv_heads, 2, dim).permute(0, 2, 3, 1, 4).contiguous()
     return (reference.to_fp8(pages) if fp8 else pages.bfloat16()).view(torch.uint8)
@@ -80,7 +84,9 @@ def _expected(op: Op, qkv: Tensor, rotary: Tensor, first: int, fp8: bool) -> Ten
     attributes: Any = op.attributes
     step = max(_REFERENCE_SCORES // len(qkv), 1)
     parts = [
-        reference.window_attention(qkv, rotary, **attributes, fp8_cache=fp8, rows=slice(i, i + step))
+        reference.window_attention(
+            qkv, rotary, **attributes, fp8_cache=fp8, rows=slice(i, i + step)
+        )
         for i in range(first, len(qkv), step)
     ]
     return torch.cat(parts)

@@ -49,10 +49,14 @@ class Bench:
             return attention_case(op, spec, usual_spans(rows, " " in shape, tokens), COLD_BYTES)
         if "heads" in op.attributes:
             return image_attention_case(op, rows, MAX_PACKED_IMAGES)
-        return gemm_case(op, rows, COLD_BYTES) if op.kind.endswith("Gemm") else rowwise_case(op, rows)
+        return (
+            gemm_case(op, rows, COLD_BYTES) if op.kind.endswith("Gemm") else rowwise_case(op, rows)
+        )
 
     @contextmanager
-    def trial(self, op: Op, shape: str, make: Callable[[], Case] | None = None) -> Iterator["Trial"]:
+    def trial(
+        self, op: Op, shape: str, make: Callable[[], Case] | None = None
+    ) -> Iterator["Trial"]:
         with self.device.temporarily(), torch.device(self._torch_device):
             case = make() if make else self.usual_case(op, shape)
             yield Trial(self.device, op, case, max(t.workspace for t in op.tactics[shape]))

@@ -94,14 +94,20 @@ def rowwise_case(op: Op, rows: int) -> Case:
     plain, attributes = PLAIN_OPS.get(op.kind, op.kind), op.attributes
     schema, height = schemas.SCHEMAS[plain], rows * int(attributes.get("patches", 1))
     given = {r: noise(op.buffers[r].dtype, height, op.buffers[r].width) for r in schema.activations}
-    given |= {role: noise(op.weights[role].dtype, *op.weights[role].shape) for role in schema.weights}
+    given |= {
+        role: noise(op.weights[role].dtype, *op.weights[role].shape) for role in schema.weights
+    }
     for role in schema.step:
-        given[role] = torch.randint(len(given.get("table", given.get("x", range(2048)))), (rows,)).int()
+        given[role] = torch.randint(
+            len(given.get("table", given.get("x", range(2048)))), (rows,)
+        ).int()
     if "image_embeddings" in given:
         given["tokens"][::2] = schemas.IMAGE_TOKEN + torch.arange(0, rows, 2)
     wide = (x if x.dtype == torch.int32 else x.float() for x in given.values())
     results = _REFERENCES[plain](*wide, **attributes)
-    expected = dict(zip(schema.outputs, results if isinstance(results, tuple) else [results], strict=True))
+    expected = dict(
+        zip(schema.outputs, results if isinstance(results, tuple) else [results], strict=True)
+    )
     product = "x" if plain == schemas.ADD_RMS_NORM.name else None
     return add_scales_and_splits(op, Case(given, expected), product)
 

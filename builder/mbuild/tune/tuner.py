@@ -23,7 +23,9 @@ def tune(path: Path, device: str) -> Iterator[str]:
     """Yields the lines of a report. The draft, if there is one, is tuned too."""
     folder = EngineFolder(path)
     if not (found := choose_gpu(folder, device, None)):
-        raise InputError("only a GPU target has tactics to tune, so --device must be cuda or cuda:N")
+        raise InputError(
+            "only a GPU target has tactics to tune, so --device must be cuda or cuda:N"
+        )
     gpu, name = found
     with closing(Bench(GpuTarget(folder, name, gpu))) as bench:
         tuner = _Tuner(bench)
@@ -49,15 +51,22 @@ class _Tuner:
 
     def run(self) -> Iterator[str]:
         lines: list[str] = []
-        with progress("tuning", sum(len(self.shapes(name)) for name in self._ops), unit="shape") as bar:
+        with progress(
+            "tuning", sum(len(self.shapes(name)) for name in self._ops), unit="shape"
+        ) as bar:
             for name in self._ops:
                 gains = []
                 for shape in self.shapes(name):
                     gains.append(self._tune(name, shape, lines))
                     bar.update()
                 if gains:
-                    changed, mean = sum(gain > 1 for gain in gains), statistics.geometric_mean(gains)
-                    lines.append(f"{name}: {changed} of {len(gains)} shapes changed, {mean:.2f}x as fast")
+                    changed, mean = (
+                        sum(gain > 1 for gain in gains),
+                        statistics.geometric_mean(gains),
+                    )
+                    lines.append(
+                        f"{name}: {changed} of {len(gains)} shapes changed, {mean:.2f}x as fast"
+                    )
         yield from lines
 
     def _tune(self, name: str, shape: str, lines: list[str]) -> float:

@@ -171,7 +171,9 @@ def _on_gpu(
                 yield shards
                 device.enter()
                 device.upload(arrays[1].address, shards)
-            hidden += [device.read(model.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)]
+            hidden += [
+                device.read(model.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)
+            ]
         logits = device.read(model.buffer(program.result, bucket))[:samples]
     return Activations(hidden, logits, any(b.dtype == "F8_E4M3" for b in program.buffers))
 

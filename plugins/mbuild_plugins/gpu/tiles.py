@@ -22,7 +22,11 @@ class GemmTile:
 
     @property
     def name(self) -> str:
-        kind = " tma" * self.tma + " persistent" * self.persistent + f" w{self.warps} b{self.blocks_per_sm} p{self.prefetch_lines}"
+        kind = (
+            " tma" * self.tma
+            + " persistent" * self.persistent
+            + f" w{self.warps} b{self.blocks_per_sm} p{self.prefetch_lines}"
+        )
         return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}{kind}"
 
     @property
@@ -43,7 +47,9 @@ class AttentionTile:
 
     @property
     def name(self) -> str:
-        return f"{self.queries}x{self.keys} stages {self.stages} w{self.warps} b{self.blocks_per_sm}"
+        return (
+            f"{self.queries}x{self.keys} stages {self.stages} w{self.warps} b{self.blocks_per_sm}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +108,37 @@ HOPPER = Architecture(
         G(256, 128, 128, 8, 4, 1, tma=True),
         G(128, 256, 128, 8, 4, 1, tma=True, persistent=True),
     ),
-    converting_gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 4, 2), G(128, 128, 128, 8, 4, 1)),
-    decode_tiles=(A(16, 64, 4, 5, 2), A(16, 64, 4, 3, 4), A(16, 32, 2, 5, 5), A(16, 32, 4, 5, 4), A(16, 128, 4, 3, 2), A(64, 64, 4, 5, 2), A(16, 32, 1, 5, 6)),
+    converting_gemm_tiles=(
+        G(16, 64, 256, 4, 4, 2),
+        G(32, 64, 256, 4, 4, 2),
+        G(64, 64, 128, 4, 4, 2),
+        G(128, 128, 128, 8, 4, 1),
+    ),
+    decode_tiles=(
+        A(16, 64, 4, 5, 2),
+        A(16, 64, 4, 3, 4),
+        A(16, 32, 2, 5, 5),
+        A(16, 32, 4, 5, 4),
+        A(16, 128, 4, 3, 2),
+        A(64, 64, 4, 5, 2),
+        A(16, 32, 1, 5, 6),
+    ),
     verify_tiles=(A(64, 64, 4, 5, 2), A(64, 64, 4, 3, 2), A(32, 64, 4, 5, 2), A(16, 64, 4, 5, 2)),
-    chunk_tiles=(A(128, 64, 8, 5, 1), A(128, 128, 8, 5, 1), A(128, 128, 8, 3, 1), A(64, 64, 4, 3, 2), A(64, 64, 4, 5, 2), A(128, 64, 8, 3, 1)),
-    image_tiles=(A(128, 64, 8, 3, 2), A(128, 128, 8, 3, 1), A(128, 64, 4, 3, 2), A(64, 128, 4, 3, 2), A(64, 64, 4, 3, 4)),
+    chunk_tiles=(
+        A(128, 64, 8, 5, 1),
+        A(128, 128, 8, 5, 1),
+        A(128, 128, 8, 3, 1),
+        A(64, 64, 4, 3, 2),
+        A(64, 64, 4, 5, 2),
+        A(128, 64, 8, 3, 1),
+    ),
+    image_tiles=(
+        A(128, 64, 8, 3, 2),
+        A(128, 128, 8, 3, 1),
+        A(128, 64, 4, 3, 2),
+        A(64, 128, 4, 3, 2),
+        A(64, 64, 4, 3, 4),
+    ),
 )
 AMPERE = Architecture(
     sm=80,
@@ -153,9 +185,22 @@ ADA = Architecture(
 )
 AMPERE_RTX = replace(ADA, sm=86)
 BLACKWELL_RTX = replace(ADA, sm=120)
-BLACKWELL = replace(AMPERE, sm=100, shared_kib=228,
-    gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 5, 2), G(128, 128, 128, 8, 5, 1)),
-    converting_gemm_tiles=(G(16, 64, 256, 4, 4, 2), G(32, 64, 256, 4, 4, 2), G(64, 64, 128, 4, 4, 2), G(128, 128, 128, 8, 4, 1)),
+BLACKWELL = replace(
+    AMPERE,
+    sm=100,
+    shared_kib=228,
+    gemm_tiles=(
+        G(16, 64, 256, 4, 4, 2),
+        G(32, 64, 256, 4, 4, 2),
+        G(64, 64, 128, 4, 5, 2),
+        G(128, 128, 128, 8, 5, 1),
+    ),
+    converting_gemm_tiles=(
+        G(16, 64, 256, 4, 4, 2),
+        G(32, 64, 256, 4, 4, 2),
+        G(64, 64, 128, 4, 4, 2),
+        G(128, 128, 128, 8, 4, 1),
+    ),
     decode_tiles=(A(16, 64, 4, 5, 2),),
     verify_tiles=(A(64, 32, 4, 5, 2),),
     chunk_tiles=(A(128, 64, 8, 5, 1),),

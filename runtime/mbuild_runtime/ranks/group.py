@@ -20,7 +20,14 @@ from mbuild_runtime.executors.interface import Executor, Floats
 dist: Any = torch.distributed
 _TIMEOUT = timedelta(minutes=30)  # ranks may be far apart in loading their weights
 _IDLE_TIMEOUT = timedelta(days=3650)
-_STEP_FIELDS = ("sequence_offsets", "tokens", "positions", "table_offsets", "page_table", "sample_rows")
+_STEP_FIELDS = (
+    "sequence_offsets",
+    "tokens",
+    "positions",
+    "table_offsets",
+    "page_table",
+    "sample_rows",
+)
 _HEADER = len(_STEP_FIELDS) + 2
 """A message starts with the length of each field and of the images, and the images' rows."""
 _FIRST_WORDS = 4096

@@ -34,7 +34,13 @@ class _Sequence:
 class DraftGuesser:
     priors: Sequence[float] = (0.35, 0.5, 0.7, 0.85, 0.95)
 
-    def __init__(self, executor: Executor, spec: DecoderSpec, limits: Limits, cost: Callable[[int, int], float]) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        spec: DecoderSpec,
+        limits: Limits,
+        cost: Callable[[int, int], float],
+    ) -> None:
         """Given a batch and a context, `cost` is that of one step, in steps of the large model."""
         geometry = KvGeometry(spec)
         self._executor, self._cost = executor, cost

@@ -90,7 +90,9 @@ class Guesser(Protocol):
 
 
 class Speculator:
-    def __init__(self, guesser: Guesser, cost: StepCost, *, free_rows: int, most_samples: int) -> None:
+    def __init__(
+        self, guesser: Guesser, cost: StepCost, *, free_rows: int, most_samples: int
+    ) -> None:
         """At `free_rows`, a step's arithmetic takes as long as reading its weights."""
         self._guesser, self._cost = guesser, cost
         self._free_rows, self._most_samples = free_rows, most_samples

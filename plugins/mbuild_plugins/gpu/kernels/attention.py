@@ -239,7 +239,11 @@ def attend_chunks(
             row, rows, position, _keys = _extent(
                 sequence, sequences, sequence_offsets, positions, window
             )
-            row, rows, position = row + skipped, tl.minimum(rows - skipped, ROWS), position + skipped
+            row, rows, position = (
+                row + skipped,
+                tl.minimum(rows - skipped, ROWS),
+                position + skipped,
+            )
             oldest = tl.maximum(position + 1 - window, 0)
             share = tl.cdiv(position + rows - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
             line = first_spare + tile * (splits - 1) * ROWS

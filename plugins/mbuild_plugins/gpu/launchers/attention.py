@@ -90,7 +90,9 @@ class _Layer:
             )
 
         shares = Symbol("multiprocessors", times=decode.blocks_per_sm, per=self.kv_heads)
-        launches = [attend("attend_decodes", (self.kv_heads, shares), decode, first_spare=self.rows)]
+        launches = [
+            attend("attend_decodes", (self.kv_heads, shares), decode, first_spare=self.rows)
+        ]
         if chunk:
             grid = (Symbol("multiprocessors", times=chunk.blocks_per_sm),)
             spares = {"first_spare": chunk_spares, "spare_tiles": spare_tiles}

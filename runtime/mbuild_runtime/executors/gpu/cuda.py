@@ -59,7 +59,11 @@ def find_gpu(index: int) -> Gpu:
         raise MbuildError(f"the driver sees {count}")
     device = call("cuDeviceGet", index)
     major, minor, multiprocessors = (
-        call("cuDeviceGetAttribute", getattr(call.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{n}"), device)
+        call(
+            "cuDeviceGetAttribute",
+            getattr(call.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{n}"),
+            device,
+        )
         for n in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
@@ -147,7 +151,9 @@ class Device:
         return values
 
     def event(self, *, timed: bool = False) -> Any:
-        flags = getattr(self._driver.CUevent_flags, "CU_EVENT_DEFAULT" if timed else "CU_EVENT_DISABLE_TIMING")
+        flags = getattr(
+            self._driver.CUevent_flags, "CU_EVENT_DEFAULT" if timed else "CU_EVENT_DISABLE_TIMING"
+        )
         return self._own("cuEventDestroy", self._call("cuEventCreate", flags))
 
     def record(self, event: Any) -> None:

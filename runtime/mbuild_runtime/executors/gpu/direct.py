@@ -26,7 +26,9 @@ def place_activations(
         for b in program.buffers
     ]
     ops = [launches.ops[name] for name in {use.op for use in launches.graphs[graph]} if name]
-    shapes = {(i, op.shape(b.rows, b.sequences)) for i, op in enumerate(ops) for b in step.buckets()}
+    shapes = {
+        (i, op.shape(b.rows, b.sequences)) for i, op in enumerate(ops) for b in step.buckets()
+    }
     size = max(tactic.workspace for i, shape in shapes for tactic in ops[i].tactics[shape])
     return buffers, [arena.take("F8_E4M3", size).address for _ in range(2)]
 

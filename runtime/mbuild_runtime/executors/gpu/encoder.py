@@ -61,12 +61,16 @@ class GpuEncoder:
         # TensorRT's own attention layer sees every row, so a plan takes one image with no padding.
         embeddings = []
         for start, end in itertools.pairwise(patches.offsets):
-            one = Patches(patches.pixels[start:end], patches.coordinates[start:end], [0, end - start])
+            one = Patches(
+                patches.pixels[start:end], patches.coordinates[start:end], [0, end - start]
+            )
             bucket = Bucket(end - start, (end - start) // self._vision.cell_patches)
             embeddings.append((yield from self._run(one, bucket, None)))
         return np.concatenate(embeddings)
 
-    def _run(self, patches: Patches, bucket: Bucket, tap: Tap | None) -> Generator[int, None, Floats]:
+    def _run(
+        self, patches: Patches, bucket: Bucket, tap: Tap | None
+    ) -> Generator[int, None, Floats]:
         program, offsets = self._program, patches.offsets
         padded = offsets + offsets[-1:] * (MAX_PACKED_IMAGES + 1 - len(offsets))
         self._device.enter()

@@ -108,7 +108,9 @@ class GpuExecutor:
 
     def _capture(self, bucket: Bucket) -> None:
         enqueue = self.model.prepare(bucket)  # running a step twice writes the same cache twice
-        self._graphs[bucket] = self.device.capture(partial(self._with_tokens_shared, bucket, enqueue))
+        self._graphs[bucket] = self.device.capture(
+            partial(self._with_tokens_shared, bucket, enqueue)
+        )
 
     def _with_tokens_shared(self, bucket: Bucket, enqueue: Callable[[], None]) -> None:
         """Only rank 0 has the tokens that were sampled while this step was being planned."""

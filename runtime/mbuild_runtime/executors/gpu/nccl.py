@@ -38,7 +38,9 @@ def _call(name: str, *arguments: object) -> None:
 
 
 class Communicator:
-    def __init__(self, device: Device, rank: int, size: int, share: Callable[[bytes], bytes]) -> None:
+    def __init__(
+        self, device: Device, rank: int, size: int, share: Callable[[bytes], bytes]
+    ) -> None:
         """`share` returns, on every rank, what rank 0 gave it."""
         self._stream, self._handle = ctypes.c_void_p(device.stream), ctypes.c_void_p()
         identity = _UniqueId()

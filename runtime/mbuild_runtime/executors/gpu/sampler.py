@@ -29,7 +29,9 @@ class History:
     def __init__(self, prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
         self._params, self._vocabulary = params, vocabulary
         self.reported = 0 if params.logprobs is None else params.logprobs + 1
-        self.filtered = bool(params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p))
+        self.filtered = bool(
+            params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
+        )
         self._random = random.Random(None if params.seed is None else int(params.seed) % 2**64)
         self._counts: Counter[int] = Counter()
         self._entries: dict[int, int] = {}

@@ -49,7 +49,9 @@ class StepInputs:
         self._device, self._address = device, device.allocate(measure.used, "a step's inputs")
         self.layout = StepLayout(Arena(self._address), largest, groups, listed_pages)
         # One may still be waiting to be copied while the next step is written.
-        self._staging = itertools.cycle([(device.pinned(measure.used), device.event()) for _ in range(2)])
+        self._staging = itertools.cycle(
+            [(device.pinned(measure.used), device.event()) for _ in range(2)]
+        )
         self._spans = cache(self._word_spans)
 
     def upload(self, step: _core.Step, bucket: Bucket, kv_pool: int) -> None:
