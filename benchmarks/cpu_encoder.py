@@ -17,7 +17,6 @@ import click
 import numpy as np
 import torch
 
-from gpu_speed import random_weights
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.inject.plugins import inject_encoder_plugins
@@ -29,6 +28,7 @@ from mbuild_runtime.executors.cpu import choose_kernels
 from mbuild_runtime.executors.cpu_encoder import CpuEncoder
 from mbuild_runtime.executors.interface import Floats
 from mbuild_runtime.images.patches import cut_into_patches, pack
+from random_weights import random_weights
 
 CONFIG = Path(__file__).parents[1] / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503"
 CELL = 28

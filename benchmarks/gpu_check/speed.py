@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from mbuild.weights import stored_types
 from mbuild_runtime import SamplingParams, _core
@@ -21,6 +19,7 @@ from mbuild_runtime.folder.spec import DecoderSpec, VisionSpec
 from mbuild_runtime.images.patches import cut_into_patches, pack
 from mbuild_runtime.loop import StepLoop
 from mbuild_runtime.request import Event, Job, Request, is_last
+from random_weights import random_weights
 
 _GREEDY = SamplingParams(temperature=0)
 
@@ -33,19 +32,6 @@ class Workload:
     prefills: Sequence[int] = (2048, 32768)
     step_rows: int = 2048
     repeats: int = 3
-
-
-def random_weights(spec: DecoderSpec) -> dict[str, NDArray[np.uint8]]:
-    """Views of one buffer for each type. Zeros would draw less power, and so run faster."""
-    pools, types = {}, stored_types(spec)
-    for dtype, values in {
-        "F8_E4M3": (torch.randn(2**20 + 1) * 64).clamp(-448, 448).to(torch.float8_e4m3fn),
-        "BF16": (torch.randn(2**20 + 1) * 0.02).bfloat16(),
-        "F32": torch.full((2**20,), 0.01),
-    }.items():
-        size = max((kind.nbytes for kind in types.values() if kind.dtype == dtype), default=0)
-        pools[dtype] = np.resize(values.view(torch.uint8).numpy(), size)
-    return {name: pools[kind.dtype][: kind.nbytes] for name, kind in types.items()}
 
 
 def token_times(loop: StepLoop, streams: int, prompt: int, reply: int) -> list[list[float]]:
@@ -102,7 +88,7 @@ def run(target: GpuTarget, work: Workload) -> dict[str, Any]:
         step_rows=work.step_rows,
         kv_cache_bytes=None,
     )
-    weights, start = random_weights(spec), time.perf_counter()
+    weights, start = random_weights(stored_types(spec)), time.perf_counter()
     executor = GpuExecutor(target, weights, limits)
     figures: dict[str, Any] = {"seconds to open": time.perf_counter() - start}
     with closing(step_loop(executor, spec, streams)) as loop:

@@ -92,8 +92,8 @@ def merge_patches(x: Tensor, patches: int) -> Tensor:
 def image_attention(qkv: Tensor, rotary: Tensor, heads: int) -> Tensor:
     """One image, in which every patch sees every other."""
     q, k, v = qkv.view(len(qkv), 3 * heads, -1).chunk(3, 1)
-    by_head = (x.transpose(0, 1)[None] for x in (rotate(q, rotary), rotate(k, rotary), v))
-    return functional.scaled_dot_product_attention(*by_head)[0].transpose(0, 1).flatten(1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (rotate(q, rotary), rotate(k, rotary), v))
+    return functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
 
 
 def window_attention(

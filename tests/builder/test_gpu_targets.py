@@ -184,7 +184,7 @@ def test_matrix_kernels_use_tensor_cores(kernels):
 
 
 def instruction_budget(kernel, matrix_instructions):
-    """For one thread, in one turn of the loop. Converting FP8 one value at a time would break it."""
+    """For one thread and one iteration. Converting FP8 one value at a time would exceed it."""
     facts, types, threads = dict(kernel.constants), dict(kernel.parameters), 32 * kernel.warps
     if kernel.function == "gemm.gemm":
         converted = facts["BLOCK_OUTPUTS"] * facts["BLOCK_INPUTS"] * (types["x"] != types["weight"])

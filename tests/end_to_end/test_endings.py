@@ -68,7 +68,8 @@ def in_a_library_that_hides_it(*_):
 
 place = sys.argv.pop()
 if place == "at_start_up":
-    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, *_: name == "click" and press() or None))
+    find_spec = lambda name, *_: name == "click" and press() or None
+    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
 else:
     sys.modules["mbuild.compile"] = types.SimpleNamespace(compile_checkpoint=globals()[place])
 runpy.run_module("mbuild", run_name="__main__")

@@ -11,7 +11,6 @@ import torch
 from mbuild.verify.engine_run import to_the_end
 from mbuild_runtime import Engine
 from mbuild_runtime.executors.choose import open_executor, skus_for
-from mbuild_runtime.executors.gpu.encoder import ImageLayout
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
 from mbuild_runtime.images.patches import cut_into_patches, pack

@@ -2,32 +2,26 @@
 
 import shlex
 import shutil
-from pathlib import Path
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
-from mbuild_plugins.gpu.launch import Arena
 from mbuild_plugins import gpu
 from mbuild_plugins.gpu.skus import SKUS
-from mbuild_runtime.executors.gpu.cuda import find_gpu
-from mbuild_runtime.folder.launches import kernel_fingerprint
-from mbuild_runtime.folder.program import Program
-from mbuild_runtime import Engine, InputError, MbuildError, _core
+from mbuild_runtime import Engine, InputError, MbuildError
 from mbuild_runtime.executors.choose import skus_for
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
-from mbuild_runtime.executors.gpu.step_inputs import StepLayout
-from mbuild_runtime.executors.interface import Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.executors.gpu.cuda import find_gpu
+from mbuild_runtime.folder.launches import kernel_fingerprint
 from mbuild_runtime.folder.manifest import Manifest
+from mbuild_runtime.folder.program import Program
 from support.cli import compile_engine, mbuild, refusal
 from support.gpu_models import MODELS, PARAMS, PROMPTS, SMALL
 from support.layouts import save_hugging_face
-from support.miniature import WINDOW, Miniature
-from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, random_prompts
+from support.miniature import Miniature
+from support.parity import BF16_GAP, load_reference, mean_gap, random_prompts
 
 SIMULATED = [("windows", "h100"), ("static fp8", "l40s"), ("static fp8", "a100")]
 SIMULATED += [("dynamic fp8", "h100"), ("bias and fp8 cache", "h100")]
@@ -61,7 +55,7 @@ def test_generation_agrees_with_transformers(case, built, use_gpu, own_sku):
 
 
 def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own_sku):
-    driver = use_gpu(own_sku)
+    use_gpu(own_sku)
     miniature, _, folder = built("windows", own_sku)
     prompts = random_prompts(14, 13)
     with Engine(folder, **SMALL | {"kv_cache_bytes": 5 * 2048}) as engine:
@@ -88,10 +82,7 @@ def test_a_large_draft_leaves_the_model_its_share_of_memory(built, use_gpu, tmp_
     driver, (_, checkpoint, _) = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")
     folder = compile_engine(checkpoint, tmp_path, "--target", "h100", "--draft", checkpoint)
     driver.memory = 2**30 + 400 * 2**20
-    with (
-        pytest.warns(match="max_model_len"),
-        Engine(folder, max_model_len=2**22, max_num_seqs=2) as engine,
-    ):
+    with Engine(folder, max_num_seqs=1024) as engine:
         draft = engine._runner.loop._speculator._guesser._executor
         assert 0.5 < engine.stats().total_pages / draft.pages < 2
 
@@ -111,7 +102,8 @@ def test_a_weight_only_checkpoint_keeps_its_activations_in_bf16(use_gpu, own_sku
 
 
 def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
-    driver, folder = use_gpu(own_sku), built("dynamic fp8", own_sku)[2]
+    use_gpu(own_sku)
+    folder = built("dynamic fp8", own_sku)[2]
     assert "layers: all agree on 40 tokens" in mbuild("verify", folder, "--tokens", 40).stdout
 
 

@@ -42,8 +42,8 @@ def test_a_step_is_one_graph_and_runs_ahead(halves, driver):
     """The simulated NCCL also fills a pipe with its log, and takes its memory late."""
     miniature, folder = halves
     driver.memory = simulated_nccl.MEMORY + 2**30 + 200 * 2**20
-    options = {"max_num_seqs": 2, "max_batch_tokens": 32, "max_model_len": 2**22}
-    with pytest.warns(match="max_model_len"), Engine(folder, speculate="off", **options) as engine:
+    options = {"max_num_seqs": 2, "max_batch_tokens": 32}
+    with Engine(folder, speculate="off", **options) as engine:
         assert 2**30 <= driver.free_memory() < 2**30 + 2**20
         warming_up = len(driver.nccl.queued)
         results = engine.generate(random_prompts(27, 3, vocabulary=VOCABULARY), PARAMS)

@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import re
 import struct
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -44,9 +45,10 @@ class SimulatedDriver:
         self.allocations, self.pinned, self.handles = {}, {}, {}
         self.graphs_captured = self.most_steps_queued = 0
         self._queue, self._capture, self._starts = deque(), None, []
+        self._running = threading.Lock()
 
     def install(self, patch, meeting=None):
-        """`patch` is setattr, or monkeypatch's. Ranks of a sharded engine need a `meeting` folder."""
+        """`patch` is setattr, or monkeypatch's. A sharded engine's ranks need `meeting`."""
         if meeting:
             self.devices, self.nccl = 8, SimulatedNccl(self, meeting)
             patch(nccl, "_library", lambda: self.nccl)
@@ -164,14 +166,16 @@ class SimulatedDriver:
         return 1000 * (self.handles[end] - self.handles[start])
 
     def _cuEventSynchronize(self, event):
-        steps = sum(isinstance(work, _Replay) for work in self._queue)
+        steps = sum(isinstance(work, _Replay) for work in list(self._queue))
         self.most_steps_queued = max(self.most_steps_queued, steps)
-        while event in self._queue:
-            self._run_next()
+        with self._running:
+            while event in list(self._queue):
+                self._run_next()
 
     def _cuStreamSynchronize(self, stream):
-        while self._queue:
-            self._run_next()
+        with self._running:
+            while self._queue:
+                self._run_next()
 
     def _run_next(self):
         if callable(work := self._queue.popleft()):
@@ -228,8 +232,8 @@ class SimulatedDriver:
 
     def _cuGraphLaunch(self, graph, stream):
         self._queue.append(self.handles[graph])
-        if self.nccl and self.nccl.rank:  # a follower waits for nothing, and rank 0 waits for it
-            self._cuStreamSynchronize(stream)
+        if self.nccl and self.nccl.rank:  # a follower never waits for a step, but rank 0 does
+            threading.Thread(target=self._cuStreamSynchronize, args=[stream], daemon=True).start()
 
 
 def _arguments(kernel, parameters):

@@ -71,7 +71,8 @@ class _Engine:
         self.types = {value.name: value.type.tensor_type for value in values}
         self._names = [value.name for value in (*graph.input, *graph.output)]
         self.parts = []
-        for is_plugin, nodes in itertools.groupby(graph.node, lambda node: node.domain == DOMAIN):
+        for is_plugin, run in itertools.groupby(graph.node, lambda node: node.domain == DOMAIN):
+            nodes = list(run)
             self.parts += map(_plugin, nodes) if is_plugin else [_session(model, nodes, self.types)]
 
     @property

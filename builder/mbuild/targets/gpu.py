@@ -1,4 +1,4 @@
-"""Builds a GPU target: a step program, its launches and cubins, and a TensorRT plan if one can be."""
+"""Builds a GPU target: a step program, its launches and cubins, and often a TensorRT plan."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

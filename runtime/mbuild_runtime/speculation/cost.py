@@ -26,8 +26,8 @@ class StepCost:
         """The cost of verifying one guess, as a share of what one accepted token saves.
 
         Arithmetic overlaps with reading memory, so the cost nears 1 once each request and one guess
-        use up the free rows. A long context adds to a row's arithmetic. It also adds to the reading,
-        which a request's rows share, and that makes more rows free.
+        use up the free rows. A long context adds to a row's arithmetic. It also adds to the
+        reading, which a request's rows share, and that makes more rows free.
         """
         arithmetic = 1 + self._keys(context) * self._key_flops / self._row_flops
         reading = self.bytes_read(batch, context) / self.weight_bytes

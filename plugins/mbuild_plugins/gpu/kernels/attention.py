@@ -3,7 +3,7 @@
 `attend_decodes` takes the sequences of up to DECODE_ROWS rows, and `attend_chunks` the rest. Both
 split a row's keys among programs according to the step's real lengths. The first split writes the
 row's own line of `attended` and `log_totals`, and later ones write spare lines after the step's
-rows. `spares[row]` holds the first of those lines, their count and their stride, for `merge_splits`.
+rows. `spares[row]` tells `merge_splits` the first of those lines, their count and their stride.
 """
 
 import triton

@@ -102,7 +102,7 @@ def shortlist(
 def _survey(
     lists: tl.tensor, count: tl.tensor, longest: tl.tensor, pivot: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
-    """Each chunk's mass or count of weights from `pivot` up, and the nearest weight on each side."""
+    """Each chunk's mass or count of weights from `pivot` up, and the nearest weight either side."""
     measure = tl.zeros((count.shape[0], _COLUMNS), tl.float32)
     below, above = measure, measure + 1.0
     for start in range(0, longest, _COLUMNS):

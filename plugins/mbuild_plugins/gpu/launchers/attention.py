@@ -24,6 +24,7 @@ def attention(call: Call) -> list[Tactic]:
     """Every tile fills the GPU, so the architecture's first is the default."""
     architecture, layer = call.setup.sku.architecture, _Layer(call)
     verifying = architecture.verify_tiles
+    options: list[tuple[AttentionTile, AttentionTile | None]]
     if call.decoding:
         options = [(tile, None) for tile in architecture.decode_tiles]
     elif layer.rows <= layer.tile_rows(verifying[0]):

@@ -13,7 +13,7 @@ class Forward(Protocol):
     """These are addresses."""
 
     def prepare(self, bucket: Bucket) -> Callable[[], None]:
-        """Returns a function that queues the pass, and can be captured. It may run the pass once."""
+        """Returns a function that queues the pass, for capture. This may run the pass once."""
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
         """Queues the pass, pausing after each slice to say what it has queued."""

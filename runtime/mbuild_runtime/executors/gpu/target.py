@@ -1,4 +1,4 @@
-"""A GPU target that has been checked against this mbuild and this GPU, and its choice of tactics."""
+"""A GPU target, checked against this mbuild and this GPU, and its choice of tactics."""
 
 from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.skus import SKUS
@@ -30,7 +30,7 @@ class GpuTarget:
         self._winners = tuned["winners"] if tuned.get("gpu") == gpu.name else {}
 
     def tactic(self, op_name: str, shape: str) -> Tactic:
-        """The winner of `mbuild tune`, else the SKU's measured one, else the wave model's choice."""
+        """The winner of `mbuild tune`, else the SKU's measured one, else the wave model's."""
         op, multiprocessors = self.launches.ops[op_name], self.gpu.multiprocessors
         wrong = self._wrong.get(op_name, {}).get(shape, ())
         usable = {tactic.name: tactic for tactic in op.tactics[shape] if tactic.name not in wrong}

@@ -1,4 +1,4 @@
-"""The TensorRT forward pass: a plan whose weights are inputs and with plugins for attention and FP8."""
+"""The TensorRT forward pass: a plan that takes the weights as inputs."""
 
 import hashlib
 import importlib
