@@ -49,7 +49,7 @@ def rig_for(request, use_gpu):
     return make
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def own_sku(request, real_gpu):
     """For tests that hold on any SKU with FP8."""
     if not request.config.getoption("--gpu"):

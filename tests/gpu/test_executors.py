@@ -67,9 +67,18 @@ def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own
     assert mean_gap(miniature.model, [*results, again]) < BF16_GAP
 
 
-def test_a_draft_is_verified_on_the_gpu(built, use_gpu, own_sku, tmp_path):
-    miniature, checkpoint, _ = built("windows", own_sku)
-    folder = compile_engine(checkpoint, tmp_path, "--target", own_sku, "--draft", checkpoint)
+@pytest.fixture(scope="module")
+def own_draft(tmp_path_factory, own_sku):
+    """A model with a very long context, which is its own draft."""
+    miniature = Miniature("ministral-8b", num_hidden_layers=2, max_position_embeddings=2**22)
+    work = tmp_path_factory.mktemp("draft")
+    checkpoint = save_hugging_face(miniature, work / "checkpoint")
+    flags = "--target", own_sku, "--draft", checkpoint
+    return miniature, compile_engine(checkpoint, work / "engine", *flags)
+
+
+def test_a_draft_is_verified_on_the_gpu(own_draft, use_gpu, own_sku):
+    miniature, folder = own_draft
     use_gpu(own_sku)
     with Engine(folder, **SMALL) as engine:
         results = engine.generate(random_prompts(3), replace(PARAMS, max_tokens=4))
@@ -77,12 +86,10 @@ def test_a_draft_is_verified_on_the_gpu(built, use_gpu, own_sku, tmp_path):
     assert mean_gap(miniature.model, results) < BF16_GAP
 
 
-def test_a_large_draft_leaves_the_model_its_share_of_memory(built, use_gpu, tmp_path):
+def test_a_large_draft_leaves_the_model_its_share_of_memory(own_draft, use_gpu):
     """The draft's four contexts would take more than the GPU has."""
-    driver, (_, checkpoint, _) = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")
-    folder = compile_engine(checkpoint, tmp_path, "--target", "h100", "--draft", checkpoint)
-    driver.memory = 2**30 + 400 * 2**20
-    with Engine(folder, max_num_seqs=1024) as engine:
+    use_gpu("h100", "NVIDIA H100").memory = 2**30 + 400 * 2**20
+    with Engine(own_draft[1], max_num_seqs=2) as engine:
         draft = engine._runner.loop._speculator._guesser._executor
         assert 0.5 < engine.stats().total_pages / draft.pages < 2
 
@@ -219,7 +226,7 @@ def test_what_a_gpu_cannot_do_is_named(built, use_gpu):
 
 def test_the_pool_takes_the_free_memory(built, use_gpu):
     driver, folder = use_gpu("h100", "NVIDIA H100"), built("windows", "h100")[2]
-    driver.memory = 2**30 + 200 * 2**20
+    driver.memory = 2**30 + 100 * 2**20
     with Engine(folder):
         assert 2**30 <= driver.memory - sum(map(len, driver.allocations.values())) < 2**30 + 2048
 

@@ -24,7 +24,9 @@ VOCABULARY = 500  # so that the last rank's share of the head is short
 
 @pytest.fixture(scope="module")
 def halves(tmp_path_factory):
-    miniature = Miniature("ministral-8b", num_hidden_layers=2, vocab_size=VOCABULARY)
+    miniature = Miniature(
+        "ministral-8b", num_hidden_layers=2, vocab_size=VOCABULARY, max_position_embeddings=2**22
+    )
     checkpoint = save_hugging_face(miniature, tmp_path_factory.mktemp("checkpoint"))
     flags = "--target", "h100", "--tp", 2, "--draft", checkpoint
     return miniature, compile_engine(checkpoint, tmp_path_factory.mktemp("halves"), *flags)
