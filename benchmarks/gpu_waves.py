@@ -102,7 +102,7 @@ def _chunk_tasks(facts: dict[str, Any], programs: int, spans: list[Span]) -> lis
     longest = max((_visible(*span, window) for span in spans), default=0)
     splits = min(
         (n for n in range(1, 129) if len(tiles) * (n - 1) <= facts["spare_tiles"]),
-        key=lambda n: ceil_div(len(tiles) * n * heads, programs) * (longest // n + 256),
+        key=lambda n: ceil_div(len(tiles) * n * heads, programs) * (longest // n + 128),
     )
     tasks = []
     for keys in tiles:

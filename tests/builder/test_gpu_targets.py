@@ -80,7 +80,7 @@ def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(builds, f
     folder, said = builds(family)
     assert said.count("tracing") == 1
     for target, entry in Manifest.read(folder).targets.items():
-        planned = target in ("a10", "l40s", "rtx5090")
+        planned = target in ("a100", "a10", "l40s", "rtx5090")
         plans = {path.stem for path in (folder / "targets" / target).glob("*.plan")}
         assert plans == {path.stem for path in folder.glob("*.onnx") if planned}
         assert bool(entry["plan"]) == planned
@@ -145,11 +145,11 @@ def test_the_fit_estimate_covers_what_an_engine_allocates(builds):
 
 
 def test_launch_arguments_match_the_ptx(kernels):
-    sizes = {"u32": 4, "f32": 4, "u64": 8, "b8": 128}
+    sizes = {"u32": 4, "f32": 4, "u64": 8}
     for kernel, sku, cubin, path in kernels:
         ptx = path.with_suffix(".ptx").read_text()
         entry = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
-        theirs = re.findall(r"\.param (?:\.align 64 )?\.(\w+)", entry)
+        theirs = re.findall(r"\.param \.(\w+)", entry)
         ours = [(struct.calcsize(each), each == "f") for each in parameter_formats(kernel)]
         assert [(sizes[kind], kind == "f32") for kind in theirs] == ours, path
         assert f".reqntid {cubin.threads}" in ptx
@@ -183,23 +183,20 @@ def test_matrix_kernels_use_tensor_cores(kernels):
     assert all((sm, sm >= 89, "gemm.gemm") in seen for sm in BF16_INSTRUCTIONS)
 
 
-def instruction_budget(kernel, matrix_instructions):
+def instruction_budget(kernel, loop):
     """For one thread and one iteration. Converting FP8 one value at a time would exceed it."""
     facts, types, threads = dict(kernel.constants), dict(kernel.parameters), 32 * kernel.warps
+    multiplies, loads = loop.count("MMA"), loop.count("LDGSTS")
     if kernel.function == "gemm.gemm":
         converted = facts["BLOCK_OUTPUTS"] * facts["BLOCK_INPUTS"] * (types["x"] != types["weight"])
-        return 110 + 1.5 * matrix_instructions + 4 * converted / threads
+        converted *= 1 if facts["BLOCK_ROWS"] == 16 else 2  # then two warps share each weight
+        return 70 + 1.5 * multiplies + 5 * loads + 3 * converted / threads
     scores = facts["BLOCK_QUERIES"] * facts["BLOCK_KEYS"] / threads
-    # Each warp converts the keys and values that it multiplies.
-    cached = (
-        2
-        * facts["BLOCK_KEYS"]
-        * facts["DIM"]
-        / 32
-        / max(kernel.warps * 16 // facts["BLOCK_QUERIES"], 1)
-    )
-    each = {"u8": 3.5, "fp8e4nv": 2}.get(facts.get("CACHE"), 0)
-    return 250 + 3 * matrix_instructions + 11 * scores + each * cached
+    # Without wgmma, the warps of each 16 queries convert the keys and values for themselves.
+    conversions = 1 if "GMMA" in loop else min(facts["BLOCK_QUERIES"] // 16, kernel.warps)
+    cached = 2 * facts["BLOCK_KEYS"] * facts["DIM"] * conversions / threads
+    each = {"u8": 4.5, "fp8e4nv": 2.25}.get(facts.get("CACHE"), 0)
+    return 260 + 3 * multiplies + 11 * scores + each * cached
 
 
 def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
@@ -213,11 +210,13 @@ def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
             continue
         loop = hot_loop(path)
         text, context = "\n".join(loop), f"{sku.name} {kernel}"
-        assert re.search("LDGSTS|UTMALDG", text), context
+        assert "LDGSTS" in text, context
         assert not re.search(r"^DEPBAR.LE SB0, 0x0", text, re.MULTILINE), context
-        # Attention must wait once for its scores. Any other full wait for wgmma is injected.
-        assert text.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= ("attend" in kernel.function), context
-        assert len(loop) <= instruction_budget(kernel, text.count("MMA")), context
+        # Attention waits for its scores, and before it converts an FP8 cache's next values into
+        # shared memory. Any other full wait for wgmma was injected by ptxas.
+        waits = ("attend" in kernel.function) + (("CACHE", "fp8e4nv") in kernel.constants)
+        assert text.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= waits, context
+        assert len(loop) <= instruction_budget(kernel, text), context
 
 
 def test_the_gpu_extra_pins_the_torch_and_triton_that_the_tests_run():
@@ -238,7 +237,7 @@ def test_the_123b_builds_for_eight_gpus(tmp_path):
     assert program.weights["head.weight.shard"].shape == (131072 // 8, 12288)
     shown = mbuild("inspect", tmp_path).stdout
     assert "8, each with 20.2 GiB of weights" in shown
-    assert re.search(r"\d+ x 262,144 tokens of context in the 135.4 GiB that each h200", shown)
+    assert re.search(r"\d+ x 262,144 tokens of context in the 135.3 GiB that each h200", shown)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,18 @@ from mbuild_runtime.executors.choose import skus_for
 from mbuild_runtime.executors.gpu import cuda
 from support.cli import compile_engine
 from support.gpu_models import MODELS
-from support.gpu_rig import Rig
+from support.gpu_rig import Rig, skip_compiling
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_cubins_for_the_simulated_driver(request):
+    """It never reads them, and each target's would take twenty seconds to compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--gpu"):
+            patch.setattr("mbuild.targets.gpu.compile_cubins", skip_compiling)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -117,15 +117,18 @@ def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
 @pytest.mark.parametrize(
     ("model", "target"),
-    [("static fp8", "l40s"), ("static fp8", "a10"), ("bias and fp8 cache", "l40s")],
+    [("static fp8", "l40s"), ("static fp8", "a100"), ("bias and fp8 cache", "l40s")],
 )
-def test_a_plans_graph_agrees_with_transformers(built, use_gpu, monkeypatch, model, target):
+def test_a_plans_graph_agrees_with_transformers(
+    built, use_gpu, monkeypatch, recwarn, model, target
+):
     from support.tensorrt import simulate_plans
 
     driver, (miniature, checkpoint, folder) = use_gpu(target, "simulated"), built(model, target)
     contexts = simulate_plans(monkeypatch, driver, folder, target)
     with Engine(folder, executor="tensorrt", **SMALL) as engine:
         results = engine.generate(PROMPTS, PARAMS)
+    assert any("NVIDIA does not support" in str(w.message) for w in recwarn) == (target == "a100")
     *_, limit, control = MODELS[model]
     assert mean_gap(load_reference(checkpoint), results) < limit
     assert mean_gap(miniature.altered(**control), results) > limit

@@ -5,7 +5,7 @@ from mbuild_plugins import panels, reference
 from mbuild_plugins.gpu.launchers import gemm
 from support.tensors import assert_bf16_close, noise
 
-# Sizes that no tile divides. TMA takes only inputs that 16 divides. The last has two bands of rows.
+# Sizes that no tile divides. The last has two bands of rows.
 SHAPES = [(1, 70, 2100), (16, 64, 2048), (17, 130, 1040), (65, 129, 1040), (1100, 130, 24)]
 
 

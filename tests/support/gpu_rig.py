@@ -24,6 +24,17 @@ DTYPES = {
 }
 
 
+def skip_compiling(kernels, architecture, folder):
+    """Takes the place of `compile_cubins` where only the simulated driver will load the result.
+
+    That driver interprets a kernel's source. test_gpu_targets.py and test_gpu_check.py compile.
+    """
+    for kernel in kernels:
+        (folder / f"{kernel.key}.cubin").write_bytes(b"interpreted")
+        (folder / f"{kernel.key}.ptx").write_text(".version 8.0")
+    return {k: Cubin(k.function.split(".")[1], 32 * k.warps, 0) for k in kernels}
+
+
 class LoadingDevice(cuda.Device):
     """Loads each kernel when it is first launched. `driver` is None on a real GPU."""
 
@@ -34,20 +45,11 @@ class LoadingDevice(cuda.Device):
     def launch(self, launch, values, stream=None):
         if (kernel := launch.kernel) not in self.loaded:
             with tempfile.TemporaryDirectory() as work:
-                if self.driver:
-                    Path(work, f"{kernel.key}.cubin").write_bytes(b"interpreted")
-                    cubins = {kernel: _uncompiled(kernel)}
-                else:
-                    cubins = compile_cubins([kernel], self.sku.architecture, Path(work))
+                build = skip_compiling if self.driver else compile_cubins
+                cubins = build([kernel], self.sku.architecture, Path(work))
                 self.load(cubins, Path(work))
             self.loaded.add(kernel)
         super().launch(launch, values, stream)
-
-
-def _uncompiled(kernel):
-    kinds = [kind for _, kind in kernel.parameters if kind.startswith("tensordesc")]
-    maps = [{"swizzle": 0, "elem_size": 1 + ("bf16" in kind), "block_size": [1]} for kind in kinds]
-    return Cubin(kernel.function.split(".")[1], 32 * kernel.warps, 0, maps)
 
 
 class Rig:

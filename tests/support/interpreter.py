@@ -1,6 +1,5 @@
 """Runs one launch under Triton's interpreter, with its low-precision arithmetic put right."""
 
-import re
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
@@ -8,6 +7,7 @@ from unittest.mock import patch
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
 
 from mbuild.targets.cubins import kernel_constants, kernel_function
@@ -33,22 +33,42 @@ def _dot(_builder, a, b, sums, *_):
 
 
 def _argument(kind, value):
-    if described := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", kind):
-        address, shape, strides = value
-        return interpreter.interpreter_semantic.make_tensor_descriptor(
-            _argument(f"*{described[1]}:16", address),
-            [_argument("i32", size) for size in shape],
-            [*(_argument("i32", stride) for stride in strides[:-1]), tl.constexpr(1)],
-            [tl.constexpr(int(size)) for size in described[2].split(",")],
-        )
     storage = {"*": np.uint64, "f": np.float32, "i": np.int32}[kind[0]]
     dtype = tl.str_to_ty(kind.removesuffix(":16"), None)
     assert not kind.endswith(":16") or value % 16 == 0, "the cubin assumes a multiple of 16"
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
+_numpy_dtype, _init_block, _init_tensor = (
+    interpreter._get_np_dtype,
+    tl.block_type.__init__,
+    tl.tensor.__init__,
+)
+_numpy_dtypes, _block_fields, _tensor_fields = {}, {}, {}
+
+
+def _cached_numpy_dtype(kind):
+    if kind.name not in _numpy_dtypes:
+        _numpy_dtypes[kind.name] = _numpy_dtype(kind)
+    return _numpy_dtypes[kind.name]
+
+
+def _cached_init_block(self, element, shape):
+    if (key := (element.name, *map(int, shape))) not in _block_fields:
+        _init_block(self, element, shape)
+        _block_fields[key] = vars(self).copy()
+    vars(self).update(_block_fields[key])
+
+
+def _cached_init_tensor(self, handle, kind):
+    if kind.name not in _tensor_fields:
+        _init_tensor(self, None, kind)
+        _tensor_fields[kind.name] = vars(self).copy()
+    vars(self).update(_tensor_fields[kind.name], handle=handle)
+
+
 def _without_idle_work(stack):
-    """Half of the interpreter's time goes on work that changes nothing."""
+    """Most of the interpreter's time goes on work that changes nothing, or that it repeats."""
     builder, patch_language, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
 
     def once_per_module(function):
@@ -61,10 +81,13 @@ def _without_idle_work(stack):
     options = replace(builder.options, sanitize_overflow=False)
     stack.enter_context(patch.object(builder, "options", options))
     stack.enter_context(patch.object(interpreter, "_patch_lang", once_per_module))
+    stack.enter_context(patch.object(interpreter, "_get_np_dtype", _cached_numpy_dtype))
+    stack.enter_context(patch.object(tl.block_type, "__init__", _cached_init_block))
+    stack.enter_context(patch.object(tl.tensor, "__init__", _cached_init_tensor))
 
 
-def interpret(kernel, grid, arguments, *, reverse, check_access):
-    """`check_access` is given the addresses and item size of every load and store."""
+def interpret(kernel, grid, arguments, *, reverse, check_access, overlap):
+    """`check_access` is given the range of every load and store. `overlap` is an OverlapCheck."""
     builder = interpreter.InterpreterBuilder
     load, store, place = (
         builder.create_masked_load,
@@ -72,21 +95,23 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
         builder.set_grid_idx,
     )
 
-    def checked(pointers, mask):
-        size = pointers.get_element_ty().primitive_bitwidth // 8
-        check_access(
-            pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)], size
-        )
+    def checked(pointers, mask, note):
+        used = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
+        if used.size:
+            size = pointers.get_element_ty().primitive_bitwidth // 8
+            check_access(*(span := (int(used.min()), int(used.max()) + size)))
+            note(*span)
 
     def checked_load(self, pointers, mask, *rest, **named):
-        checked(pointers, mask)
+        checked(pointers, mask, overlap.read)
         return load(self, pointers, mask, *rest, **named)
 
     def checked_store(self, pointers, value, mask, *rest):
-        checked(pointers, mask)
+        checked(pointers, mask, overlap.write)
         return store(self, pointers, value, mask, *rest)
 
     def place_program(self, *index):
+        overlap.start_program()
         place(self, *(size - 1 - i if reverse else i for size, i in zip(grid, index, strict=True)))
 
     pairs = zip(kernel.parameters, arguments, strict=True)
@@ -102,5 +127,10 @@ def interpret(kernel, grid, arguments, *, reverse, check_access):
                 set_grid_idx=place_program,
             )
         )
+        stack.enter_context(
+            patch.multiple(gdc, gdc_wait=overlap.wait, gdc_launch_dependents=lambda: None)
+        )
+        overlap.start_launch(kernel.overlaps)
         named = {name: _argument(kind, value) for (name, kind), value in pairs}
         kernel_function(kernel)[grid](**named, **kernel_constants(kernel))
+        overlap.end_program()

@@ -10,9 +10,12 @@ class OverlapCheck:
     def __init__(self):
         self._unfinished, self._overlaps, self._waited = set(), False, True
 
+    def finish_launches(self):
+        self._unfinished.clear()
+
     def start_launch(self, overlaps):
         if not overlaps:
-            self._unfinished.clear()
+            self.finish_launches()
         self._overlaps = overlaps
         self._earlier = np.array([*self._unfinished], np.int64).reshape(-1, 2)
 

@@ -14,13 +14,13 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import cache, partial
-from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
 from mbuild_runtime.executors.gpu import cuda, nccl
 from mbuild_runtime.executors.gpu.function import Function
 from support.interpreter import interpret
+from support.overlap_check import OverlapCheck
 from support.simulated_nccl import SimulatedNccl
 
 _POISONED_BYTES = 2**26
@@ -45,7 +45,7 @@ class SimulatedDriver:
         self.allocations, self.pinned, self.handles = {}, {}, {}
         self.graphs_captured = self.most_steps_queued = 0
         self._queue, self._capture, self._starts = deque(), None, []
-        self._running = threading.Lock()
+        self._running, self._overlap = threading.Lock(), OverlapCheck()
 
     def install(self, patch, meeting=None):
         """`patch` is setattr, or monkeypatch's. A sharded engine's ranks need `meeting`."""
@@ -142,10 +142,6 @@ class SimulatedDriver:
         start = self._starts[bisect.bisect_right(self._starts, first) - 1]
         assert start <= first < end <= start + len(self.allocations[start]), "illegal address"
 
-    def _check_access(self, addresses, size):
-        if addresses.size:
-            self._check(int(addresses.min()), int(addresses.max()) + size)
-
     def enqueue(self, work):
         (self._queue if self._capture is None else self._capture).append(work)
 
@@ -176,6 +172,7 @@ class SimulatedDriver:
         with self._running:
             while self._queue:
                 self._run_next()
+            self._overlap.finish_launches()
 
     def _run_next(self):
         if callable(work := self._queue.popleft()):
@@ -197,14 +194,6 @@ class SimulatedDriver:
     def _cuFuncSetAttribute(self, function, attribute, value):
         self.handles[function]["shared"] = value
 
-    def _cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, block, *_):
-        """Its own format: the address, then the shape from the slowest axis on."""
-        assert address % 16 == 0
-        assert all(int(stride) % 16 == 0 for stride in strides)
-        assert all(0 < int(size) <= 256 for size in block)
-        encoded = (ctypes.c_uint64 * 16)(address, *map(int, reversed(shape)))
-        return SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
-
     def _cuLaunchKernelEx(self, config, function, parameters, _):
         kernel = self.handles[function]["kernel"]
         x, y, z = config.gridDimX, config.gridDimY, config.gridDimZ
@@ -216,7 +205,7 @@ class SimulatedDriver:
         assert config.numAttrs <= kernel.overlaps
         self.launched.append(kernel)
         arguments = list(_arguments(kernel, parameters))
-        options = {"reverse": self.reverse, "check_access": self._check_access}
+        options = {"reverse": self.reverse, "check_access": self._check, "overlap": self._overlap}
         self.enqueue(partial(interpret, kernel, (x, y, z), arguments, **options))
 
     def _cuStreamBeginCapture(self, stream, mode):
@@ -237,20 +226,10 @@ class SimulatedDriver:
 
 
 def _arguments(kernel, parameters):
-    pointers = iter((ctypes.c_void_p * 64).from_address(parameters))
-
-    def read(layout):
-        return struct.unpack(layout, ctypes.string_at(next(pointers), struct.calcsize(layout)))
-
-    for _, kind in kernel.parameters:
-        if kind.startswith("tensordesc"):
-            rank = kind.count(",") + 1
-            address, *encoded_shape = read(f"{1 + rank}Q")
-            shape, strides = ([read(layout)[0] for _ in range(rank)] for layout in "iq")
-            assert shape == encoded_shape
-            yield address, shape, strides
-        else:
-            yield read({"*": "Q", "f": "f", "i": "i"}[kind[0]])[0]
+    pointers = (ctypes.c_void_p * len(kernel.parameters)).from_address(parameters)
+    for pointer, (_, kind) in zip(pointers, kernel.parameters, strict=True):
+        layout = {"*": "Q", "f": "f", "i": "i"}[kind[0]]
+        yield struct.unpack(layout, ctypes.string_at(pointer, struct.calcsize(layout)))[0]
 
 
 class _Replay(list):

@@ -106,8 +106,4 @@ def _compile(kernel: Kernel, architecture: Architecture, folder: Path) -> Cubin:
     least = architecture.block_shared_bytes(blocks + 1) + 1024 if blocks else 0
     (folder / f"{kernel.key}.ptx").write_text(compiled.asm["ptx"])
     (folder / f"{kernel.key}.cubin").write_bytes(compiled.asm["cubin"])
-    maps = [
-        {key: each[key] for key in ("swizzle", "elem_size", "block_size")}
-        for each in facts.tensordesc_meta or ()
-    ]
-    return Cubin(facts.name, threads, max(facts.shared, least), maps)
+    return Cubin(facts.name, threads, max(facts.shared, least))

@@ -15,8 +15,7 @@ from mbuild_plugins.gpu.tensorrt_plugins import register_plugins
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.cuda import find_gpu
 
-# TensorRT-RTX also builds for sm80, but its support matrix does not list that.
-_RTX_ARCHITECTURES = (86, 89, 120)
+_RTX_ARCHITECTURES = (80, 86, 89, 120)
 Profile = dict[str, list[tuple[int, ...]]]
 """The least, usual and largest shape of each input that is not a weight."""
 

@@ -57,14 +57,7 @@ class Symbol(NamedTuple):
         return values[self.name] * self.times // self.per + self.offset
 
 
-class TensorMap(NamedTuple):
-    """The TMA descriptor of a dense array. Its parameter's type has the dtype and the block."""
-
-    address: Symbol
-    shape: tuple[int, ...]
-
-
-Argument = int | float | Symbol | TensorMap
+Argument = int | float | Symbol
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,10 @@ class GemmTile:
     warps: int
     stages: int
     blocks_per_sm: int
-    tma: bool = False
-    persistent: bool = False
-    """Each block takes tiles in turn, and loads the next while it stores the last."""
-    prefetch_lines: int = 0
-    """How many cache lines of each weight row are fetched while the kernel before still runs."""
 
     @property
     def name(self) -> str:
-        kind = (
-            " tma" * self.tma
-            + " persistent" * self.persistent
-            + f" w{self.warps} b{self.blocks_per_sm} p{self.prefetch_lines}"
-        )
-        return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}{kind}"
+        return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}"
 
     @property
     def step_rows(self) -> range:
@@ -47,9 +37,7 @@ class AttentionTile:
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.queries}x{self.keys} stages {self.stages} w{self.warps} b{self.blocks_per_sm}"
-        )
+        return f"{self.queries}x{self.keys} stages {self.stages}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,77 +64,76 @@ class Architecture:
 
     @property
     def overlaps_launches(self) -> bool:
-        """It has programmatic dependent launch, and that has been run on it."""
-        return self.sm == 90
+        """It uses programmatic dependent launch: see kernels/overlap.py."""
+        return self.sm >= 90
 
 
-G, A = GemmTile, AttentionTile
-NARROW_LOADS_TILE = G(64, 64, 64, 4, 2, 2)
+NARROW_LOADS_TILE = GemmTile(64, 64, 64, 4, 2, 2)
 """For rows that are not aligned to 16 bytes, as an image's pixels are. They take many registers."""
 HOPPER = Architecture(
     sm=90,
     shared_kib=228,
     gemm_tiles=(
-        G(16, 64, 256, 4, 5, 2),
-        G(16, 64, 128, 4, 5, 4),
-        G(32, 64, 256, 4, 4, 2),
-        G(64, 64, 128, 4, 6, 2),
-        G(128, 128, 128, 4, 3, 2),
-        G(128, 256, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 5, 2),
+        GemmTile(16, 64, 128, 4, 5, 4),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 128, 4, 6, 2),
+        GemmTile(128, 128, 128, 4, 3, 2),
+        GemmTile(128, 256, 128, 8, 4, 1),
     ),
     converting_gemm_tiles=(
-        G(16, 64, 256, 4, 4, 2),
-        G(32, 64, 256, 4, 4, 2),
-        G(64, 64, 128, 4, 4, 2),
-        G(128, 128, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 128, 4, 4, 2),
+        GemmTile(128, 128, 128, 8, 4, 1),
     ),
-    decode_tiles=(A(16, 64, 4, 5, 2), A(16, 32, 4, 5, 4)),
-    verify_tiles=(A(64, 64, 4, 5, 2),),
-    chunk_tiles=(A(128, 64, 8, 5, 1), A(64, 64, 4, 5, 2)),
-    image_tiles=(A(128, 64, 8, 3, 2), A(128, 128, 8, 3, 1)),
+    decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 3)),
+    verify_tiles=(AttentionTile(64, 64, 4, 5, 2),),
+    chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 64, 4, 5, 2)),
+    image_tiles=(AttentionTile(128, 64, 8, 3, 2), AttentionTile(128, 128, 8, 3, 1)),
 )
 AMPERE = Architecture(
     sm=80,
     shared_kib=164,
     gemm_tiles=(
-        G(16, 64, 256, 4, 4, 2),
-        G(16, 64, 128, 4, 4, 4),
-        G(32, 64, 256, 4, 4, 2),
-        G(64, 64, 128, 4, 5, 2),
-        G(128, 128, 128, 4, 3, 2),
-        G(128, 256, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 4, 2),
+        GemmTile(16, 64, 128, 4, 4, 4),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 128, 4, 5, 2),
+        GemmTile(128, 128, 128, 4, 3, 2),
+        GemmTile(128, 256, 128, 8, 4, 1),
     ),
     converting_gemm_tiles=(
-        G(16, 64, 512, 4, 4, 2),
-        G(32, 64, 256, 4, 5, 2),
-        G(64, 64, 256, 4, 4, 2),
-        G(128, 128, 128, 4, 4, 2),
+        GemmTile(16, 64, 512, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 5, 2),
+        GemmTile(64, 64, 256, 4, 4, 2),
+        GemmTile(128, 128, 128, 4, 4, 2),
     ),
-    decode_tiles=(A(16, 64, 4, 5, 2), A(16, 32, 4, 5, 4)),
-    verify_tiles=(A(64, 32, 4, 5, 2),),
-    chunk_tiles=(A(128, 64, 8, 5, 1), A(64, 32, 4, 5, 2)),
-    image_tiles=(A(128, 64, 4, 3, 2),),
+    decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 4)),
+    verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
+    chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 32, 4, 5, 2)),
+    image_tiles=(AttentionTile(128, 64, 4, 3, 2),),
 )
 ADA = Architecture(
     sm=89,
     shared_kib=100,
     gemm_tiles=(
-        G(16, 64, 256, 4, 3, 2),
-        G(32, 64, 128, 4, 3, 3),
-        G(64, 64, 128, 4, 3, 3),
-        G(128, 64, 128, 4, 3, 2),
-        G(128, 128, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 3, 2),
+        GemmTile(32, 64, 128, 4, 3, 3),
+        GemmTile(64, 64, 128, 4, 3, 3),
+        GemmTile(128, 64, 128, 4, 3, 2),
+        GemmTile(128, 128, 128, 8, 4, 1),
     ),
     converting_gemm_tiles=(
-        G(16, 64, 256, 4, 4, 2),
-        G(32, 64, 256, 4, 3, 2),
-        G(64, 64, 128, 4, 4, 2),
-        G(128, 128, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 3, 2),
+        GemmTile(64, 64, 128, 4, 4, 2),
+        GemmTile(128, 128, 128, 8, 4, 1),
     ),
-    decode_tiles=(A(16, 32, 4, 5, 2), A(16, 64, 4, 5, 1)),
-    verify_tiles=(A(32, 32, 4, 5, 2),),
-    chunk_tiles=(A(128, 32, 8, 5, 1),),
-    image_tiles=(A(128, 32, 4, 3, 2),),
+    decode_tiles=(AttentionTile(16, 32, 4, 5, 2), AttentionTile(16, 64, 4, 5, 1)),
+    verify_tiles=(AttentionTile(32, 32, 4, 5, 2),),
+    chunk_tiles=(AttentionTile(128, 32, 8, 5, 1),),
+    image_tiles=(AttentionTile(128, 32, 4, 3, 2),),
 )
 AMPERE_RTX = replace(ADA, sm=86)
 BLACKWELL_RTX = replace(ADA, sm=120)
@@ -155,19 +142,19 @@ BLACKWELL = replace(
     sm=100,
     shared_kib=228,
     gemm_tiles=(
-        G(16, 64, 256, 4, 4, 2),
-        G(32, 64, 256, 4, 4, 2),
-        G(64, 64, 128, 4, 5, 2),
-        G(128, 128, 128, 8, 5, 1),
+        GemmTile(16, 64, 256, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 128, 4, 5, 2),
+        GemmTile(128, 128, 128, 8, 5, 1),
     ),
     converting_gemm_tiles=(
-        G(16, 64, 256, 4, 4, 2),
-        G(32, 64, 256, 4, 4, 2),
-        G(64, 64, 128, 4, 4, 2),
-        G(128, 128, 128, 8, 4, 1),
+        GemmTile(16, 64, 256, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 128, 4, 4, 2),
+        GemmTile(128, 128, 128, 8, 4, 1),
     ),
-    decode_tiles=(A(16, 64, 4, 5, 2),),
-    verify_tiles=(A(64, 32, 4, 5, 2),),
-    chunk_tiles=(A(128, 64, 8, 5, 1),),
-    image_tiles=(A(128, 64, 8, 3, 1),),
+    decode_tiles=(AttentionTile(16, 64, 4, 5, 2),),
+    verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
+    chunk_tiles=(AttentionTile(128, 32, 8, 5, 1),),
+    image_tiles=(AttentionTile(128, 64, 8, 3, 1),),
 )

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from mbuild_plugins import gpu
-from mbuild_plugins.gpu.launch import Argument, Kernel, Launch, Symbol, Tactic, TensorMap
+from mbuild_plugins.gpu.launch import Kernel, Launch, Symbol, Tactic
 from mbuild_runtime.folder.program import Buffer
 from mbuild_runtime.folder.tensor_file import TensorType
 
@@ -34,8 +34,6 @@ class Cubin:
     entry: str
     threads: int
     shared_bytes: int
-    tensor_maps: list[dict[str, Any]] = field(default_factory=list)
-    """For each TMA descriptor, Triton's `swizzle`, `elem_size` and `block_size`."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +79,7 @@ class StoredLaunches:
 
     def write(self, folder: Path) -> None:
         def launch(each: Launch) -> list[Any]:
-            arguments = [a._asdict() if isinstance(a, TensorMap) else a for a in each.arguments]
-            return [each.kernel.key, each.grid, arguments]
+            return [each.kernel.key, each.grid, each.arguments]
 
         content = {
             "kernels": {k.key: [asdict(k), asdict(cubin)] for k, cubin in self.cubins.items()},
@@ -103,8 +100,7 @@ class StoredLaunches:
         kernels = {key: _kernel(**kernel) for key, (kernel, _) in content["kernels"].items()}
 
         def launch(key: str, grid: list[Any], arguments: list[Any]) -> Launch:
-            sizes = tuple(Symbol(*size) if isinstance(size, list) else size for size in grid)
-            return Launch(kernels[key], sizes, tuple(map(_argument, arguments)))
+            return Launch(kernels[key], _with_symbols(grid), _with_symbols(arguments))
 
         def tactic(launches: list[Any], **rest: Any) -> Tactic:
             return Tactic(launches=tuple(launch(*each) for each in launches), **rest)
@@ -130,7 +126,5 @@ def _kernel(parameters: Any, constants: Any, **rest: Any) -> Kernel:
     return Kernel(parameters=next(pairs), constants=next(pairs), **rest)
 
 
-def _argument(stored: Any) -> Argument:
-    if isinstance(stored, dict):
-        return TensorMap(Symbol(*stored["address"]), tuple(stored["shape"]))
-    return Symbol(*stored) if isinstance(stored, list) else stored
+def _with_symbols(stored: list[Any]) -> tuple[Any, ...]:
+    return tuple(Symbol(*each) if isinstance(each, list) else each for each in stored)

@@ -220,8 +220,8 @@ def attend_chunks(
     counts = tl.where(all_rows > DECODE_ROWS, tl.cdiv(all_rows, ROWS), 0)
     tiles, longest = tl.sum(counts), tl.max(tl.where(counts > 0, all_keys, 0))
     choices = 1 + tl.arange(0, 128)
-    # Starting and merging a task costs about as much as 256 keys.
-    times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (longest // choices + 256)
+    # Starting and merging a task costs about as much as 128 keys.
+    times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (longest // choices + 128)
     times = tl.where(tiles * (choices - 1) <= spare_tiles, times, 2**31 - 1)
     splits = tl.min(tl.where(times == tl.min(times), choices, 128))
     tasks, ends = tiles * splits * KV_HEADS, tl.cumsum(counts)

@@ -4,43 +4,28 @@ import triton
 import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import widen
-from mbuild_plugins.gpu.kernels.overlap import (
-    let_next_kernel_start,
-    prefetch_to_l2,
-    wait_for_inputs,
-)
+from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 
 _BAND_ROWS = tl.constexpr(1024)
 
 
 @triton.jit
-def _place(
-    tile: tl.tensor, rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
+def _tile_origin(
+    rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
-    """A tile's first row and output. Neighbours share weights, and a band of rows stays in L2."""
+    """The tile's first row and output. Neighbours share weights, and a band of rows stays in L2."""
     BAND: tl.constexpr = _BAND_ROWS // ROWS
     band_tiles = BAND * tl.cdiv(outputs, OUTPUTS)
-    band, within = tile // band_tiles, tile % band_tiles
+    band, within = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     height = tl.minimum(BAND, tl.cdiv(rows, ROWS) - band * BAND)
     return (band * BAND + within % height) * ROWS, within // height * OUTPUTS
 
 
 @triton.jit
-def _weight_rows(
-    first: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
-) -> tl.tensor:
-    """A gated tile has its gate rows and then its up rows. Rows past the end repeat the last."""
-    lane = tl.arange(0, BLOCK_OUTPUTS)
-    return lane // OUTPUTS * outputs + tl.minimum(first + lane % OUTPUTS, outputs - 1)
-
-
-@triton.jit
 def gemm(
     x: tl.tensor,
-    x_map: tl.tensor,
     x_scale: tl.tensor,
     weight: tl.tensor,
-    weight_map: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     partial_sums: tl.tensor,
@@ -54,76 +39,57 @@ def gemm(
     BLOCK_INPUTS: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
     WEIGHT_FIRST: tl.constexpr,
-    PERSISTENT: tl.constexpr,
-    PREFETCH_LINES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (tiles, splits). With `keep_float32`, split s writes partial_sums[s], not `out`.
 
-    GATED applies SwiGLU, so the weight has twice `outputs` rows. The maps are TMA descriptors of
-    x and the weight. WEIGHT_FIRST makes the weight the left operand: Hopper's instructions need 64
-    rows there but only 16 columns on the right, so a decode step can use them too.
+    GATED applies SwiGLU, so the weight has twice `outputs` rows. WEIGHT_FIRST makes the weight the
+    left operand: Hopper's instructions need 64 rows there but only 16 columns on the right, so a
+    decode step can use them too.
     """
     let_next_kernel_start(OVERLAP)
     OUTPUTS: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
     blocks, split, splits = tl.cdiv(inputs, BLOCK_INPUTS), tl.program_id(1), tl.num_programs(1)
-    first_block, end_block = blocks * split // splits, blocks * (split + 1) // splits
-    if PREFETCH_LINES:
-        # Memory would be idle while the small kernel before this one runs.
-        _, first = _place(tl.program_id(0), rows, outputs, BLOCK_ROWS, OUTPUTS)
-        LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-        ahead = first_block * BLOCK_INPUTS + tl.arange(0, PREFETCH_LINES) * LINE
-        starts = _weight_rows(first, outputs, OUTPUTS, BLOCK_OUTPUTS).to(tl.int64) * inputs
-        prefetch_to_l2(weight + starts[:, None] + tl.minimum(ahead, inputs - 1)[None, :])
+    first_row, first_output = _tile_origin(rows, outputs, BLOCK_ROWS, OUTPUTS)
+    row, depth = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_INPUTS)[None, :]
+    # A gated tile has its gate rows and then its up rows. Rows past the end repeat the last.
+    lane = tl.arange(0, BLOCK_OUTPUTS)
+    weight_row = lane // OUTPUTS * outputs + tl.minimum(first_output + lane % OUTPUTS, outputs - 1)
+    xs = x + row.to(tl.int64)[:, None] * inputs + depth
+    weights = weight + weight_row.to(tl.int64)[:, None] * inputs + depth
+
+    if WEIGHT_FIRST:
+        sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
+    else:
+        sums = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
     wait_for_inputs(OVERLAP)
-
-    tiles = tl.cdiv(rows, BLOCK_ROWS) * tl.cdiv(outputs, OUTPUTS)
-    for turn in tl.range(
-        tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1,
-        flatten=PERSISTENT,
-    ):
-        tile = tl.program_id(0) + turn * tl.num_programs(0)
-        first_row, first_output = _place(tile, rows, outputs, BLOCK_ROWS, OUTPUTS)
-        row, depth = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_INPUTS)[None, :]
-        weight_row = _weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
-        xs = x + row.to(tl.int64)[:, None] * inputs + depth
-        weights = weight + weight_row.to(tl.int64)[:, None] * inputs + depth
-
-        if WEIGHT_FIRST:
-            sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
+    for block in range(blocks * split // splits, blocks * (split + 1) // splits):
+        start = block * BLOCK_INPUTS
+        if WHOLE_BLOCKS:
+            left = tl.load(xs + start, (row < rows)[:, None], 0.0)
+            right = tl.load(weights + start)
         else:
-            sums = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
-        for block in range(first_block, end_block):
-            start = block * BLOCK_INPUTS
-            if weight_map is not None:
-                left = x_map.load([first_row, start])
-                right = weight_map.load([0, first_output, start])
-                right = right.reshape(BLOCK_OUTPUTS, BLOCK_INPUTS)
-            elif WHOLE_BLOCKS:
-                left = tl.load(xs + start, (row < rows)[:, None], 0.0)
-                right = tl.load(weights + start)
-            else:
-                left = tl.load(xs + start, (row < rows)[:, None] & (depth < inputs - start), 0.0)
-                right = tl.load(weights + start, depth < inputs - start, 0.0)
-            if x_scale is None:
-                left, right = left.to(tl.bfloat16), widen(right, tl.bfloat16)
-            sums = tl.dot(right, left.T, sums) if WEIGHT_FIRST else tl.dot(left, right.T, sums)
-        product = sums.T if WEIGHT_FIRST else sums
+            left = tl.load(xs + start, (row < rows)[:, None] & (depth < inputs - start), 0.0)
+            right = tl.load(weights + start, depth < inputs - start, 0.0)
+        if x_scale is None:
+            left, right = left.to(tl.bfloat16), widen(right, tl.bfloat16)
+        sums = tl.dot(right, left.T, sums) if WEIGHT_FIRST else tl.dot(left, right.T, sums)
+    product = sums.T if WEIGHT_FIRST else sums
 
-        if scale is not None:
-            product *= tl.load(scale + weight_row)[None, :]
-        if x_scale is not None:
-            product *= tl.load(x_scale + row, row < rows, 0.0)[:, None]
-        output = first_output + tl.arange(0, OUTPUTS)
-        index = row.to(tl.int64)[:, None] * outputs + output[None, :]
-        inside = (row < rows)[:, None] & (output < outputs)[None, :]
-        if GATED:
-            gate, up = product.reshape(BLOCK_ROWS, 2, OUTPUTS).permute(0, 2, 1).split()
-            tl.store(out + index, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), inside)
-        elif partial_sums is not None and keep_float32:
-            tl.store(partial_sums + split * rows * outputs + index, product, inside)
-        else:
-            tl.store(out + index, product.to(tl.bfloat16), inside)
+    if scale is not None:
+        product *= tl.load(scale + weight_row)[None, :]
+    if x_scale is not None:
+        product *= tl.load(x_scale + row, row < rows, 0.0)[:, None]
+    output = first_output + tl.arange(0, OUTPUTS)
+    index = row.to(tl.int64)[:, None] * outputs + output[None, :]
+    inside = (row < rows)[:, None] & (output < outputs)[None, :]
+    if GATED:
+        gate, up = product.reshape(BLOCK_ROWS, 2, OUTPUTS).permute(0, 2, 1).split()
+        tl.store(out + index, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), inside)
+    elif keep_float32:
+        tl.store(partial_sums + split * rows * outputs + index, product, inside)
+    else:
+        tl.store(out + index, product.to(tl.bfloat16), inside)
 
 
 @triton.jit

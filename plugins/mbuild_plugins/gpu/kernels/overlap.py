@@ -8,24 +8,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc
 
-from mbuild_plugins.gpu.kernels import INTERPRETED
-
 
 @triton.jit
 def let_next_kernel_start(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP and not INTERPRETED:
+    if OVERLAP:
         gdc.gdc_launch_dependents()
 
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP and not INTERPRETED:
+    if OVERLAP:
         gdc.gdc_wait()
-
-
-@triton.jit
-def prefetch_to_l2(pointers: tl.tensor) -> None:
-    if not INTERPRETED:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-        )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mbuild_plugins.gpu.launch import Arena, Argument, Kernel, Launch, Symbol, TensorMap
+from mbuild_plugins.gpu.launch import Arena, Argument, Kernel, Launch, Symbol
 from mbuild_plugins.gpu.skus import Sku
 
 _TRITON_TYPES = {"BF16": "bf16", "F32": "fp32", "I32": "i32", "I64": "i64"}
@@ -18,14 +18,6 @@ class Tensor:
     @classmethod
     def named(cls, name: str, dtype: str, *shape: int) -> "Tensor":
         return cls(Symbol(name), dtype, shape)
-
-
-@dataclass(frozen=True)
-class Tiled:
-    """A tensor that the kernel reads with TMA, a block at a time."""
-
-    tensor: Tensor
-    block: tuple[int, ...]
 
 
 class Width(int):
@@ -65,7 +57,7 @@ class Setup:
         warps: int = 4,
         stages: int = 1,
         blocks_per_sm: int | None = None,
-        **given: Tensor | Tiled | Symbol | float | str | None,
+        **given: Tensor | Symbol | float | str | None,
     ) -> Launch:
         """Arguments come in the function's order. Capitals and None are compile-time constants."""
         parameters, constants = [], []
@@ -77,10 +69,6 @@ class Setup:
             elif isinstance(value, Tensor):
                 parameters.append((name, f"*{self.triton_type(value.dtype)}:16"))
                 arguments.append(value.address)
-            elif isinstance(value, Tiled):
-                kind = f"{self.triton_type(value.tensor.dtype)}{list(value.block)}"
-                parameters.append((name, f"tensordesc<{kind.replace(' ', '')}>"))
-                arguments.append(TensorMap(value.tensor.address, value.tensor.shape))
             else:
                 aligned = ":16" if isinstance(value, Width) and value % 16 == 0 else ""
                 parameters.append((name, "fp32" if isinstance(value, float) else f"i32{aligned}"))

@@ -1,10 +1,11 @@
 """A GEMM's tactics are its architecture's tiles, each with the inputs split a few ways."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from mbuild_plugins.gpu.launch import ITEM_BYTES, Launch, Symbol, Tactic, ceil_div
 from mbuild_plugins.gpu.launchers import rowwise
-from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor, Tiled, Width, Workspace
+from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor, Width, Workspace
 from mbuild_plugins.gpu.tiles import NARROW_LOADS_TILE, GemmTile
 
 LEAST_WAVE_USE = 0.7
@@ -14,24 +15,34 @@ LEAST_TUNED_BYTES = 2**20
 _MAX_SPLITS = 8
 _STEPS_PER_SPLIT = 4  # fewer would never fill the pipeline of loads
 _MAX_PARTIAL_BYTES = 2**26
+# The wave model's rates, for one SM. They are estimates: none has been measured on a GPU.
+_SHARE_OF_PEAK_FLOPS = 0.7
+_L2_BYTES_PER_SECOND = 45e9
+_SUMMED_BYTES_PER_SECOND = 25e9
+_TILE_START_SECONDS = 2e-6
 
 
 def gemm(call: Call) -> list[Tactic]:
     problem, multiprocessors = _Gemm(call), call.setup.sku.multiprocessors
-    options = {
-        problem.estimated(tile, splits): tile
-        for tile in problem.tiles()
-        for splits in problem.splits(tile)
-    }
+    usual = [tile for tile in problem.tiles() if problem.rows in tile.step_rows]
+    options = problem.options(usual or problem.tiles())
+    if not _filling(options, multiprocessors):
+        # Shorter tiles make more thread blocks.
+        shorter = problem.options(tile for tile in problem.tiles() if tile.rows < problem.rows)
+        options |= {tactic: shorter[tactic] for tactic in _filling(shorter, multiprocessors)}
     kept = best_few(list(options), multiprocessors, problem.weight_bytes)
     return [problem.with_launches(tactic, options[tactic]) for tactic in kept]
 
 
 def best_few(tactics: list[Tactic], multiprocessors: int, weight_bytes: int) -> list[Tactic]:
     """Those that the wave model ranks best, of those that keep the GPU full."""
-    full = [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= LEAST_WAVE_USE]
+    full = _filling(tactics, multiprocessors)
     ranked = sorted(full or tactics, key=lambda tactic: tactic.estimate(multiprocessors))
     return ranked[: MAX_TACTICS if weight_bytes >= LEAST_TUNED_BYTES else 1]
+
+
+def _filling(tactics: Iterable[Tactic], multiprocessors: int) -> list[Tactic]:
+    return [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= LEAST_WAVE_USE]
 
 
 class _Gemm:
@@ -46,13 +57,14 @@ class _Gemm:
         self.weight_bytes = self.weight.shape[0] * self.inputs * self.weight_item
         self.converts = self.x_item != self.weight_item
 
-    def tiles(self) -> list[GemmTile]:
+    def tiles(self) -> Sequence[GemmTile]:
         architecture = self.sku.architecture
         if self.inputs % 16 or self.x.dtype == "F32":
             return [NARROW_LOADS_TILE]
-        tiles = architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
-        tiles = tuple(t for t in tiles if not (t.persistent and self.out.dtype == "F32"))
-        return [tile for tile in tiles if self.rows in tile.step_rows]
+        return architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
+
+    def options(self, tiles: Iterable[GemmTile]) -> dict[Tactic, GemmTile]:
+        return {self.estimated(tile, n): tile for tile in tiles for n in self.splits(tile)}
 
     def splits(self, tile: GemmTile) -> range:
         """SwiGLU needs whole sums, so a gated GEMM is never split."""
@@ -61,7 +73,7 @@ class _Gemm:
             self.inputs // (self._depth(tile) * _STEPS_PER_SPLIT),
             _MAX_PARTIAL_BYTES // (4 * self.rows * self.out.shape[1]),
         )
-        return range(1, 1 + (1 if self.gated or tile.persistent else max(most, 1)))
+        return range(1, 1 + (1 if self.gated else max(most, 1)))
 
     def _depth(self, tile: GemmTile) -> int:
         return tile.input_bytes // self.x_item
@@ -77,8 +89,8 @@ class _Gemm:
         weights = tile.outputs * inputs * self.weight_item
         loaded = weights + min(tile.rows, self.rows) * inputs * self.x_item
         seconds = max(
-            2 * tile.rows * tile.outputs * inputs / (flops * 0.7),
-            loaded / 45e9,
+            2 * tile.rows * tile.outputs * inputs / (flops * _SHARE_OF_PEAK_FLOPS),
+            loaded / _L2_BYTES_PER_SECOND,
             weights / ceil_div(self.rows, tile.rows) / bandwidth,
         )
         sums = 4 * splits * self.rows * self.out.shape[1] * (splits > 1)
@@ -88,8 +100,8 @@ class _Gemm:
             splits=splits,
             tiles=self._tile_count(tile) * splits,
             blocks_per_sm=tile.blocks_per_sm,
-            tile_seconds=seconds + 2e-6 / (tile.blocks_per_sm + tile.persistent),
-            other_seconds=2 * sums / (sku.multiprocessors * 25e9),
+            tile_seconds=seconds + _TILE_START_SECONDS / tile.blocks_per_sm,
+            other_seconds=2 * sums / (sku.multiprocessors * _SUMMED_BYTES_PER_SECOND),
         )
 
     def with_launches(self, tactic: Tactic, tile: GemmTile) -> Tactic:
@@ -120,38 +132,29 @@ class _Gemm:
     def _multiply(
         self, tile: GemmTile, splits: int, x: Tensor, x_scale: Tensor | None, sums: Tensor
     ) -> Launch:
-        depth, outputs, parts = self._depth(tile), self.out.shape[1], 1 + self.gated
-        tma = tile.tma
-        stacked = replace(self.weight, shape=(parts, outputs, self.inputs))
-        programs = Symbol("multiprocessors", times=tile.blocks_per_sm)
+        depth = self._depth(tile)
         return self.call.setup.launch(
             "gemm.gemm",
-            (programs if tile.persistent else self._tile_count(tile), splits),
+            (self._tile_count(tile), splits),
             warps=tile.warps,
             stages=tile.stages,
             blocks_per_sm=tile.blocks_per_sm,
             x=x,
-            x_map=Tiled(x, (tile.rows, depth)) if tma else None,
             x_scale=x_scale,
             weight=self.weight,
-            weight_map=Tiled(stacked, (parts, tile.outputs // parts, depth)) if tma else None,
             scale=self.call.tensors.get("scale"),
             out=replace(self.out, dtype="BF16"),
-            partial_sums=None
-            if self.gated or (tile.persistent and sums.dtype != "F32")
-            else replace(sums, dtype="F32"),
+            partial_sums=None if self.gated else replace(sums, dtype="F32"),
             keep_float32=int(sums.dtype == "F32"),
             rows=self.rows,
-            outputs=Width(outputs),
+            outputs=Width(self.out.shape[1]),
             inputs=Width(self.inputs),
             GATED=self.gated,
             BLOCK_ROWS=tile.rows,
             BLOCK_OUTPUTS=tile.outputs,
             BLOCK_INPUTS=depth,
-            WHOLE_BLOCKS=tma or self.inputs % depth == 0,
+            WHOLE_BLOCKS=self.inputs % depth == 0,
             WEIGHT_FIRST=tile.rows < 128 or self.converts,
-            PERSISTENT=tile.persistent,
-            PREFETCH_LINES=tile.prefetch_lines,
             OVERLAP=self.call.overlap,
         )
 

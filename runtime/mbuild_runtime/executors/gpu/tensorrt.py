@@ -2,12 +2,14 @@
 
 import hashlib
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from mbuild_plugins.gpu.launch import Array
+from mbuild_plugins.gpu.skus import SKUS
 from mbuild_plugins.gpu.tensorrt_plugins import bound_to, register_plugins
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
@@ -37,6 +39,12 @@ def import_plan_library(folder: EngineFolder, target: str) -> Any:
         raise MbuildError(
             f"the {target} plan of {folder.path} was built by {name} {plan['version']}, and this "
             f"machine has {trt.__version__ if trt else 'none'}: rebuild it with {rebuild}"
+        )
+    if name == "tensorrt_rtx" and SKUS[target].architecture.sm == 80:
+        warnings.warn(
+            f"TensorRT-RTX built the {target} plan, but NVIDIA does not support it on this GPU. "
+            f"For a plan from full TensorRT, pip install '.[nvidia]' here and run {rebuild}",
+            stacklevel=2,
         )
     return trt
 
