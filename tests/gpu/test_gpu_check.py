@@ -28,7 +28,8 @@ HOST_PACKAGES = (
 
 
 def with_dependencies(names, found):
-    for name in names:
+    # The host has no pydantic, which only the newest versions of transformers' CLI bring.
+    for name in set(names) - {"pydantic"}:
         try:
             package = distribution(name)
         except PackageNotFoundError:
