@@ -4,13 +4,15 @@ import json
 import os
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.ranks.channels import PipeChannel
 from mbuild_runtime.ranks.group import Group
 
 
@@ -32,12 +34,14 @@ def main() -> None:
             return
         json.dump(None, report)
     with closing(executor):
-        group = Group(order["meeting"], rank, folder.spec.tp, executor)
+        channel = PipeChannel([Connection(order["steps"], writable=False)])
+        group = Group(order["meeting"], rank, folder.spec.tp, executor, channel)
         try:
             group.start()
         except MbuildError:
             return  # rank 0 has the same error, and reports it
-        group.follow()
+        with suppress(EOFError):  # rank 0 has died
+            group.follow()
 
 
 if __name__ == "__main__":

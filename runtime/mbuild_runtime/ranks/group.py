@@ -16,6 +16,7 @@ from mbuild_runtime.executors.cpu import CpuExecutor
 from mbuild_runtime.executors.gpu.executor import GpuExecutor
 from mbuild_runtime.executors.gpu.nccl import Communicator
 from mbuild_runtime.executors.interface import Executor, Floats
+from mbuild_runtime.ranks.channels import BroadcastChannel, Channel
 
 dist: Any = torch.distributed
 _TIMEOUT = timedelta(minutes=30)  # ranks may be far apart in loading their weights
@@ -30,14 +31,14 @@ _STEP_FIELDS = (
 )
 _HEADER = len(_STEP_FIELDS) + 2
 """A message starts with the length of each field and of the images, and the images' rows."""
-_FIRST_WORDS = 4096
-"""Most steps fit in a first broadcast of this size, and need no second."""
 
 
 class Group:
-    """gloo carries the steps, and the CPU's sums. NCCL carries a GPU's."""
+    """gloo carries the CPU's sums, and NCCL a GPU's."""
 
-    def __init__(self, file: str | None, rank: int, size: int, executor: Executor) -> None:
+    def __init__(
+        self, file: str | None, rank: int, size: int, executor: Executor, channel: Channel | None
+    ) -> None:
         """Local ranks meet in `file`, and listen on loopback. Others use torchrun's store."""
         self._rank, self._size, self._executor = rank, size, executor
         options = dist.ProcessGroupGloo._Options()
@@ -54,6 +55,7 @@ class Group:
         self._store = dist.PrefixStore("mbuild/start", store)
         self._gpu = executor if isinstance(executor, GpuExecutor) else None
         self._nccl: Communicator | None = None
+        self._channel = channel or BroadcastChannel(self._broadcast)
 
     def start(self) -> int:
         """Connects the GPUs, which then size their pools. Returns the fewest pages of any rank."""
@@ -79,16 +81,18 @@ class Group:
         if not self._gpu:
             arrays[-1] = arrays[-1][:0]  # on the CPU, only rank 0 runs the head
         arrays.append(np.empty(0, np.int32) if images is None else images.view(np.int32).ravel())
-        self._send(np.concatenate([[*map(len, arrays), step.image_rows], *arrays], dtype=np.int32))
+        self._channel.send(
+            np.concatenate([[*map(len, arrays), step.image_rows], *arrays], dtype=np.int32)
+        )
         self._run(step, images)
 
     def dismiss(self) -> None:
-        self._send(np.zeros(_HEADER, np.int32))
+        self._channel.send(np.zeros(_HEADER, np.int32))
         self._finish()
 
     def follow(self) -> None:
         """Until rank 0 dismisses it."""
-        while (message := self._receive())[0]:
+        while (message := self._channel.receive())[0]:
             *lengths, image_rows = message[:_HEADER].tolist()
             bounds = itertools.pairwise(itertools.accumulate(lengths, initial=_HEADER))
             *arrays, images = (message[start:end] for start, end in bounds)
@@ -106,19 +110,6 @@ class Group:
         if self._gpu:
             self._gpu.device.wait()
             self._gloo.barrier().wait()
-
-    def _send(self, message: NDArray[np.int32]) -> None:
-        first = np.zeros(_FIRST_WORDS, np.int32)
-        first[: len(message)] = message[:_FIRST_WORDS]
-        self._broadcast(first)
-        if len(message) > _FIRST_WORDS:
-            self._broadcast(message[_FIRST_WORDS:])
-
-    def _receive(self) -> NDArray[np.int32]:
-        first = self._broadcast(np.empty(_FIRST_WORDS, np.int32))
-        if (rest := _HEADER + sum(first[: _HEADER - 1].tolist()) - _FIRST_WORDS) <= 0:
-            return first
-        return np.concatenate([first, self._broadcast(np.empty(rest, np.int32))])
 
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
         options = dist.BroadcastOptions()

@@ -1,6 +1,7 @@
 """Rank 0's executor, which starts the other ranks and has them follow each step."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from multiprocessing.connection import Connection
 from typing import Any, BinaryIO
 
 from mbuild_runtime import _core, host
@@ -16,6 +18,7 @@ from mbuild_runtime.errors import MbuildError, require_integer
 from mbuild_runtime.executors.choose import choose_gpu, open_executor
 from mbuild_runtime.executors.interface import Floats, Limits, Mask, Sample
 from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.ranks.channels import PipeChannel
 from mbuild_runtime.ranks.group import Group
 from mbuild_runtime.ranks.torchrun import torchrun_rank
 from mbuild_runtime.sampling import SamplingParams
@@ -52,6 +55,7 @@ class ShardedExecutor:
 
         self._followers: list[subprocess.Popen[bytes]] = []
         self._reports: list[BinaryIO] = []
+        self._pipes: list[Connection] = []
         self._fault: MbuildError | None = None
         self._closing = False
         with ExitStack() as stack:
@@ -68,7 +72,8 @@ class ShardedExecutor:
             self._own = open_executor(folder, limits, rank=rank or 0, **own)
             stack.callback(self._own.close)
             self._await_followers()
-            self._group = Group(meeting, rank or 0, size, self._own)
+            channel = PipeChannel(self._pipes) if self._pipes else None
+            self._group = Group(meeting, rank or 0, size, self._own, channel)
             self.pages = self._group.start()
             if rank:
                 self._group.follow()
@@ -84,12 +89,15 @@ class ShardedExecutor:
         command = [sys.executable, "-P", "-m", "mbuild_runtime.ranks.follower"]
         reading, writing = os.pipe()
         self._reports.append(os.fdopen(reading, "rb"))
-        with os.fdopen(writing):
+        steps, sending = multiprocessing.Pipe(duplex=False)
+        self._pipes.append(sending)
+        with os.fdopen(writing), steps:
+            pipes = {"report": writing, "steps": steps.fileno()}
             follower = subprocess.Popen(
-                [*command, json.dumps(order | {"report": writing}, default=int)],
+                [*command, json.dumps(order | pipes, default=int)],
                 stdin=subprocess.PIPE,
                 stdout=_STDERR,
-                pass_fds=[writing],
+                pass_fds=[*pipes.values()],
                 start_new_session=True,
             )
         self._followers.append(follower)
@@ -120,7 +128,7 @@ class ShardedExecutor:
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
         try:
             self._group.lead(step, images)
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             self._fault = self._fault or MbuildError(f"a rank has died: {error}")
             # Or the step before, which may be waiting for that rank, would never end.
             threading.Thread(target=self._group.abort, daemon=True).start()
@@ -139,7 +147,7 @@ class ShardedExecutor:
 
     def close(self) -> None:
         self._closing = True
-        with self._cleanup, suppress(RuntimeError, subprocess.TimeoutExpired):
+        with self._cleanup, suppress(RuntimeError, OSError, subprocess.TimeoutExpired):
             if self._fault is None:
                 self._group.dismiss()
                 for follower in self._followers:
@@ -147,8 +155,9 @@ class ShardedExecutor:
         del self._group, self.encoder
 
     def _kill(self) -> None:
-        for report in self._reports:
-            report.close()
         for follower in self._followers:
             with follower:
                 follower.kill()
+        for report, pipe in zip(self._reports, self._pipes, strict=True):
+            report.close()
+            pipe.close()
