@@ -16,7 +16,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 remember_exports()
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-_LONG_FILES = ("test_gpu_targets", "test_executors", "test_router", "test_ranks")
+_LONG_FILES = ("test_gpu_targets", "test_gpu_check", "test_executors", "test_router", "test_ranks")
 _KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
 
 
