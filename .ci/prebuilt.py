@@ -12,9 +12,9 @@ from pathlib import Path
 
 
 def build(path: Path, output: Path) -> None:
-    from mbuild.compile import compile_checkpoint
-    from mbuild.recipe import read_recipe
-    from mbuild_runtime.folder.manifest import file_sha256
+    from mbuild.compiler.compile import compile_checkpoint
+    from mbuild.config.recipe import read_recipe
+    from mbuild_runtime.format.manifest import file_sha256
 
     recipe = read_recipe(path)
     for target in recipe.build.targets or ():

@@ -19,15 +19,16 @@ import torch
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
-from mbuild.inject.plugins import inject_encoder_plugins
-from mbuild.targets.lowering import lower
-from mbuild.trace import join, trace_encoder_parts
-from mbuild.weights import stored_types
-from mbuild_runtime import _core, host
-from mbuild_runtime.executors.cpu import choose_kernels
-from mbuild_runtime.executors.cpu_encoder import CpuEncoder
-from mbuild_runtime.executors.interface import Floats
+from mbuild.graph.inject import inject_encoder_plugins
+from mbuild.graph.lowering import lower
+from mbuild.graph.trace import join, trace_encoder_parts
+from mbuild.output.weights import stored_types
+from mbuild_runtime import _core
+from mbuild_runtime.executors.cpu.encoder import CpuEncoder
+from mbuild_runtime.executors.cpu.executor import choose_kernels
 from mbuild_runtime.images.patches import cut_into_patches, pack
+from mbuild_runtime.utils import host
+from mbuild_runtime.utils.arrays import Floats
 from random_weights import random_weights
 
 CONFIG = Path(__file__).parents[1] / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503"

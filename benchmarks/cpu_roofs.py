@@ -19,11 +19,12 @@ from pathlib import Path
 import click
 import numpy as np
 
-from mbuild_runtime import _core, host
-from mbuild_runtime.executors import cpu
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Instruction
-from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime import _core
+from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.program import Instruction
+from mbuild_runtime.utils import host
 
 FLAGS = {"avx512_bf16": "-mavx512bf16", "avx512": "-mavx512f", "avx2": "-mavx2"}
 # Sequences, the tokens that each has behind it, and its rows in the step.
@@ -80,8 +81,8 @@ class TimedEngine:
             self.weights,
             kernels=self.kernels,
             threads=self.threads,
-            pages=self.geometry.most_pages(8192),
-            step_rows=512,
+            pages=self.geometry.max_pages(8192),
+            max_batch_tokens=512,
         )
 
     def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:

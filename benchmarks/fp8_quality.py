@@ -13,12 +13,13 @@ import click
 import numpy as np
 import torch
 
-from mbuild_runtime import Engine, SamplingParams, _core, host
-from mbuild_runtime.executors import cpu
+from mbuild_runtime import Engine, SamplingParams, _core
+from mbuild_runtime.executors.cpu import executor as cpu
 from mbuild_runtime.executors.interface import Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Program
-from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.program import Program
+from mbuild_runtime.utils import host
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS, CACHE = ["--quantize", "fp8"], ["--kv-dtype", "fp8"]
@@ -47,7 +48,7 @@ def sample_texts(folder: Path) -> list[Text]:
 
 def log_probabilities(path: Path, texts: list[Text]) -> Iterator[torch.Tensor]:
     folder = EngineFolder(path)
-    limits = Limits(context=CONTEXT, sequences=1, step_rows=CONTEXT, kv_cache_bytes=None)
+    limits = Limits(context=CONTEXT, sequences=1, max_batch_tokens=CONTEXT, kv_cache_bytes=None)
     kernels, threads = cpu.choose_kernels(None), host.usable_threads()
     executor = cpu.open_cpu_executor(folder, limits, kernels, threads, 0)
     logits = Program.read(folder.target(cpu.TARGET, cpu.TARGET_VERSION)).result

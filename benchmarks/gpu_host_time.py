@@ -15,11 +15,11 @@ from pathlib import Path
 
 import click
 
-from mbuild.weights import stored_types
+from mbuild.output.weights import stored_types
 from mbuild_plugins import panels
 from mbuild_runtime import Engine, SamplingParams
-from mbuild_runtime.folder.manifest import WEIGHTS, FileRecord, Manifest, rank_weights
-from mbuild_runtime.folder.tensor_file import TensorFile, TensorWriter
+from mbuild_runtime.format.manifest import WEIGHTS, FileRecord, Manifest, rank_weights
+from mbuild_runtime.format.tensor_file import TensorFile, TensorWriter
 
 MODEL = Path(__file__).parents[1] / "tests/configs/Devstral-2-123B-Instruct-2512"
 

@@ -14,7 +14,7 @@ import click
 from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu.buckets import Bucket
-from mbuild_runtime.folder.launches import Op, StoredLaunches
+from mbuild_runtime.format.launches import Op, StoredLaunches
 
 Span = tuple[int, int]
 """A sequence's cached tokens, and its new rows."""
@@ -92,7 +92,7 @@ def _decode_shares(facts: dict[str, Any], programs: int, spans: list[Span]) -> l
 
 
 def _chunk_tasks(facts: dict[str, Any], programs: int, spans: list[Span]) -> list[int]:
-    size, block = facts["BLOCK_QUERIES"] // facts["SHARING"], facts["BLOCK_KEYS"]
+    size, block = facts["BLOCK_QUERIES"] // facts["GQA_GROUP"], facts["BLOCK_KEYS"]
     heads, window = facts["KV_HEADS"], facts["window"]
     tiles = [
         _visible(cached + first, min(size, rows - first), window)

@@ -12,7 +12,8 @@ from pathlib import Path
 import click
 import numpy as np
 
-from mbuild_runtime import Engine, SamplingParams, _core, host
+from mbuild_runtime import Engine, SamplingParams, _core
+from mbuild_runtime.utils import host
 
 WINDOW = 512
 Work = Callable[[Engine, int], object]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mbuild_runtime.folder.tensor_file import TensorType
+from mbuild_runtime.format.tensor_file import TensorType
 
 
 def random_weights(types: Mapping[str, TensorType]) -> dict[str, NDArray[np.uint8]]:

@@ -20,7 +20,7 @@ from mbuild.tune.cases import Case
 from mbuild_plugins import reference
 from mbuild_runtime.executors.gpu.buckets import Bucket
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.launches import Op
+from mbuild_runtime.format.launches import Op
 
 Calls = list[Callable[[], object]]
 ROWS = (1, 16, 64, 128, 256, 512, 2048, 8192)
@@ -36,7 +36,7 @@ STEPS: dict[str, list[Span]] = {
 
 
 def torch_timer(calls: Calls) -> Callable[[], float]:
-    calls = (calls * bench.LEAST_RUNS)[: max(len(calls), bench.LEAST_RUNS)]
+    calls = (calls * bench.MIN_RUNS)[: max(len(calls), bench.MIN_RUNS)]
     calls[0]()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()

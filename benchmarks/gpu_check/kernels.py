@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from mbuild.checkpoints.stream import DTYPES
 from mbuild.tune import bench
 from mbuild.tune.attention_case import Span, attention_case
 from mbuild.tune.cases import noise
 from mbuild_plugins import panels
+from mbuild_plugins.dtypes import to_torch
 from mbuild_plugins.gpu.launch import Launch, Tactic
 from mbuild_runtime import SamplingParams
 from mbuild_runtime.executors.gpu.cuda import Device
-from mbuild_runtime.executors.gpu.sampler import GpuSampler, History
+from mbuild_runtime.executors.gpu.sampler import GpuSampler, SamplingState
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.gpu.weights import upload_weights
-from mbuild_runtime.folder.launches import Op
-from mbuild_runtime.folder.program import Program
-from mbuild_runtime.folder.tensor_file import TensorType
+from mbuild_runtime.format.launches import Op
+from mbuild_runtime.format.program import Program
+from mbuild_runtime.format.tensor_file import TensorType
 
 
 def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too: bool) -> None:
@@ -86,7 +86,7 @@ def _check_unpacking(device: Device, target: GpuTarget) -> None:
         program = Program([], {"w": TensorType(dtype, tuple(weight.shape))}, [], {}, 0)
         stored = {"w": panels.pack(weight).flatten().view(torch.uint8).numpy()}
         [array] = upload_weights(device, helpers, program, stored, 0).values()
-        ours = _download(device, array.address, torch.empty_like(weight, dtype=DTYPES[dtype]))
+        ours = _download(device, array.address, torch.empty_like(weight, dtype=to_torch(dtype)))
         assert torch.equal(ours.float(), weight.float()), f"{dtype} panels unpack wrongly"
 
 
@@ -103,7 +103,7 @@ def _check_sampling(device: Device, target: GpuTarget) -> None:
     ]
     masks = [np.packbits(allowed, bitorder="little").view(np.int32), *[None] * 4]
     sampler = GpuSampler(device, target.launches.helpers, len(settings), vocabulary)
-    sampler.start(address, [History([], p, vocabulary) for p in settings], masks, [1] * 5)
+    sampler.start(address, [SamplingState([], p, vocabulary) for p in settings], masks, [1] * 5)
     greedy, *drawn = sampler.collect()
 
     logprobs = logits[1].log_softmax(0)
@@ -114,7 +114,7 @@ def _check_sampling(device: Device, target: GpuTarget) -> None:
     kept = torch.zeros(vocabulary, dtype=torch.float64)
     kept[ranked[:50]] = top * (top.cumsum(0) - top < 0.9)
     for params, each in zip(settings[1:], drawn, strict=True):
-        uniform = History([], params, vocabulary).next_settings()[-1]
+        uniform = SamplingState([], params, vocabulary).next_settings()[-1]
         assert each.token == torch.searchsorted(kept.cumsum(0), uniform * kept.sum(), right=True)
 
     planned = torch.tensor([7, -2], dtype=torch.int32)

@@ -13,8 +13,8 @@ import click
 from gpu_check.__main__ import ROOT
 
 MODEL = ROOT / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503-FP8-dynamic"
-MOST_BYTES = 64 * 2**20
-_WHEELS = ("ruamel.yaml",)
+MAX_BYTES = 64 * 2**20
+_WHEELS = ("cachetools", "msgspec", "ruamel.yaml")
 
 
 def build_wheel(python: str, wheels: Path) -> None:
@@ -35,8 +35,8 @@ def main(kit: Path, target: str, python: str, model: Path) -> None:
     build = ["compile", str(model), "-o", str(kit / "engine"), "--no-weights", "--target", target]
     subprocess.run([sys.executable, "-m", "mbuild", *build], check=True)
     size = sum(path.stat().st_size for path in kit.rglob("*"))
-    if size > MOST_BYTES:
-        raise click.ClickException(f"{kit} takes {size:,} bytes, and may take {MOST_BYTES:,}")
+    if size > MAX_BYTES:
+        raise click.ClickException(f"{kit} takes {size:,} bytes, and may take {MAX_BYTES:,}")
     click.echo(f"wrote {kit} ({size / 2**20:.0f} MiB)")
 
 

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from mbuild_runtime import Engine, Result
-from mbuild_runtime.executors.interface import Floats
-from mbuild_runtime.folder.spec import VisionSpec
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.images.placement import ImageTokens, place
-from mbuild_runtime.request import Job
+from mbuild_runtime.utils.arrays import Floats
 from support.layouts import save_hugging_face, stored_weights_in
 from support.miniature import Miniature, published
 from support.parity import FP8_GAP, GREEDY, gaps, random_prompts

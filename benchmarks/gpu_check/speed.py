@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from mbuild.weights import stored_types
+from mbuild.output.weights import stored_types
 from mbuild_runtime import SamplingParams, _core
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.loop import StepLoop
+from mbuild_runtime.engine.request_state import Event, RequestState, is_last
 from mbuild_runtime.executors.gpu.executor import GpuExecutor
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.interface import Encoder, Limits
-from mbuild_runtime.folder.spec import DecoderSpec, VisionSpec
+from mbuild_runtime.format.spec import DecoderSpec, VisionSpec
 from mbuild_runtime.images.patches import cut_into_patches, pack
-from mbuild_runtime.loop import StepLoop
-from mbuild_runtime.request import Event, Job, Request, is_last
 from random_weights import random_weights
 
 _GREEDY = SamplingParams(temperature=0)
@@ -30,7 +31,7 @@ class Workload:
     prompt: int = 512
     reply: int = 192
     prefills: Sequence[int] = (2048, 32768)
-    step_rows: int = 2048
+    max_batch_tokens: int = 2048
     repeats: int = 3
 
 
@@ -38,14 +39,14 @@ def token_times(loop: StepLoop, streams: int, prompt: int, reply: int) -> list[l
     """When each token of each stream came, in seconds from the start."""
     ends: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
-    def request(times: list[float]) -> Request:
+    def request(times: list[float]) -> RequestState:
         def listen(event: Event) -> None:
             times.append(time.perf_counter() - start)
             if is_last(event):
                 ends.put(event)
 
         tokens = np.random.default_rng().integers(20, 500, prompt).tolist()
-        return Request(Job(tokens, _GREEDY, reply, frozenset()), None, listen)
+        return RequestState(Job(tokens, _GREEDY, reply, frozenset()), None, listen)
 
     times: list[list[float]] = [[] for _ in range(streams)]
     requests, start = list(map(request, times)), time.perf_counter()
@@ -65,7 +66,7 @@ def decode_rate(loop: StepLoop, streams: int, prompt: int, reply: int) -> float:
 
 def encoder_figures(encoder: Encoder, vision: VisionSpec, repeats: int) -> dict[str, float]:
     """On the largest image, with the copies to and from the GPU."""
-    side = round(vision.most_cells**0.5) * vision.patch_size * vision.merge_size
+    side = round(vision.max_cells**0.5) * vision.patch_size * vision.merge_size
     image = np.random.default_rng(0).standard_normal((3, side, side), np.float32)
     patches, times = pack([cut_into_patches(image, vision)]), []
     for _ in range(repeats):
@@ -76,7 +77,7 @@ def encoder_figures(encoder: Encoder, vision: VisionSpec, repeats: int) -> dict[
 
 
 def step_loop(executor: GpuExecutor, spec: DecoderSpec, streams: int) -> StepLoop:
-    windows, rows = spec.groups.windows, executor.step_rows
+    windows, rows = spec.groups.windows, executor.max_batch_tokens
     return StepLoop(_core.Scheduler(executor.pages, windows, rows, streams, False), executor)
 
 
@@ -85,7 +86,7 @@ def run(target: GpuTarget, work: Workload) -> dict[str, Any]:
     limits = Limits(
         context=longest + work.reply,
         sequences=streams,
-        step_rows=work.step_rows,
+        max_batch_tokens=work.max_batch_tokens,
         kv_cache_bytes=None,
     )
     weights, start = random_weights(stored_types(spec)), time.perf_counter()

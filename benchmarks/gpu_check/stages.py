@@ -16,7 +16,7 @@ from mbuild_runtime import MbuildError
 from mbuild_runtime.executors.choose import choose_gpu
 from mbuild_runtime.executors.gpu.cuda import find_gpu
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 
 Report = dict[str, Any]
 
@@ -69,7 +69,7 @@ def tune(work: Path, small: bool, report: Report) -> None:
 def speed(work: Path, small: bool, report: Report) -> None:
     from gpu_check.speed import Workload, run
 
-    workload = Workload((1, 2), 3, 4, (9,), step_rows=16, repeats=1) if small else Workload()
+    workload = Workload((1, 2), 3, 4, (9,), max_batch_tokens=16, repeats=1) if small else Workload()
     report |= run(open_target(work), workload)
 
 

@@ -1,19 +1,30 @@
-"""The CPU kernels' weight layout, which `Panels` in csrc/kernels.h reads."""
+"""The layout in which weight matrices are stored, which `Panels` in csrc/kernels.h reads.
 
-import torch
-from torch import Tensor
+A panel holds 16 outputs, with their inputs interleaved in pairs, so that one SIMD load gets a pair
+of inputs for every output.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LAYOUT = "panels16"
 WIDTH = 16
-_QUAD = 4
+"""The number of outputs in one panel."""
+INPUT_MULTIPLE = 4
+"""A matrix's inputs are padded with zeros to a multiple of this."""
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int, int]:
-    return (-(-outputs // WIDTH), -(-inputs // _QUAD) * _QUAD // 2, WIDTH, 2)
+    padded_inputs = -(-inputs // INPUT_MULTIPLE) * INPUT_MULTIPLE
+    return (-(-outputs // WIDTH), padded_inputs // 2, WIDTH, 2)
 
 
-def pack(weight: Tensor) -> Tensor:
-    """[outputs, inputs] to zero-padded [outputs / 16, inputs / 2, 16, 2]."""
+def pack(weight: "Tensor") -> "Tensor":
+    """Packs a matrix [outputs, inputs] as zero-padded [outputs / 16, inputs / 2, 16, 2]."""
+    import torch  # imported on demand, because the runtime must start without it
+
     outputs, inputs = weight.shape
     panels, pairs, _, _ = packed_shape(outputs, inputs)
     padded = weight.new_zeros(panels * WIDTH, pairs * 2)

@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mbuild.inject.plugins import inject_plugins
-from mbuild.trace import join, trace_parts
+from mbuild.graph.inject import inject_plugins
+from mbuild.graph.trace import join, trace_parts
 from mbuild_runtime import Engine, MbuildError
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import compile_engine, mbuild, refusal
 from support.layouts import edit_json, edit_tensors, save_hugging_face, save_native
 from support.miniature import Miniature

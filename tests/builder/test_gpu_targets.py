@@ -23,9 +23,9 @@ from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
 from mbuild_runtime.executors.gpu.function import parameter_formats
 from mbuild_runtime.executors.gpu.sampler import sampling_scratch
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
-from mbuild_runtime.folder.launches import StoredLaunches
-from mbuild_runtime.folder.manifest import Manifest
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.format.launches import StoredLaunches
+from mbuild_runtime.format.manifest import Manifest
+from mbuild_runtime.format.program import Program
 from support import sass
 from support.cli import invoke, mbuild
 from support.miniature import CONFIGS, FAMILIES
@@ -251,7 +251,7 @@ def test_a_model_that_cannot_fit_gets_a_warning(family, target, advice, tmp_path
     def stop(*_, **__):
         raise MbuildError("the warning comes first, so the build need not go on")
 
-    monkeypatch.setattr("mbuild.targets.gpu.specialise", stop)
+    monkeypatch.setattr("mbuild.targets.gpu.specialize", stop)
     config = CONFIGS / FAMILIES[family]
     said = invoke(
         "compile", config, "-o", tmp_path, "--no-weights", "--text-only", "--target", target

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from mbuild.cli.serve import serve_command
-from mbuild.recipe import read_recipe
+from mbuild.config.recipe import read_recipe
 from mbuild_runtime import Engine
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import compile_engine, mbuild, refusal
 from support.layouts import edit_json, edit_tensors
 from support.miniature import CONFIGS

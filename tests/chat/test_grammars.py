@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams
-from mbuild_runtime.grammar.constraint import Constraint
+from mbuild_runtime.grammar.matcher import GrammarMatcher
 from support.tekken import TOOL_CALLS
 from support.tools import QUESTION, TOOLS, WEATHER, record, user
 
@@ -77,8 +77,8 @@ def test_refused_before_any_token(engine, form, message):
 
 
 def test_a_matcher_error_ends_only_its_request(engine, monkeypatch):
-    add = Constraint.add
-    monkeypatch.setattr(Constraint, "add", lambda self, token: add(self, UNKNOWN_TOKEN))
+    add = GrammarMatcher.add
+    monkeypatch.setattr(GrammarMatcher, "add", lambda self, token: add(self, UNKNOWN_TOKEN))
     with pytest.raises(MbuildError, match="the grammar failed"):
         engine.generate("a", SamplingParams(regex="[0-9]{9}"))
     assert (

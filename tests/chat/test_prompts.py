@@ -10,8 +10,8 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from mbuild.checkpoints.tokenizer import copy_tokenizer
 from mbuild_runtime import InputError, SamplingParams
-from mbuild_runtime.chat.messages import read_messages
-from mbuild_runtime.chat.normalise import NO_RESULT, normalise, tool_names
+from mbuild_runtime.chat.normalize import NO_RESULT, normalize, tool_names
+from mbuild_runtime.protocol.messages import read_messages
 from support.tools import QUESTION, TOOLS, WEATHER, assistant, call, result, user
 
 A, B = "aaaaaaaa1", "bbbbbbbb2"
@@ -107,7 +107,7 @@ def test_text_never_becomes_a_control_token(engine):
 def test_foreign_ids_map_the_same_way_each_time_and_never_two_to_one():
     def mapped(ids):
         messages = [*QUESTION, assistant(None, *map(call, ids)), *map(result, ids)]
-        _, turn, *results = normalise(read_messages(messages, False))
+        _, turn, *results = normalize(read_messages(messages, False))
         assert [c.id for c in turn.calls] == [r.call_id for r in results]
         return [c.id for c in turn.calls]
 

@@ -8,9 +8,10 @@ import pytest
 from mistral_common.protocol.instruct.messages import AssistantMessage
 
 from mbuild_runtime import SamplingParams
-from mbuild_runtime.chat.reply import ReplyFormat
-from mbuild_runtime.chat.tekken import TekkenTokenizer
-from mbuild_runtime.request import Job, Request
+from mbuild_runtime.chat.output_parser import OutputFormat
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.request_state import RequestState
+from mbuild_runtime.tokenizer.tekken import TekkenTokenizer
 from support.tekken import END_THINK, EOS, THINK
 from support.tools import call
 
@@ -23,9 +24,9 @@ def tokenizer(tekken_engine, version):
 
 
 def read(tokenizer, tokens, **params):
-    form = ReplyFormat(tokenizer.call_format, {"fs_read": "fs.read", "f": "f"}, thinking=False)
-    job = Job([1], SamplingParams(**params), len(tokens), frozenset([EOS]), reply_format=form)
-    request, deltas = Request(job, tokenizer, None), []
+    form = OutputFormat(tokenizer.call_format, {"fs_read": "fs.read", "f": "f"}, thinking=False)
+    job = Job([1], SamplingParams(**params), len(tokens), frozenset([EOS]), output_format=form)
+    request, deltas = RequestState(job, tokenizer, None), []
     for token in tokens:
         deltas.append(request.advance(SimpleNamespace(token=token)))
         if deltas[-1].result:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from mbuild_runtime import Engine, SamplingParams, host
+from mbuild_runtime import Engine, SamplingParams
+from mbuild_runtime.utils import host
 from support.cli import refusal
 from support.servers import MBUILD, eventually, running, serving
 
@@ -71,7 +72,8 @@ if place == "at_start_up":
     find_spec = lambda name, *_: name == "click" and press() or None
     sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
 else:
-    sys.modules["mbuild.compile"] = types.SimpleNamespace(compile_checkpoint=globals()[place])
+    compiler = types.SimpleNamespace(compile_checkpoint=globals()[place])
+    sys.modules["mbuild.compiler.compile"] = compiler
 runpy.run_module("mbuild", run_name="__main__")
 """
 

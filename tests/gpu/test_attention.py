@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mbuild_plugins import reference
-from support.gpu_rig import DTYPES
+from mbuild_plugins.dtypes import to_torch
 from support.tensors import noise
 
 KV_HEADS, LAYERS, SLOT, GROUPS, GROUP, PAGE = 2, 2, 1, 2, 1, 16
@@ -16,14 +16,14 @@ UNMAPPED = 2**30  # the page-table entry of a page that must not be read
 
 
 def check_step(
-    rig, dim, sharing, window, spans, *, fp8=False, padding=(3, 1), first_page=0, tactic=0
+    rig, dim, gqa_group, window, spans, *, fp8=False, padding=(3, 1), first_page=0, tactic=0
 ):
     """A span is a sequence's cached length and its new rows. `padding` is rows and sequences."""
-    shape = {"heads": sharing * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
+    shape = {"heads": gqa_group * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
     setup = replace(rig.setup, kv_dtype="F8_E4M3" if fp8 else "BF16", layers_per_group=LAYERS)
     ends = [cached + new for cached, new in spans]
-    qkv = [noise(end, (sharing + 2) * KV_HEADS * dim, seed=end).bfloat16() for end in ends]
+    qkv = [noise(end, (gqa_group + 2) * KV_HEADS * dim, seed=end).bfloat16() for end in ends]
     qkv[0][-1, -1] = 1000  # past FP8's range
     rotary = reference.rotary_table(noise(dim // 2).abs(), torch.arange(max(ends)), 1.0)
 
@@ -44,7 +44,7 @@ def check_step(
             pool[pages[at // PAGE], SLOT, :, :, at % PAGE] = torch.stack([keys[at], values[at]], 1)
     pool = reference.to_fp8(pool) if fp8 else pool.bfloat16()
     memory = rig.empty(setup.kv_dtype, first_page + len(pool), *pool.shape[1:])
-    rig.write(memory.address + first_page * pool[0].nbytes, pool.to(DTYPES[setup.kv_dtype]))
+    rig.write(memory.address + first_page * pool[0].nbytes, pool.to(to_torch(setup.kv_dtype)))
 
     positions = [at for cached, new in spans for at in range(cached, cached + new)]
     offsets = [0, *itertools.accumulate(new for _, new in spans)]
@@ -60,7 +60,7 @@ def check_step(
     inputs["kv_pool"] = torch.tensor([memory.address])
     inputs["qkv"] = torch.nn.functional.pad(new_rows, (0, 0, 0, padding[0]), value=torch.nan)
     inputs["rotary"] = rotary[step["positions"]]
-    out = rig.empty("BF16", len(step["positions"]), sharing * KV_HEADS * dim)
+    out = rig.empty("BF16", len(step["positions"]), gqa_group * KV_HEADS * dim)
     arrays = {name: rig.put(tensor) for name, tensor in inputs.items()} | {"out": out}
     decoding = len(step["positions"]) == len(tables)
     tactics = rig.tactics("PagedWindowAttention", arrays, shape, setup, decoding)
@@ -83,7 +83,7 @@ RAGGED = [(0, 1), (15, 1), (16, 1), (0, 2), (14, 19), (31, 1), (20, 50)]
 
 
 @pytest.mark.parametrize(
-    ("target", "dim", "sharing", "window", "fp8"),
+    ("target", "dim", "gqa_group", "window", "fp8"),
     [
         ("a100", 64, 7, 15, True),
         ("a100", 128, 4, 0, False),
@@ -95,8 +95,8 @@ RAGGED = [(0, 1), (15, 1), (16, 1), (0, 2), (14, 19), (31, 1), (20, 50)]
         ("b200", 64, 3, 33, False),
     ],
 )
-def test_a_ragged_step(rig_for, target, dim, sharing, window, fp8):
-    check_step(rig_for(target), dim, sharing, window, RAGGED, fp8=fp8)
+def test_a_ragged_step(rig_for, target, dim, gqa_group, window, fp8):
+    check_step(rig_for(target), dim, gqa_group, window, RAGGED, fp8=fp8)
 
 
 @pytest.mark.parametrize("window", [0, 257])

@@ -12,7 +12,7 @@ from mbuild.verify.engine_run import to_the_end
 from mbuild_runtime import Engine
 from mbuild_runtime.executors.choose import open_executor, skus_for
 from mbuild_runtime.executors.interface import Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.images.patches import cut_into_patches, pack
 from support.cli import compile_engine, mbuild
 from support.layouts import save_hugging_face
@@ -48,7 +48,7 @@ def test_packed_images_agree_with_transformers(built, use_gpu, monkeypatch, exec
         for rows, columns in ((2, 3), (1, 2), (3, 1))
     ]
     patches = pack([cut_into_patches(image.numpy(), vision) for image in images])
-    limits = Limits(context=16, sequences=1, step_rows=16, kv_cache_bytes=None)
+    limits = Limits(context=16, sequences=1, max_batch_tokens=16, kv_cache_bytes=None)
     with closing(open_executor(engine, limits, executor=executor)) as opened:
         ours = to_the_end(opened.encoder.encode(patches))
 

@@ -14,9 +14,9 @@ from mbuild_runtime import Engine, InputError, MbuildError
 from mbuild_runtime.executors.choose import skus_for
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
 from mbuild_runtime.executors.gpu.cuda import find_gpu
-from mbuild_runtime.folder.launches import kernel_fingerprint
-from mbuild_runtime.folder.manifest import Manifest
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.format.launches import kernel_fingerprint
+from mbuild_runtime.format.manifest import Manifest
+from mbuild_runtime.format.program import Program
 from support.cli import compile_engine, mbuild, refusal
 from support.gpu_models import MODELS, PARAMS, PROMPTS, SMALL
 from support.layouts import save_hugging_face
@@ -50,7 +50,7 @@ def test_generation_agrees_with_transformers(case, built, use_gpu, own_sku):
     if driver:
         assert driver.graphs_captured - at_start_up == 2  # for the two steps that prefill
         assert at_start_up == 5  # decodes of 1, 2, 4, 8 and 16
-        assert driver.most_steps_queued == 2
+        assert driver.max_steps_queued == 2
         assert driver.allocations == driver.pinned == {}
 
 
@@ -90,7 +90,7 @@ def test_a_large_draft_leaves_the_model_its_share_of_memory(own_draft, use_gpu):
     """The draft's four contexts would take more than the GPU has."""
     use_gpu("h100", "NVIDIA H100").memory = 2**30 + 400 * 2**20
     with Engine(own_draft[1], max_num_seqs=2) as engine:
-        draft = engine._runner.loop._speculator._guesser._executor
+        draft = engine._runner.loop._speculator._proposer._executor
         assert 0.5 < engine.stats().total_pages / draft.pages < 2
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mbuild_runtime import Engine, MbuildError
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.format.program import Program
 from support import simulated_nccl
 from support.cli import compile_engine, mbuild
 from support.gpu_models import PARAMS, SMALL
@@ -50,7 +50,7 @@ def test_a_step_is_one_graph_and_runs_ahead(halves, driver):
         warming_up = len(driver.nccl.queued)
         results = engine.generate(random_prompts(27, 3, vocabulary=VOCABULARY), PARAMS)
     assert mean_gap(miniature.model, results) < BF16_GAP
-    assert driver.most_steps_queued == 2
+    assert driver.max_steps_queued == 2
     # The one graph that was captured later is the prefill's.
     names = ["broadcast", *["reduce"] * 4, "gather"]
     assert driver.nccl.queued[warming_up:] == [(name, True) for name in names]

@@ -7,7 +7,7 @@ import transformers as hf
 
 from mbuild_plugins.gpu.launchers.sampling import sampling_launches
 from mbuild_runtime import SamplingParams
-from mbuild_runtime.executors.gpu.sampler import GpuSampler, History
+from mbuild_runtime.executors.gpu.sampler import GpuSampler, SamplingState
 from support.tensors import noise
 
 VOCABULARY = 5001  # past one block, and no multiple of a mask's word
@@ -25,7 +25,7 @@ def sample(rig, histories, masks=None, logits=LOGITS):
 
 
 def history(**settings):
-    return History(PROMPT, SamplingParams(**settings), VOCABULARY)
+    return SamplingState(PROMPT, SamplingParams(**settings), VOCABULARY)
 
 
 @pytest.mark.parametrize(

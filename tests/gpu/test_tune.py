@@ -11,8 +11,8 @@ from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.launchers import gemm
 from mbuild_runtime.executors.gpu.cuda import find_gpu
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.launches import StoredLaunches
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.launches import StoredLaunches
 from support.cli import compile_engine, mbuild, refusal
 from support.miniature import Miniature
 

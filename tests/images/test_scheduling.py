@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams
-from mbuild_runtime.images.pictures import Picture
+from mbuild_runtime.images.loader import InputImage
 from support.images import asking, picture
 from support.parity import GREEDY
 from support.servers import eventually
@@ -114,7 +114,7 @@ def test_cancelling_gives_the_room_back(small):
 
 def test_a_failure_to_resize_ends_only_its_request(engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Picture, "pixels", lambda *_: bytes(2**62))
+        patch.setattr(InputImage, "pixels", lambda *_: bytes(2**62))
         with pytest.raises(MbuildError, match="MemoryError"):
             engine.chat(asking(LARGEST), GREEDY)
     assert engine.chat(asking(LARGEST), GREEDY).token_ids

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams, host
+from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams
+from mbuild_runtime.utils import host
 from support.parity import GREEDY, random_prompts
 
 ENDLESS = SamplingParams(ignore_eos=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from mbuild_runtime import Engine, MbuildError
-from mbuild_runtime.folder.manifest import Manifest
+from mbuild_runtime.format.manifest import Manifest
 from support.cli import mbuild, refusal
 from support.layouts import edit_json
 

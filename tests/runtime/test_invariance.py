@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mbuild_runtime import Engine, SamplingParams
-from mbuild_runtime.executors import cpu
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import compile_engine
 from support.miniature import WINDOW
 from support.parity import random_prompts

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mbuild_runtime import Engine, MbuildError, SamplingParams, host
+from mbuild_runtime import Engine, MbuildError, SamplingParams
+from mbuild_runtime.utils import host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import IMAGE_GAP, IMG, asking, picture
 from support.layouts import save_hugging_face

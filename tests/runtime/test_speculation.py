@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mbuild_runtime import Engine, InputError, SamplingParams, _core, host
-from mbuild_runtime.executors import cpu
+from mbuild_runtime import Engine, InputError, SamplingParams, _core
+from mbuild_runtime.executors.cpu import executor as cpu
 from mbuild_runtime.executors.interface import Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.speculation.cost import StepCost
-from mbuild_runtime.speculation.draft import DraftGuesser
+from mbuild_runtime.speculation.draft import DraftModelProposer
 from mbuild_runtime.speculation.speculator import Guesses, Record
+from mbuild_runtime.utils import host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import asking, picture
 from support.layouts import edit_tensors, save_hugging_face
@@ -70,13 +71,13 @@ def test_a_full_batch_drafts_less(engines):
 @pytest.mark.parametrize(("right", "drafts"), [(1, False), (8, True)])
 def test_a_batch_waits_for_the_draft_only_if_enough_of_it_gains(windowed_engine, right, drafts):
     folder = EngineFolder(windowed_engine)
-    limits = Limits(context=64, sequences=8, step_rows=512, kv_cache_bytes=2**23)
+    limits = Limits(context=64, sequences=8, max_batch_tokens=512, kv_cache_bytes=2**23)
     executor = cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(None), threads=1, rank=0)
-    guesser = DraftGuesser(executor, folder.spec, limits, cost=lambda *_: 0.2)
+    proposer = DraftModelProposer(executor, folder.spec, limits, cost=lambda *_: 0.2)
     requests = {i: Guesses([Record(0.9)] * 5, Record(0.9 if i < right else 0.1)) for i in range(8)}
     for i in requests:
-        guesser.add(i, SimpleNamespace(text_prompt=PROMPTS[1]))
-    guesser.guess(requests, row_cost=0.3, context=1)
+        proposer.add(i, SimpleNamespace(text_prompt=PROMPTS[1]))
+    proposer.guess(requests, row_cost=0.3, context=1)
     assert bool(requests[0].tokens) == drafts
 
 
@@ -245,8 +246,12 @@ def test_a_drafts_scheduler_loses_no_page():
 def test_the_cost_of_a_guess_follows_the_context(engines):
     """One stream's guesses each add attention's arithmetic. A batch's share the cache's reading."""
     cost = StepCost(EngineFolder(engines["right"]))
-    assert cost.row_cost(1, 2000, free_rows=128) > 1.5 * cost.row_cost(1, 10, free_rows=128)
-    assert cost.row_cost(64, 2000, free_rows=128) < 0.5 * cost.row_cost(64, 10, free_rows=128)
+    assert cost.row_cost(1, 2000, memory_bound_tokens=128) > 1.5 * cost.row_cost(
+        1, 10, memory_bound_tokens=128
+    )
+    assert cost.row_cost(64, 2000, memory_bound_tokens=128) < 0.5 * cost.row_cost(
+        64, 10, memory_bound_tokens=128
+    )
     assert (
         cost.bytes_read(2, 2000) - cost.bytes_read(1, 2000) == (2000 + 3 * WINDOW) * 2 * 2 * 16 * 2
     )

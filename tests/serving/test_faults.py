@@ -17,7 +17,7 @@ LONG = {"prompt": "a", "max_tokens": 32000, "ignore_eos": True}
 UNIQUE = {"type": "array", "uniqueItems": True}
 FAILING = """
 from mbuild.cli import main
-from mbuild_runtime.executors.cpu import CpuExecutor
+from mbuild_runtime.executors.cpu.executor import CpuExecutor
 
 forward = CpuExecutor.forward
 CpuExecutor.forward = lambda cpu, step, _: 1 / 0 if len(step.tokens) > 50 else forward(cpu, step)

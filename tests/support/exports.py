@@ -1,6 +1,6 @@
 """Most miniatures share their modules, and an export takes a second, so each is done once."""
 
-from mbuild import trace
+from mbuild.graph import trace
 
 
 def remember_exports():

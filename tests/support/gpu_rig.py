@@ -8,20 +8,13 @@ import numpy as np
 import torch
 
 from mbuild.targets.cubins import compile_cubins
-from mbuild_plugins.gpu.launch import ITEM_BYTES, Array
+from mbuild_plugins.dtypes import DTYPES, from_torch, to_torch
+from mbuild_plugins.gpu.launch import Array
 from mbuild_plugins.gpu.launchers import LAUNCHERS
-from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor
+from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu import cuda
-from mbuild_runtime.folder.launches import Cubin
-
-DTYPES = {
-    "F8_E4M3": torch.float8_e4m3fn,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+from mbuild_runtime.format.launches import Cubin
 
 
 def skip_compiling(kernels, architecture, folder):
@@ -54,17 +47,16 @@ class LoadingDevice(cuda.Device):
 
 class Rig:
     def __init__(self, target, driver):
-        self.setup, self.driver = Setup(SKUS[target], "BF16", 1), driver
+        self.setup, self.driver = TargetConfig(SKUS[target], "BF16", 1), driver
         self.device = LoadingDevice(self.setup.sku, driver)
         self.workspace = self.device.allocate(2**27, "the workspace")
 
     def empty(self, dtype, *shape):
-        size = math.prod(shape) * ITEM_BYTES[dtype]
+        size = math.prod(shape) * DTYPES[dtype].bytes
         return Array(self.device.allocate(size, "a test"), dtype, shape)
 
     def put(self, tensor):
-        [dtype] = [name for name, kind in DTYPES.items() if kind == tensor.dtype]
-        array = self.empty(dtype, *tensor.shape)
+        array = self.empty(from_torch(tensor.dtype), *tensor.shape)
         self.write(array.address, tensor)
         return array
 
@@ -74,11 +66,11 @@ class Rig:
     def get(self, array):
         self.device.download(raw := np.empty(array.nbytes, np.uint8), array.address)
         self.device.wait()
-        return torch.from_numpy(raw).view(DTYPES[array.dtype]).view(array.shape)
+        return torch.from_numpy(raw).view(to_torch(array.dtype)).view(array.shape)
 
     def tactics(self, op, arrays, attributes=None, setup=None, decoding=False):
         tensors = {name: Tensor.named(name, a.dtype, *a.shape) for name, a in arrays.items()}
-        return LAUNCHERS[op](Call(setup or self.setup, tensors, attributes or {}, decoding))
+        return LAUNCHERS[op](OpCall(setup or self.setup, tensors, attributes or {}, decoding))
 
     def run(self, launches, arrays, *outputs, **counts):
         """Twice, the second time with each grid in reverse. A race would change the bits."""

@@ -43,7 +43,7 @@ class SimulatedDriver:
         """Each launch's kernel, when it is queued or captured."""
         self.reverse = False
         self.allocations, self.pinned, self.handles = {}, {}, {}
-        self.graphs_captured = self.most_steps_queued = 0
+        self.graphs_captured = self.max_steps_queued = 0
         self._queue, self._capture, self._starts = deque(), None, []
         self._running, self._overlap = threading.Lock(), OverlapCheck()
 
@@ -163,7 +163,7 @@ class SimulatedDriver:
 
     def _cuEventSynchronize(self, event):
         steps = sum(isinstance(work, _Replay) for work in list(self._queue))
-        self.most_steps_queued = max(self.most_steps_queued, steps)
+        self.max_steps_queued = max(self.max_steps_queued, steps)
         with self._running:
             while event in list(self._queue):
                 self._run_next()

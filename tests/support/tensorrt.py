@@ -18,10 +18,10 @@ from onnx import TensorProto, helper
 
 from mbuild.targets.gpu import layout
 from mbuild.targets.plan_graph import plan_graph
-from mbuild.targets.stored_launches import LaunchCollector, setup_for
+from mbuild.targets.stored_launches import LaunchCollector, target_config
 from mbuild_plugins.gpu.tensorrt_plugins import FIELD, node_fields, register_plugins
 from mbuild_plugins.schemas import DOMAIN
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 
 _DTYPES = {
     TensorProto.FLOAT: np.float32,
@@ -33,7 +33,7 @@ _DTYPES = {
 def simulate_plans(monkeypatch, driver, folder, target):
     """Returns the contexts that come to be made."""
     spec, engines, contexts = EngineFolder(folder).spec, {}, []
-    setup = setup_for(spec, target)
+    setup = target_config(spec, target)
     architecture, collector = setup.sku.architecture, LaunchCollector(setup, spec.vocab_size)
     for path in folder.glob("*.onnx"):
         graph = plan_graph(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mbuild_runtime.errors import MbuildError, require_number
-from mbuild_runtime.json_file import read_json_object
+from mbuild_runtime.utils.json_file import read_json_object
 
 OURS = "mbuild"
 _TITLES = {

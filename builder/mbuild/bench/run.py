@@ -12,10 +12,10 @@ from typing import Any
 from mbuild.bench.results import OURS, Results
 from mbuild.bench.servers import started
 from mbuild.bench.sweep import aiperf, sweep
-from mbuild.recipe import Bench
-from mbuild.report import note
+from mbuild.config.recipe import Bench
+from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 
 _WORKLOAD = ("input_tokens", "output_tokens", "requests_per_stream")
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mbuild.bench.results import Row
-from mbuild.recipe import Bench
-from mbuild.tool_environment import tool_environment
+from mbuild.config.recipe import Bench
+from mbuild.utils.tool_environment import tool_environment
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.json_file import read_json_object
+from mbuild_runtime.utils.json_file import read_json_object
 
 
 def aiperf() -> Path:

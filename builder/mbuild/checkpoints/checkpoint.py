@@ -19,8 +19,8 @@ from mbuild.checkpoints.tokenizer import end_tokens
 from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
-from mbuild_runtime.folder.manifest import Source
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, Precision
+from mbuild_runtime.format.manifest import Source
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, Precision
 
 
 class Checkpoint:

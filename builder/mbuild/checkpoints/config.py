@@ -8,7 +8,7 @@ from typing import Any
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import Quantization
 from mbuild_runtime import _core
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, VisionSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
 
 DEFAULT_POSITIONS = 131_072
 _MAX_LAYERS = 1024

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mbuild.report import note
+from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.json_file import read_json_object
+from mbuild_runtime.utils.json_file import read_json_object
 
 # Fine-tuning tools leave all sorts of keys in a config.json. One named like this may change the
 # maths, so it is refused unless its value turns it off.

@@ -16,7 +16,7 @@ from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.hf_rope import read_rope
 from mbuild.checkpoints.quantization import read_quantization
 from mbuild.checkpoints.vision_config import read_hf_vision
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
 
 @dataclass(frozen=True)

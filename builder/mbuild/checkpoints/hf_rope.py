@@ -2,7 +2,7 @@
 
 from mbuild.checkpoints.config import yarn_gain
 from mbuild.checkpoints.fields import Fields
-from mbuild_runtime.folder.spec import QueryScaling, Yarn
+from mbuild_runtime.format.spec import QueryScaling, Yarn
 
 
 def read_rope(

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.locate import Location
 from mbuild.models.encoder import PREFIX
-from mbuild.report import note
+from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.spec import DecoderSpec, Precision, VisionSpec
-from mbuild_runtime.folder.tensor_file import StoredTensor
+from mbuild_runtime.format.spec import DecoderSpec, Precision, VisionSpec
+from mbuild_runtime.format.tensor_file import StoredTensor
 
 FP8 = "F8_E4M3"
 _FLOATS = ("BF16", "F16", "F32")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mbuild.checkpoints.layouts import LAYOUTS, Layout
-from mbuild.report import note
+from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.tensor_file import StoredTensor, TensorFile
-from mbuild_runtime.json_file import read_json_object
+from mbuild_runtime.format.tensor_file import StoredTensor, TensorFile
+from mbuild_runtime.utils.json_file import read_json_object
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = [

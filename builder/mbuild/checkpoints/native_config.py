@@ -14,7 +14,7 @@ from mbuild.checkpoints.config import (
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import read_quantization
 from mbuild.checkpoints.vision_config import read_native_vision
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec, QueryScaling, Yarn
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, QueryScaling, Yarn
 
 _WINDOW_KEYS = (
     "sliding_window",

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from mbuild.checkpoints.fields import Fields
-from mbuild_runtime.folder.spec import Precision
+from mbuild_runtime.format.spec import Precision
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,10 @@ from torch import Tensor
 
 from mbuild.checkpoints.inventory import FP8, StoredModule
 from mbuild.models.blocks import FP8_MAX, SMALLEST_SCALE
+from mbuild_plugins.dtypes import to_torch
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.tensor_file import StoredTensor
+from mbuild_runtime.format.tensor_file import StoredTensor
 
-DTYPES = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    FP8: torch.float8_e4m3fn,
-}
 _SLAB_ELEMENTS = 2**22
 
 
@@ -39,7 +34,7 @@ def stream_module(
             yield "weight", slab
         elif quantize:
             scale = (slab.abs().amax(1).float() / FP8_MAX).clamp(min=SMALLEST_SCALE)
-            yield "weight", (slab / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(DTYPES[FP8])
+            yield "weight", (slab / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(to_torch(FP8))
             yield "scale", scale
         else:
             yield "weight", slab.bfloat16()
@@ -56,7 +51,7 @@ def stream_module(
 
 def _read(stored: StoredTensor, first: int = 0, rows: int | None = None) -> Tensor:
     data = torch.from_numpy(stored.read(first, rows))
-    values = data.view(DTYPES[stored.dtype]).view(-1, *stored.shape[1:])
+    values = data.view(to_torch(stored.dtype)).view(-1, *stored.shape[1:])
     if stored.dtype == FP8:
         finite = bool((data & 0x7F).max() < 0x7F)
     else:

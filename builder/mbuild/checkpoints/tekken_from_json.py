@@ -6,7 +6,7 @@ Prompts and tool calls then go the same way as for one that has it.
 import base64
 from typing import Any
 
-from mbuild_runtime.chat.hugging_face import BYTE_OF
+from mbuild_runtime.tokenizer.hugging_face import BYTE_OF
 
 # Every Tekken version splits text so. Some published tokenizer.json files state another pattern.
 PATTERN = (

@@ -6,10 +6,10 @@ from typing import Any
 
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.tekken_from_json import tekken_from
-from mbuild.report import note
-from mbuild_runtime.chat.tokenizer import HUGGING_FACE, TEKKEN, TEMPLATE, open_tokenizer
+from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.json_file import read_json_object, refuse_lfs_pointer
+from mbuild_runtime.tokenizer.choose import HUGGING_FACE, TEKKEN, TEMPLATE, open_tokenizer
+from mbuild_runtime.utils.json_file import read_json_object, refuse_lfs_pointer
 
 
 def copy_tokenizer(checkpoint: Path, destination: Path) -> None:

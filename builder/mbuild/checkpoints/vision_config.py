@@ -6,10 +6,10 @@ from typing import Any
 
 from mbuild.checkpoints.config import layer_count
 from mbuild.checkpoints.fields import Fields
-from mbuild.report import note
+from mbuild.utils.progress import note
 from mbuild_runtime import _core
-from mbuild_runtime.chat.tokenizer import TEKKEN
-from mbuild_runtime.folder.spec import VisionSpec
+from mbuild_runtime.format.spec import VisionSpec
+from mbuild_runtime.tokenizer.choose import TEKKEN
 
 _MAX_PATCHES = 2**17
 
@@ -94,7 +94,7 @@ def _tower(block: Fields, **rest: Any) -> VisionSpec:
 
 
 def _checked(block: Fields, vision: VisionSpec) -> VisionSpec:
-    if vision.most_cells * vision.cell_patches > _MAX_PATCHES:
+    if vision.max_cells * vision.cell_patches > _MAX_PATCHES:
         key = "max_image_size" if "max_image_size" in block else "image_size"
         block.fail(key, f"makes more than {_MAX_PATCHES:,} patches of an image")
     return vision

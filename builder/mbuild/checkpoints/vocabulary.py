@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.tokenizer import copy_tokenizer
-from mbuild_runtime.chat.tokenizer import HUGGING_FACE, TEKKEN, open_tokenizer
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.tokenizer.choose import HUGGING_FACE, TEKKEN, open_tokenizer
 
 
 def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:

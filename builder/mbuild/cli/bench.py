@@ -8,7 +8,7 @@ import click
 
 from mbuild.cli.engine_options import engine_options, given
 from mbuild.cli.recipes import engine_for
-from mbuild.recipe import Bench, is_recipe, read_recipe
+from mbuild.config.recipe import Bench, is_recipe, read_recipe
 from mbuild_runtime.errors import MbuildError
 
 _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1)

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from mbuild.choices import TARGETS, Build
 from mbuild.cli.engine_options import given
-from mbuild.recipe import is_recipe, read_recipe
-from mbuild_runtime.folder.manifest import is_engine
+from mbuild.config.build import TARGETS, BuildConfig
+from mbuild.config.recipe import is_recipe, read_recipe
+from mbuild_runtime.format.manifest import is_engine
 
 _TARGET = click.Choice(TARGETS, case_sensitive=False)
 
@@ -49,7 +49,7 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
             raise click.UsageError(
                 f"{model} is an engine: to change more than its targets, compile its checkpoint"
             )
-        from mbuild.compile import rebuild_targets
+        from mbuild.compiler.compile import rebuild_targets
 
         destination = output or Path(model)
         rebuild_targets(Path(model), destination, flags.get("targets", ()))
@@ -61,10 +61,10 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
             destination = recipe.engine
         else:
             raise click.UsageError("say where the engine goes, with -o DIR")
-        build = recipe.build if recipe else Build(model=model)
+        build = recipe.build if recipe else BuildConfig(model=model)
         if "prebuilt" in flags:
             build = replace(build, targets=None)  # it may be for just one of the recipe's
-        from mbuild.compile import compile_checkpoint
+        from mbuild.compiler.compile import compile_checkpoint
 
         compile_checkpoint(replace(build, **flags, weights=not no_weights), destination)
     click.echo(f"wrote {destination} in {time.monotonic() - start:.1f} s", err=True)
@@ -89,7 +89,7 @@ def tune_command(folder: Path, device: str) -> None:
 @click.option("--tp", type=click.IntRange(1), help="For a checkpoint: split over this many ranks.")
 def inspect_command(model: str, target: str | None, tp: int | None) -> None:
     """Show a model's layers, windows, plugins and bytes, and how much context fits."""
-    from mbuild.inspection import describe
+    from mbuild.compiler.inspection import describe
 
     click.echo(describe(model, target, tp))
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mbuild_runtime.units import parse_bytes
+from mbuild_runtime.utils.units import parse_bytes
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

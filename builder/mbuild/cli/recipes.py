@@ -3,10 +3,10 @@
 import fcntl
 from pathlib import Path
 
-from mbuild.prebuilt import choices_of
-from mbuild.recipe import Recipe
+from mbuild.compiler.prebuilt import choices_of
+from mbuild.config.recipe import Recipe
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 
 _DEFAULTS = {"kv_dtype": "bf16", "tp": 1, "text_only": False}
 
@@ -18,7 +18,7 @@ def engine_for(recipe: Recipe) -> Path:
     with recipe.engine.with_name(f".{recipe.engine.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not recipe.engine.exists():
-            from mbuild.compile import compile_checkpoint
+            from mbuild.compiler.compile import compile_checkpoint
 
             compile_checkpoint(recipe.build, recipe.engine)
     engine = EngineFolder(recipe.engine)

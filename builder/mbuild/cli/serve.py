@@ -11,14 +11,14 @@ from click.core import ParameterSource
 
 from mbuild.cli.engine_options import engine_options, given
 from mbuild.cli.recipes import engine_for
-from mbuild.recipe import is_recipe, read_recipe
-from mbuild.report import note
+from mbuild.config.recipe import is_recipe, read_recipe
+from mbuild.utils.progress import note
+from mbuild_runtime.distributed.torchrun import torchrun_rank
+from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.manifest import Manifest
+from mbuild_runtime.format.manifest import Manifest
 from mbuild_runtime.images.sources import ImageSources
-from mbuild_runtime.log import logger
-from mbuild_runtime.ranks.torchrun import torchrun_rank
-from mbuild_runtime.runner import Runner
+from mbuild_runtime.utils.log import logger
 
 _PORT, _PATH = click.IntRange(0, 65535), click.Path(path_type=Path)
 _host = click.option(
@@ -85,7 +85,7 @@ def _serve(
     with listen(host, port) as listener:
         runner = Runner(folder, sources, **given(options))
         with closing(runner.loop):
-            runner.jobs.warm_up()
+            runner.input_processor.warm_up()
             serve(runner, listener, settings, drain_seconds)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.onnx import ops
 
-from mbuild_runtime.folder.spec import LayerSpec, Precision
+from mbuild_runtime.format.spec import LayerSpec, Precision
 
 FP8_MAX = 448.0
 SMALLEST_SCALE = 1e-12

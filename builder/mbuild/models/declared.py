@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.format.spec import DecoderSpec
 
 
 def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from mbuild.models.blocks import Block, Linear, Norm
 from mbuild_plugins.schemas import IMAGE_TOKEN
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
 
 def rotary_frequencies(spec: DecoderSpec) -> Tensor:

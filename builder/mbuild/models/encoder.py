@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mbuild.models.blocks import Block, Linear, Norm
-from mbuild_runtime.folder.spec import LayerSpec, VisionSpec
+from mbuild_runtime.format.spec import LayerSpec, VisionSpec
 
 PREFIX = "vision."
 """Of its weights' names."""

@@ -7,17 +7,17 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from mbuild.report import progress
 from mbuild.targets.worker import in_worker
+from mbuild.utils.progress import progress
 from mbuild_plugins.gpu.launch import Kernel
 from mbuild_plugins.gpu.tiles import Architecture
-from mbuild_runtime import host
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.folder.launches import Cubin
+from mbuild_runtime.format.launches import Cubin
+from mbuild_runtime.utils import host
 
 _MAX_WORKERS = 8  # each takes about 300 MiB
 _REGISTERS = 2**16
-_LEAST_CUDA = (12, 3)  # from which a graph can hold programmatic dependent launches
+_MIN_CUDA = (12, 3)  # from which a graph can hold programmatic dependent launches
 # Line information would put this machine's paths into the cubins.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
@@ -29,11 +29,11 @@ def triton_version() -> str:
         raise MbuildError("a GPU target needs Triton: pip install '.[gpu]' adds it") from None
 
 
-def least_cuda(folder: Path) -> tuple[int, int]:
+def min_cuda_version(folder: Path) -> tuple[int, int]:
     """A cubin runs on any driver of its compiler's major version. PTX 8 is CUDA 12, and 9 is 13."""
     header = next(folder.glob("*.ptx")).read_text()
     major = int(re.findall(r"^\.version (\d+)", header, re.MULTILINE)[0]) + 4
-    return max((major, 0), _LEAST_CUDA)
+    return max((major, 0), _MIN_CUDA)
 
 
 def compile_cubins(

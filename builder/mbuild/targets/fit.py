@@ -3,15 +3,15 @@
 import warnings
 from dataclasses import replace
 
-from mbuild.inject.shard import degrees
+from mbuild.graph.shard import degrees
 from mbuild.models.declared import weight_bytes
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
-from mbuild_runtime.folder.spec import DecoderSpec, LayerSpec
-from mbuild_runtime.kv_cache import KvGeometry
-from mbuild_runtime.units import format_bytes
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.utils.units import format_bytes
 
-_LEAST_CONTEXT = 4096
+_MIN_CONTEXT = 4096
 _ROWS, _SEQUENCES = 512, 256  # an engine's defaults
 _DRIVER_BYTES, _WORKSPACE_BYTES, _NCCL_BYTES = 2**29, 2**28, 2**31
 
@@ -27,7 +27,7 @@ def working_bytes(spec: DecoderSpec) -> int:
     size += activations(_ROWS, spec.hidden_size, spec.mlp_size // spec.tp)
     size += (4 + 2 * (spec.tp > 1)) * 4 * _SEQUENCES * spec.vocab_size  # logits, and the sampler's
     if vision := spec.vision:
-        patches = vision.most_cells * vision.cell_patches
+        patches = vision.max_cells * vision.cell_patches
         size += activations(patches, vision.hidden_size, vision.mlp_size)
     return size
 
@@ -38,7 +38,7 @@ def usable_bytes(spec: DecoderSpec, sku: Sku) -> int:
 
 def _needed(spec: DecoderSpec) -> int:
     return weight_bytes(spec.one_rank()) + KvGeometry(spec).bytes_for(
-        min(_LEAST_CONTEXT, spec.max_positions)
+        min(_MIN_CONTEXT, spec.max_positions)
     )
 
 
@@ -60,7 +60,7 @@ def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
     warnings.warn(
         f"this model will not fit one {sku.name}: its weights are "
         f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_needed(spec))} with "
-        f"{_LEAST_CONTEXT:,} tokens of context, and that GPU's {sku.memory_gib} GiB leave "
+        f"{_MIN_CONTEXT:,} tokens of context, and that GPU's {sku.memory_gib} GiB leave "
         f"{format_bytes(usable_bytes(spec, sku))} for both. {advice}",
         stacklevel=1,
     )

@@ -6,30 +6,30 @@ from typing import Any
 
 import onnx
 
-from mbuild.report import note
-from mbuild.targets.cubins import compile_cubins, least_cuda, triton_version
+from mbuild.graph.lowering import lower
+from mbuild.targets.cubins import compile_cubins, min_cuda_version, triton_version
 from mbuild.targets.fit import warn_unless_it_fits
-from mbuild.targets.gpu_graph import specialise
-from mbuild.targets.lowering import lower
+from mbuild.targets.gpu_graph import specialize
 from mbuild.targets.plan import Profile, build_plan, plan_library
 from mbuild.targets.plan_graph import plan_graph
-from mbuild.targets.stored_launches import LaunchCollector, setup_for
+from mbuild.targets.stored_launches import LaunchCollector, target_config
+from mbuild.utils.progress import note
 from mbuild_plugins.gpu.launch import Arena
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket, Layout
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
 from mbuild_runtime.executors.gpu.tensorrt import input_shapes
-from mbuild_runtime.folder.launches import GPU_TARGET_VERSION, kernel_fingerprint
-from mbuild_runtime.folder.manifest import DECODER
-from mbuild_runtime.folder.program import Program
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.format.launches import GPU_TARGET_VERSION, kernel_fingerprint
+from mbuild_runtime.format.manifest import DECODER
+from mbuild_runtime.format.program import Program
+from mbuild_runtime.format.spec import DecoderSpec
 
 _MAX_LISTED_PAGES = 2**31 - 1
 
 
 def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -> dict[str, Any]:
     """`folder` is named for its SKU. Returns the target's entry in the manifest."""
-    setup = setup_for(spec, folder.name)
+    setup = target_config(spec, folder.name)
     architecture, triton = setup.sku.architecture, triton_version()
     warn_unless_it_fits(spec, setup.sku)
     library = plan_library(architecture.sm) if spec.tp == 1 else None
@@ -37,7 +37,7 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
     collector, plans = LaunchCollector(setup, spec.vocab_size), {}
     with ThreadPoolExecutor(1) as pool:
         for name, graph in graphs.items():
-            model = specialise(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
+            model = specialize(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
             (program := lower(model.graph)).write(folder, name)
             collector.add_graph(name, model.graph, program, step := layout(spec, name))
             if library:
@@ -61,7 +61,7 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
     return {
         "version": GPU_TARGET_VERSION,
         "kernels": kernel_fingerprint(),
-        "least_cuda": least_cuda(folder),
+        "min_cuda_version": min_cuda_version(folder),
         "triton": triton,
         "plan": plan,
     }

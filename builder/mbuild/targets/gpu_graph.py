@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import onnx
 from onnx import TensorProto
 
-from mbuild.trace import hidden_name
-from mbuild_plugins import schemas
+from mbuild.graph.trace import hidden_name
+from mbuild_plugins import panels, schemas
 from mbuild_plugins.gpu.launch import ceil_div
-from mbuild_runtime.executors.gpu.weights import PANEL_ROWS, SHARD
+from mbuild_runtime.executors.gpu.weights import SHARD
 
 _FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
 # The residual stream, the rotary table and the result stay float32. All else is BF16.
 _WIDE_OPS = (schemas.ROTARY_TABLE.name, schemas.GRID_ROTARY_TABLE.name, schemas.RESIDUAL_ADD.name)
 
 
-def specialise(model: onnx.ModelProto, *, w8a8: bool, head_shards: int = 1) -> onnx.ModelProto:
+def specialize(model: onnx.ModelProto, *, w8a8: bool, head_shards: int = 1) -> onnx.ModelProto:
     """The graph that the direct executor runs."""
     model = narrowed(model)
     graph, nodes = model.graph, list[onnx.NodeProto]()
@@ -71,7 +71,7 @@ def _shard_head(graph: onnx.GraphProto, head: onnx.NodeProto, ranks: int) -> lis
     """Has the head compute one rank's share of the logits. Returns the nodes that join them."""
     [weight] = [value for value in graph.input if value.name == head.input[1]]
     vocabulary, hidden = (dim.dim_value for dim in weight.type.tensor_type.shape.dim)
-    width, [logits] = ceil_div(vocabulary, ranks * PANEL_ROWS) * PANEL_ROWS, head.output
+    width, [logits] = ceil_div(vocabulary, ranks * panels.WIDTH) * head.output
     head.input[1], head.output[0] = f"{weight.name}{SHARD}", f"{logits}{SHARD}"
     shards, typed = f"{logits}.shards", onnx.helper.make_tensor_value_info
     graph.input.append(typed(head.input[1], TensorProto.BFLOAT16, [width, hidden]))

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import onnx
 
+from mbuild.graph.lowering import lower
 from mbuild.targets.gpu_graph import drop_input_scales, narrowed, with_nodes
-from mbuild.targets.lowering import lower
 from mbuild.targets.standard_ops import StandardOps
 from mbuild.targets.stored_launches import LaunchCollector
 from mbuild_plugins import schemas

@@ -8,15 +8,15 @@ import onnx
 
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launchers import LAUNCHERS
-from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor
+from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor
 from mbuild_plugins.gpu.launchers.gemm import unpack_panels
 from mbuild_plugins.gpu.launchers.sampling import sampling_launches
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.weights import unpacker_name
-from mbuild_runtime.folder.launches import Op, StoredLaunches, Use, shape_name
-from mbuild_runtime.folder.program import Instruction, Program
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.format.launches import Op, StoredLaunches, Use, shape_name
+from mbuild_runtime.format.program import Instruction, Program
+from mbuild_runtime.format.spec import DecoderSpec
 
 _COLLECTIVES = (schemas.ALL_REDUCE.name, schemas.ALL_GATHER.name)
 # The ops that can add up the splits of the GEMM before them, and which of their inputs it writes.
@@ -28,13 +28,13 @@ _ADDS_SPLITS |= {
 }
 
 
-def setup_for(spec: DecoderSpec, target: str) -> Setup:
+def target_config(spec: DecoderSpec, target: str) -> TargetConfig:
     cache = "F8_E4M3" if spec.kv_dtype == "fp8" else "BF16"
-    return Setup(SKUS[target], cache, spec.groups.layers_per_group)
+    return TargetConfig(SKUS[target], cache, spec.groups.layers_per_group)
 
 
 class LaunchCollector:
-    def __init__(self, setup: Setup, vocabulary: int) -> None:
+    def __init__(self, setup: TargetConfig, vocabulary: int) -> None:
         self._setup = setup
         self.launches = StoredLaunches({}, {}, sampling_launches(setup, vocabulary), {})
         measured = files("mbuild_plugins.gpu") / "measured" / f"{setup.sku.name}.json"
@@ -88,9 +88,9 @@ class LaunchCollector:
         words += [f"cache={self._setup.kv_dtype}"] * ("kv_heads" in op.attributes)
         return " ".join(words)
 
-    def _call(self, op: Op, bucket: Bucket, shape: str) -> Call:
+    def _call(self, op: Op, bucket: Bucket, shape: str) -> OpCall:
         tensors = {role: Tensor.named(role, w.dtype, *w.shape) for role, w in op.weights.items()}
         for role, buffer in op.buffers.items():
             rows = bucket.sequences if buffer.per_sample else bucket.rows
             tensors[role] = Tensor.named(role, buffer.dtype, rows, buffer.width)
-        return Call(self._setup, tensors, op.attributes, shape == shape_name(bucket.rows, True))
+        return OpCall(self._setup, tensors, op.attributes, shape == shape_name(bucket.rows, True))

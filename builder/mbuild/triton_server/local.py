@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mbuild.tool_environment import digest, tool_environment
+from mbuild.utils.tool_environment import digest, tool_environment
 from mbuild_runtime.errors import MbuildError
 
 _REQUIREMENTS = ["nvidia-pytriton==0.7.0", "numpy==1.26.4"]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
 
-from mbuild.staging import link_or_copy, staged
+from mbuild.output.staging import link_or_copy, staged
 from mbuild_runtime.errors import InputError, MbuildError
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.triton.tensors import INPUTS, OUTPUTS
 
 _CONFIG = "config.pbtxt"

@@ -11,8 +11,8 @@ from mbuild.tune.cases import Case, add_scales_and_splits, noise
 from mbuild_plugins import reference
 from mbuild_plugins.gpu.launch import ceil_div
 from mbuild_runtime._core import PAGE_TOKENS
-from mbuild_runtime.folder.launches import Op
-from mbuild_runtime.folder.spec import DecoderSpec
+from mbuild_runtime.format.launches import Op
+from mbuild_runtime.format.spec import DecoderSpec
 
 Span = tuple[int, int]
 """A sequence's cached tokens, and its new rows."""

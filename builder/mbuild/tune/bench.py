@@ -13,23 +13,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mbuild.checkpoints.stream import DTYPES
 from mbuild.tune.attention_case import attention_case, usual_spans
 from mbuild.tune.cases import Case, gemm_case, image_attention_case, rowwise_case
 from mbuild_plugins import reference
+from mbuild_plugins.dtypes import to_torch
 from mbuild_plugins.gpu.launch import Tactic
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES
-from mbuild_runtime.folder.launches import Op
-from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.launches import Op
 
 ERROR_LIMIT = 0.02
 """On each row's relative error. BF16 operands cost under 0.01, and a wrong tile 0.05 or more."""
 COLD_BYTES = 2**28
 """Several times the L2 cache of any GPU."""
 CACHED_TOKENS = 2**16
-LEAST_RUNS, ROUNDS = 4, 5
+MIN_RUNS, ROUNDS = 4, 5
 
 
 class Bench:
@@ -69,7 +69,7 @@ class Trial:
         self._device, self.case, self._kept = device, case, list[Tensor]()
         rows = len(case.expected["out"])
         self._outputs = {
-            role: torch.empty(rows, buffer.width, dtype=DTYPES[buffer.dtype])
+            role: torch.empty(rows, buffer.width, dtype=to_torch(buffer.dtype))
             for role, buffer in op.buffers.items()
             if role in case.expected or role == "out_scale"
         }
@@ -128,7 +128,7 @@ class Trial:
         """Returns a function that measures the seconds of one run."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        runs = max(len(self._turns), LEAST_RUNS)
+        runs = max(len(self._turns), MIN_RUNS)
         replay = self._device.capture(partial(self._enqueue, tactic, runs))
         return lambda: self._device.seconds(replay) / runs
 

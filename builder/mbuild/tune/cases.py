@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbuild.checkpoints.stream import DTYPES
 from mbuild_plugins import reference, schemas
-from mbuild_runtime.folder.launches import Op
+from mbuild_plugins.dtypes import to_torch
+from mbuild_runtime.format.launches import Op
 
 PLAIN_OPS = {fused.name: plain for (plain, _), fused in schemas.QUANTIZING.items()}
 _SPLITS = 3
@@ -32,7 +32,7 @@ class Case:
 
 def noise(dtype: str, *shape: int) -> Tensor:
     """Its values are about 1 in size."""
-    return torch.randn(shape).to(DTYPES[dtype])
+    return torch.randn(shape).to(to_torch(dtype))
 
 
 def add_scales_and_splits(op: Op, case: Case, product: str | None) -> Case:

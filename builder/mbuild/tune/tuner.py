@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from mbuild.report import progress
 from mbuild.tune.bench import ERROR_LIMIT, Bench, median_seconds
+from mbuild.utils.progress import progress
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.executors.choose import choose_gpu
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.manifest import Manifest
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.manifest import Manifest
 
 _WORTH_CHANGING = 1.01
 """A tactic must beat the default by this factor, which is about the noise of a measurement."""

@@ -13,20 +13,20 @@ import torch
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import LAYOUTS
 from mbuild.checkpoints.locate import locate
-from mbuild.prebuilt import check_same_graph
-from mbuild.report import progress
-from mbuild.trace import Part, trace_encoder_parts, trace_parts
+from mbuild.compiler.prebuilt import check_same_graph
+from mbuild.graph.trace import Part, trace_encoder_parts, trace_parts
+from mbuild.utils.progress import progress
 from mbuild.verify.engine_run import Activations, run_encoder, run_engine
 from mbuild.verify.onnx_oracle import OnnxOracle
 from mbuild.verify.transformers_oracle import transformers_logits
 from mbuild_plugins.schemas import IMAGE_TOKEN
-from mbuild_runtime.chat.tokenizer import open_tokenizer
 from mbuild_runtime.errors import MbuildError, require_integer
-from mbuild_runtime.executors.interface import Floats, Patches
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.manifest import TOKENIZER
-from mbuild_runtime.folder.spec import VisionSpec
-from mbuild_runtime.images.patches import cut_into_patches, pack
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.manifest import TOKENIZER
+from mbuild_runtime.format.spec import VisionSpec
+from mbuild_runtime.images.patches import Patches, cut_into_patches, pack
+from mbuild_runtime.tokenizer.choose import open_tokenizer
+from mbuild_runtime.utils.arrays import Floats
 
 # Between what BF16 rounding does to a layer's output, and what a wrong window or scale does.
 _LAYER_LIMIT = 0.03
@@ -97,7 +97,7 @@ def verify(
 
 def _test_image(vision: VisionSpec) -> tuple[Floats, Patches]:
     """Noise, and not square, so that swapped rows and columns show."""
-    side, cell = math.isqrt(vision.most_cells), vision.patch_size * vision.merge_size
+    side, cell = math.isqrt(vision.max_cells), vision.patch_size * vision.merge_size
     shape = 3, min(3, side) * cell, min(5, side) * cell
     image = np.random.default_rng(0).standard_normal(shape, np.float32)
     return image, pack([cut_into_patches(image, vision)])

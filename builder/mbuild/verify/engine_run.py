@@ -9,21 +9,24 @@ from typing import cast
 import numpy as np
 import torch
 
-from mbuild.trace import hidden_name
+from mbuild.graph.trace import hidden_name
 from mbuild_plugins.gpu.launch import Array
 from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE
-from mbuild_runtime import _core, host
+from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError, require_integer
-from mbuild_runtime.executors import cpu
 from mbuild_runtime.executors.choose import choose_gpu, open_executor
-from mbuild_runtime.executors.gpu.buckets import MAX_ROWS
+from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.executors.gpu.buckets import MAX_BATCH_TOKENS
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.direct import DirectForward
 from mbuild_runtime.executors.gpu.executor import GpuExecutor
-from mbuild_runtime.executors.interface import Floats, Limits, Patches
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Instruction, Program
-from mbuild_runtime.kv_cache import KvGeometry
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.program import Instruction, Program
+from mbuild_runtime.images.patches import Patches
+from mbuild_runtime.utils import host
+from mbuild_runtime.utils.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def run_engine(
     """The logits are those of the last `samples` tokens."""
     _refuse_plans(executor)
     geometry = KvGeometry(engine.spec)
-    pages = geometry.most_pages(len(tokens))
+    pages = geometry.max_pages(len(tokens))
     # Offered as a draft, the prompt's tail gets logits for each of its rows.
     scheduler = _core.Scheduler(pages, geometry.windows, len(tokens), 1, False)
     known = len(tokens) - samples + 1
@@ -89,7 +92,7 @@ def run_encoder(engine: EngineFolder, patches: Patches, executor: str | None) ->
         if name in names:
             rows[name].append(values.copy())
 
-    limits = Limits(context=2, sequences=1, step_rows=1, kv_cache_bytes=None)
+    limits = Limits(context=2, sequences=1, max_batch_tokens=1, kv_cache_bytes=None)
     with closing(open_executor(engine, limits, executor=executor)) as opened:
         assert opened.encoder is not None
         embeddings = to_the_end(opened.encoder.encode(patches, tap))
@@ -135,7 +138,7 @@ def _on_cpu(
         kernels=kernels,
         threads=host.usable_threads(),
         pages=pages,
-        step_rows=len(step.tokens),
+        max_batch_tokens=len(step.tokens),
     )
     hidden, stops = [], (i.op for i in tapped if i.op in ("Yield", ALL_REDUCE.name))
     for values, op in zip(executor.forward_in_parts(step, images), stops, strict=True):
@@ -150,10 +153,12 @@ def _on_gpu(
     engine: EngineFolder, rank: int, step: _core.Step, images: Floats | None, cache_bytes: int
 ) -> _Rank:
     rows, samples = (
-        require_integer("--tokens", len(step.tokens), 1, MAX_ROWS),
+        require_integer("--tokens", len(step.tokens), 1, MAX_BATCH_TOKENS),
         len(step.sample_rows),
     )
-    limits = Limits(context=rows, sequences=samples, step_rows=rows, kv_cache_bytes=cache_bytes)
+    limits = Limits(
+        context=rows, sequences=samples, max_batch_tokens=rows, kv_cache_bytes=cache_bytes
+    )
     with closing(open_executor(engine, limits, device=f"cuda:{rank}", rank=rank)) as executor:
         assert isinstance(executor, GpuExecutor)
         assert isinstance(executor.model, DirectForward)

@@ -9,8 +9,8 @@ import onnxruntime
 import torch
 
 from mbuild.checkpoints.checkpoint import Checkpoint
-from mbuild.trace import Part
-from mbuild_runtime.executors.interface import Floats
+from mbuild.graph.trace import Part
+from mbuild_runtime.utils.arrays import Floats
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 

@@ -8,7 +8,7 @@ from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location, locate
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.interface import Floats
+from mbuild_runtime.utils.arrays import Floats
 
 
 def transformers_logits(

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
+from mbuild_plugins.dtypes import DTYPES
+
 ALIGNMENT = 256
 MAX_SEQUENCES = 1024
 MAX_MULTIPROCESSORS = 256
@@ -30,7 +31,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * DTYPES[self.dtype].bytes
 
 
 class Arena:

@@ -20,7 +20,7 @@ class GemmTile:
         return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}"
 
     @property
-    def step_rows(self) -> range:
+    def max_batch_tokens(self) -> range:
         """The rows for which it is worth trying."""
         least = 1 if self.rows <= 32 else self.rows // 2 + 1
         return range(least, {16: 16, 32: 64, 64: 1024}.get(self.rows, _MANY) + 1)

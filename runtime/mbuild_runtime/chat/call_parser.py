@@ -5,9 +5,9 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from mbuild_runtime.chat.normalise import ID_CHARACTERS, ID_LENGTH
-from mbuild_runtime.chat.tools import CallFormat
-from mbuild_runtime.results import ToolCallDelta
+from mbuild_runtime.chat.normalize import ID_CHARACTERS, ID_LENGTH
+from mbuild_runtime.protocol.results import ToolCallDelta
+from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 _LIST_HEADER = re.compile(r'\{"name": ?"([^"]+)", ?"arguments":$')
 
@@ -15,7 +15,7 @@ _LIST_HEADER = re.compile(r'\{"name": ?"([^"]+)", ?"arguments":$')
 class CallParser:
     """Takes the tokens from the first [TOOL_CALLS] on. `names` restores the client's names."""
 
-    def __init__(self, call_format: CallFormat, names: Mapping[str, str]) -> None:
+    def __init__(self, call_format: ToolCallFormat, names: Mapping[str, str]) -> None:
         self._format, self._names = call_format, names
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._count = 0

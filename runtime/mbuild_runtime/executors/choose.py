@@ -5,11 +5,11 @@ import warnings
 from typing import TYPE_CHECKING
 
 from mbuild_plugins.gpu.skus import SKUS
-from mbuild_runtime import host
 from mbuild_runtime.errors import InputError, MbuildError, require_integer
-from mbuild_runtime.executors import cpu
+from mbuild_runtime.executors.cpu import executor as cpu
 from mbuild_runtime.executors.interface import Executor, Limits
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.utils import host
 
 if TYPE_CHECKING:
     from mbuild_runtime.executors.gpu.cuda import Gpu

@@ -4,15 +4,11 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from mbuild_runtime import _core
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.images.patches import Patches
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.utils.arrays import Floats, Mask
 
-Mask = NDArray[np.int32] | None
-"""Bit t % 32 of word t // 32 allows token t. None allows every token."""
-Floats = NDArray[np.float32]
 Tap = Callable[[str, Floats], None]
 """Is given the next rows of a value, under its name in the graph. They last only for the call."""
 MAX_PACKED_IMAGES = 16
@@ -24,24 +20,14 @@ class Limits:
 
     context: int
     sequences: int
-    step_rows: int
+    max_batch_tokens: int
     kv_cache_bytes: int | None
     """The user's choice, for each rank. None sizes the pool by the free memory."""
-    most_cache_bytes: int | None = None
+    max_cache_bytes: int | None = None
     """Caps a pool that is sized by the free memory."""
     later_bytes: int = 0
     cache_share: float = 1.0
     """A draft's pool takes this share of the memory that the model's weights will leave."""
-
-
-@dataclass(frozen=True)
-class Patches:
-    """Images end to end, as trace.py lays out one. In all, no more than the largest image has."""
-
-    pixels: Floats
-    coordinates: Floats
-    offsets: list[int]
-    """Where each image starts, and where the last ends."""
 
 
 class Encoder(Protocol):
@@ -63,8 +49,8 @@ class Executor(Protocol):
     """Each step is a forward(), a sample() and a collect(), all called from one thread."""
 
     pages: int
-    step_rows: int
-    free_rows: int
+    max_batch_tokens: int
+    memory_bound_tokens: int
     """About where a step's arithmetic takes as long as reading its weights."""
     runs_ahead: bool
     """A step's forward() may come before the collect() of the step before."""

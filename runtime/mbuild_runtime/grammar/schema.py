@@ -1,14 +1,13 @@
 """JSON schemas: their limits, and which of their keywords can be enforced."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from mbuild_runtime.errors import InputError, require_text
-from mbuild_runtime.log import warn_once
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.utils.log import warn_once
 
-MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 * 1024, 64
 Schema = dict[str, Any]
 
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -17,23 +16,6 @@ _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _SCHEMAS_LISTS = ("anyOf", "oneOf", "allOf")
 _ALWAYS_ENFORCED = {*_NAMED_SCHEMAS, *_SCHEMAS, *_SCHEMAS_LISTS} - {"patternProperties"}
 _ALWAYS_ENFORCED |= {"type", "enum", "const", "description", "title", "default"}
-
-
-def schema_text(name: str, schema: Mapping[str, Any]) -> str:
-    """As compact JSON, if it is within the limits."""
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        nested = (v.values() if isinstance(v, Mapping) else v for v in level)
-        level = [v for values in nested for v in values if isinstance(v, Mapping | list | tuple)]
-    if level:
-        raise InputError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} deep")
-    try:
-        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not JSON: {error}") from None
-    if len(require_text(name, text).encode()) > MAX_SCHEMA_BYTES:
-        raise InputError(f"{name} is larger than {MAX_SCHEMA_BYTES:,} bytes")
-    return text
 
 
 @lru_cache(maxsize=1024)

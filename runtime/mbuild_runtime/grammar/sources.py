@@ -4,10 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mbuild_runtime.chat.tools import CallFormat, Tool, ToolUse
 from mbuild_runtime.errors import InputError
-from mbuild_runtime.grammar.schema import Schema, enforceable, schema_text
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.grammar.schema import Schema, enforceable
+from mbuild_runtime.protocol.json_schema import schema_text
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.protocol.tools import Tool, ToolUse
+from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 Grammars = list[dict[str, Any]]
 """The first is the root. It refers to the others as @name."""
@@ -33,7 +35,7 @@ def answer_grammar(params: SamplingParams) -> tuple[str, Grammars] | None:
 
 
 def calls_grammar(
-    use: ToolUse, names: Mapping[str, str], form: CallFormat, answer: Grammars | None
+    use: ToolUse, names: Mapping[str, str], form: ToolCallFormat, answer: Grammars | None
 ) -> Grammars:
     """One call or several from [TOOL_CALLS] on, or else the answer if there is one."""
     shown = [names[tool.name] for tool in use.callable]
@@ -46,7 +48,7 @@ def calls_grammar(
     return [{"lark_grammar": root}, *tools, *([answer[0] | {"name": "answer"}] if answer else [])]
 
 
-def _as_one_list(names: list[str], form: CallFormat, use: ToolUse) -> str:
+def _as_one_list(names: list[str], form: ToolCallFormat, use: ToolUse) -> str:
     """[TOOL_CALLS][{"name": "f", "arguments": {…}, "id": "ID"}, …]"""
     headers = (_literal(f'{{"name": "{name}", "arguments": ') for name in names)
     calls = " | ".join(f"{header} @arguments_{i}" for i, header in enumerate(headers))
@@ -58,7 +60,7 @@ def _as_one_list(names: list[str], form: CallFormat, use: ToolUse) -> str:
     )
 
 
-def _in_turn(names: list[str], form: CallFormat, use: ToolUse) -> str:
+def _in_turn(names: list[str], form: ToolCallFormat, use: ToolUse) -> str:
     """[TOOL_CALLS]f[CALL_ID]ID[ARGS]{…} for each call, where only v11 may have the id."""
     calls = " | ".join(f"{_literal(name)} opening @arguments_{i}" for i, name in enumerate(names))
     call_id = "" if form.call_id is None else f"(<[{form.call_id}]> {_CALL_ID})?"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mbuild_runtime import _core
-from mbuild_runtime.executors.interface import Floats
+from mbuild_runtime.utils.arrays import Floats
 
 _REMEMBERED_NAMES = 2**16
 

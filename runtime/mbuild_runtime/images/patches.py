@@ -2,11 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from mbuild_runtime.executors.interface import Floats, Patches
-from mbuild_runtime.folder.spec import VisionSpec
+from mbuild_runtime.format.spec import VisionSpec
+from mbuild_runtime.utils.arrays import Floats
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Images end to end, as trace.py lays out one. In all, no more than the largest image has."""
+
+    pixels: Floats
+    coordinates: Floats
+    offsets: list[int]
+    """Where each image starts, and where the last ends."""
 
 
 def cut_into_patches(image: Floats, vision: VisionSpec) -> Patches:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mbuild_runtime.images.pictures import Picture
+    from mbuild_runtime.images.loader import InputImage
 
 MAX_IMAGES = 64
 
@@ -18,8 +18,8 @@ class ImageTokens:
 
 
 @dataclass(frozen=True)
-class Placed:
-    picture: "Picture"
+class ImagePlacement:
+    picture: "InputImage"
     start: int
     """Its first token's position in the prompt."""
 
@@ -40,17 +40,17 @@ class Placed:
 
 
 def place(
-    prompt: list[int], pictures: Sequence["Picture"], ids: ImageTokens
-) -> tuple[list[int], list[Placed]]:
+    prompt: list[int], pictures: Sequence["InputImage"], ids: ImageTokens
+) -> tuple[list[int], list[ImagePlacement]]:
     """`prompt` has one [IMG] for each picture, which becomes its whole grid."""
     tokens: list[int] = []
-    placed: list[Placed] = []
+    placed: list[ImagePlacement] = []
     for token in prompt:
         if token != ids.cell:
             tokens.append(token)
             continue
         picture = pictures[len(placed)]
-        placed.append(Placed(picture, len(tokens)))
+        placed.append(ImagePlacement(picture, len(tokens)))
         tokens += ([ids.cell] * picture.columns + [ids.row_end]) * picture.rows
         tokens[-1] = ids.end
     return tokens, placed

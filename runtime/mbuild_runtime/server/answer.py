@@ -7,12 +7,12 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mbuild_runtime.chat.wire import Json
+from mbuild_runtime.engine.runner import until
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.results import Delta, Result
-from mbuild_runtime.runner import until
+from mbuild_runtime.openai.wire import Json
+from mbuild_runtime.protocol.results import Delta, Result
 from mbuild_runtime.server.completions import Completion
-from mbuild_runtime.server.refusal import Refusal, json_response
+from mbuild_runtime.server.refusal import ApiError, json_response
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Answer(Response):
+class CompletionResponse(Response):
     """The engine never waits for the client: what it has not read waits in `deltas`."""
 
     def __init__(self, completion: Completion, deltas: AsyncGenerator[tuple[int, Delta], None]):
@@ -38,7 +38,7 @@ class Answer(Response):
         try:
             response = json_response(self._completion.whole(await self._results(None)))
         except MbuildError as error:
-            response = Refusal(500, str(error)).response()
+            response = ApiError(500, str(error)).response()
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -46,7 +46,7 @@ class Answer(Response):
         try:
             last = self._completion.last_chunk(await self._results(send))
         except MbuildError as error:
-            last = Refusal(500, str(error)).body
+            last = ApiError(500, str(error)).body
         ending = (_event(last) if last else b"") + b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": ending})
 

@@ -11,14 +11,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mbuild_runtime.chat.wire import Json
+from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import ContextError, InputError, require_object
-from mbuild_runtime.request_fields import RequestFields, parse_json
-from mbuild_runtime.runner import Runner
-from mbuild_runtime.server.answer import Answer
+from mbuild_runtime.openai.request_fields import RequestFields, parse_json
+from mbuild_runtime.openai.wire import Json
+from mbuild_runtime.server.answer import CompletionResponse
 from mbuild_runtime.server.completions import ChatCompletion, Completion, TextCompletion
 from mbuild_runtime.server.metrics import Metrics
-from mbuild_runtime.server.refusal import Refusal, json_response
+from mbuild_runtime.server.refusal import ApiError, json_response
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -40,7 +40,7 @@ def create_app(runner: Runner, settings: Settings) -> FastAPI:
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
-    for kind in (Refusal, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.refuse)
     return app
 
@@ -80,13 +80,13 @@ class _Routes:
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = Refusal(
+            error = ApiError(
                 error.status_code, f"{error.detail}: {request.method} {request.url.path}"
             )
         elif isinstance(error, ClientDisconnect):
-            error = Refusal(400, "the body was cut off")
-        elif not isinstance(error, Refusal):
-            error = Refusal(500, "the server has met a fault, which is in its log")
+            error = ApiError(400, "the body was cut off")
+        elif not isinstance(error, ApiError):
+            error = ApiError(500, "the server has met a fault, which is in its log")
         self._metrics.refused.labels(error.status).inc()
         return error.response()
 
@@ -105,22 +105,22 @@ class _Routes:
             self._preparing -= 1
         self._check_room(len(completion.jobs))
         watch = self._metrics.watcher(completion.jobs, arrival)
-        return Answer(completion, self._runner.stream(completion.jobs, watch))
+        return CompletionResponse(completion, self._runner.stream(completion.jobs, watch))
 
     def _prepare(self, kind: type[Completion], body: bytes, client: str) -> Completion:
         fields = RequestFields({})
         try:
             fields = RequestFields(require_object("the body", parse_json("the body", body)))
             self._check_model(fields.take("model", self._name))
-            return kind(fields, self._runner.jobs, self._name, client)
+            return kind(fields, self._runner.input_processor, self._name, client)
         except InputError as error:
             field, message = fields.at_fault(error)
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            raise Refusal(400, message, field=field, code=code) from None
+            raise ApiError(400, message, field=field, code=code) from None
 
     def _card(self) -> Json:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "mbuild"}
-        return card | {"max_model_len": self._runner.jobs.admission.context}
+        return card | {"max_model_len": self._runner.input_processor.admission.context}
 
     def _check_key(self, request: Request) -> None:
         if (key := self._settings.api_key) is None:
@@ -128,29 +128,29 @@ class _Routes:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         matches = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
         if scheme.lower() != "bearer" or not matches:
-            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def _check_model(self, name: object) -> None:
         if self._settings.model_name not in (None, name):
             message = f"model {name!r:.200} is not served here: {self._name!r} is"
-            raise Refusal(404, message, field="model", code="model_not_found")
+            raise ApiError(404, message, field="model", code="model_not_found")
 
     def _check_engine(self) -> None:
         if self._runner.loop.end:
-            raise Refusal(503, str(self._runner.loop.end))
+            raise ApiError(503, str(self._runner.loop.end))
 
     def _check_room(self, choices: int) -> None:
         self._check_engine()
         if choices > self._capacity:
             message = f"n and the prompts make {choices} choices, and the limit is {self._capacity}"
-            raise Refusal(400, message, field="n")
+            raise ApiError(400, message, field="n")
         if self._runner.loop.open_requests + self._preparing + choices > self._capacity:
             message = f"the queue of {self._settings.max_queue} requests is full: try again"
-            raise Refusal(429, message, code="queue_full")
+            raise ApiError(429, message, code="queue_full")
 
 
 async def _body(request: Request) -> bytes:
-    too_large = Refusal(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
+    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()

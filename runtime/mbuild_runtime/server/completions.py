@@ -7,12 +7,12 @@ from itertools import islice
 from typing import ClassVar
 
 from mbuild_runtime.chat import wire
-from mbuild_runtime.chat.wire import Json
+from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import InputError, require_object
-from mbuild_runtime.jobs import JobMaker
-from mbuild_runtime.request import Job
-from mbuild_runtime.request_fields import MAX_TOP_LOGPROBS, TEXT_MAX_TOKENS, RequestFields
-from mbuild_runtime.results import Delta, Result
+from mbuild_runtime.openai.request_fields import MAX_TOP_LOGPROBS, TEXT_MAX_TOKENS, RequestFields
+from mbuild_runtime.openai.wire import Json
+from mbuild_runtime.protocol.results import Delta, Result
 
 MAX_PROMPTS = 1024
 
@@ -24,7 +24,9 @@ class Completion(ABC):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, fields: RequestFields, maker: JobMaker, model: str, client: str) -> None:
+    def __init__(
+        self, fields: RequestFields, maker: InputProcessor, model: str, client: str
+    ) -> None:
         self._tokenizer, self._client = maker.tokenizer, client
         self.stream = fields.flag("stream")
         options = RequestFields(require_object("stream_options", fields.take("stream_options", {})))
@@ -46,7 +48,7 @@ class Completion(ABC):
         }
 
     @abstractmethod
-    def _read(self, fields: RequestFields, maker: JobMaker) -> list[Job]:
+    def _read(self, fields: RequestFields, maker: InputProcessor) -> list[Job]:
         """One job for each prompt."""
 
     @abstractmethod
@@ -109,7 +111,7 @@ class Completion(ABC):
 class ChatCompletion(Completion):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _read(self, fields: RequestFields, maker: JobMaker) -> list[Job]:
+    def _read(self, fields: RequestFields, maker: InputProcessor) -> list[Job]:
         self._with_reasoning = fields.flag("include_reasoning", True)
         wanted, top = fields.flag("logprobs"), fields.count("top_logprobs", MAX_TOP_LOGPROBS)
         if top and not wanted:
@@ -152,7 +154,7 @@ class ChatCompletion(Completion):
 class TextCompletion(Completion):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _read(self, fields: RequestFields, maker: JobMaker) -> list[Job]:
+    def _read(self, fields: RequestFields, maker: InputProcessor) -> list[Job]:
         logprobs, echo = fields.count("logprobs", MAX_TOP_LOGPROBS), fields.flag("echo")
         if echo and logprobs is not None:
             raise InputError("echo cannot go with logprobs: a prompt's are not computed")

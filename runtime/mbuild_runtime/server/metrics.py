@@ -7,10 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mbuild_runtime.chat.wire import finish_reason
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.loop import StepLoop
+from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.loop import StepLoop
-from mbuild_runtime.request import Event, Job
+from mbuild_runtime.openai.wire import finish_reason
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 

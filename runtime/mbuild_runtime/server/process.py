@@ -7,10 +7,10 @@ import socket
 
 import uvicorn
 
+from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.log import logger
-from mbuild_runtime.runner import Runner
 from mbuild_runtime.server.app import Settings, create_app
+from mbuild_runtime.utils.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 3
 _KEEP_ALIVE_SECONDS = 120  # past a load balancer's, so that it never reuses a closed connection

@@ -4,13 +4,13 @@ import json
 
 from starlette.responses import Response
 
-from mbuild_runtime.chat.wire import Json
+from mbuild_runtime.openai.wire import Json
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self, status: int, message: str, *, field: str | None = None, code: str | None = None
     ) -> None:

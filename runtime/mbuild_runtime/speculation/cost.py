@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from mbuild_runtime.folder.engine_folder import EngineFolder
+from mbuild_runtime.format.engine_folder import EngineFolder
 
 
 class StepCost:
@@ -22,7 +22,7 @@ class StepCost:
     def bytes_read(self, batch: int, context: int) -> int:
         return self.weight_bytes + batch * self._keys(context) * self._key_bytes
 
-    def row_cost(self, batch: int, context: int, free_rows: int) -> float:
+    def row_cost(self, batch: int, context: int, memory_bound_tokens: int) -> float:
         """The cost of verifying one guess, as a share of what one accepted token saves.
 
         Arithmetic overlaps with reading memory, so the cost nears 1 once each request and one guess
@@ -31,6 +31,6 @@ class StepCost:
         """
         arithmetic = 1 + self._keys(context) * self._key_flops / self._row_flops
         reading = self.bytes_read(batch, context) / self.weight_bytes
-        load = batch * arithmetic / (free_rows * reading)
+        load = batch * arithmetic / (memory_bound_tokens * reading)
         load = max(load, (2 * load) ** 2)
         return load / (load + 1)

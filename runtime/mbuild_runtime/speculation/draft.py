@@ -10,15 +10,14 @@ from dataclasses import dataclass
 
 from mbuild_runtime import _core
 from mbuild_runtime.executors.interface import Executor, Limits
-from mbuild_runtime.folder.spec import DecoderSpec
-from mbuild_runtime.kv_cache import KvGeometry
-from mbuild_runtime.request import Job
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.speculation.speculator import Guesses
 
 _CONFIDENCES = (0.2, 0.4, 0.7, 0.9)
 """A guess's kind is how many of these the draft's own probability for it reaches."""
-_MOST_TOKENS = 8
+_MAX_TOKENS = 8
 _PROBE_EVERY = 32
 """Where the draft is not worth running, it is tried again after this many tokens."""
 _GREEDY = SamplingParams(temperature=0, logprobs=0)
@@ -31,7 +30,7 @@ class _Sequence:
     untried: int = 0
 
 
-class DraftGuesser:
+class DraftModelProposer:
     priors: Sequence[float] = (0.35, 0.5, 0.7, 0.85, 0.95)
 
     def __init__(
@@ -46,13 +45,13 @@ class DraftGuesser:
         self._executor, self._cost = executor, cost
         self._context = geometry.tokens_that_fit(executor.pages, limits.context)
         self._scheduler = _core.Scheduler(
-            executor.pages, geometry.windows, executor.step_rows, limits.sequences, True
+            executor.pages, geometry.windows, executor.max_batch_tokens, limits.sequences, True
         )
         self._sampler = executor.sampler([], _GREEDY)
         self._sequences: dict[int, _Sequence] = {}
 
-    def add(self, request: int, job: Job) -> None:
-        if (room := self._context - len(prompt := job.text_prompt)) > 1:
+    def add(self, request: int, prompt: Sequence[int]) -> None:
+        if (room := self._context - len(prompt)) > 1:
             self._sequences[request] = _Sequence(room)
             self._scheduler.add(request, prompt, self._context + 1)
             self._scheduler.confirm(request, [])
@@ -78,7 +77,7 @@ class DraftGuesser:
         going = {i: requests[i] for i in requests.keys() & self._sequences}
         step_cost = self._cost(len(requests), context)
         # A long prompt takes several steps, and so is spread over several rounds.
-        for _ in range(_MOST_TOKENS):
+        for _ in range(_MAX_TOKENS):
             going = self._going_on(going, row_cost, step_cost, batch=len(requests))
             for request in going:
                 self._scheduler.guess_next(request)

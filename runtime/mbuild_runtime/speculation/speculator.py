@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mbuild_runtime.request import Job
 from mbuild_runtime.speculation.cost import StepCost
 
 _MEMORY = 0.92
@@ -73,11 +72,11 @@ class Guesses:
         return fresh
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     priors: Sequence[float]
     """The chance of each kind of guess, before any is known."""
 
-    def add(self, request: int, job: Job) -> None: ...
+    def add(self, request: int, prompt: Sequence[int]) -> None: ...
 
     def extend(self, request: int, tokens: Sequence[int]) -> None: ...
 
@@ -91,38 +90,38 @@ class Guesser(Protocol):
 
 class Speculator:
     def __init__(
-        self, guesser: Guesser, cost: StepCost, *, free_rows: int, most_samples: int
+        self, proposer: Proposer, cost: StepCost, *, memory_bound_tokens: int, max_samples: int
     ) -> None:
-        """At `free_rows`, a step's arithmetic takes as long as reading its weights."""
-        self._guesser, self._cost = guesser, cost
-        self._free_rows, self._most_samples = free_rows, most_samples
+        """At `memory_bound_tokens`, a step's arithmetic takes as long as reading its weights."""
+        self._proposer, self._cost = proposer, cost
+        self._memory_bound_tokens, self._max_samples = memory_bound_tokens, max_samples
         self._prompts: dict[int, int] = {}
         self._guesses: dict[int, Guesses] = {}
 
-    def add(self, request: int, job: Job) -> None:
-        self._guesses[request] = Guesses([Record(prior) for prior in self._guesser.priors])
-        self._prompts[request] = len(job.prompt)
-        self._guesser.add(request, job)
+    def add(self, request: int, prompt_length: int, text_prompt: Sequence[int]) -> None:
+        self._guesses[request] = Guesses([Record(prior) for prior in self._proposer.priors])
+        self._prompts[request] = prompt_length
+        self._proposer.add(request, text_prompt)
 
     def remove(self, request: int) -> None:
         if self._guesses.pop(request, None):
             del self._prompts[request]
-            self._guesser.remove(request)
+            self._proposer.remove(request)
 
     def close(self) -> None:
-        self._guesser.close()
+        self._proposer.close()
 
     def drafts(self, replies: Mapping[int, Sequence[int]]) -> Iterable[tuple[int, list[int]]]:
         """`replies` has the tokens so far of every scheduled request."""
         batch = max(len(replies), 1)
         context = sum(self._prompts[i] + len(reply) for i, reply in replies.items()) // batch
-        row_cost = self._cost.row_cost(batch, context, self._free_rows)
+        row_cost = self._cost.row_cost(batch, context, self._memory_bound_tokens)
         due = {i: self._guesses[i] for i in replies if len(replies[i]) > self._guesses[i].seen}
         for request, guesses in due.items():
-            self._guesser.extend(request, guesses.settle(replies[request]))
-        room = self._most_samples - len(replies)
+            self._proposer.extend(request, guesses.settle(replies[request]))
+        room = self._max_samples - len(replies)
         if room > 0:
-            self._guesser.guess(due, row_cost, context)
+            self._proposer.guess(due, row_cost, context)
         for request in replies:
             guesses = self._guesses[request]
             draft = guesses.tokens[: max(min(guesses.worthwhile, room), 0)]

@@ -12,11 +12,11 @@ from typing import Any
 
 import triton_python_backend_utils as backend
 
+from mbuild_runtime.engine.runner import Runner, until
 from mbuild_runtime.errors import InputError, MbuildError
-from mbuild_runtime.log import logger
-from mbuild_runtime.runner import Runner, until
 from mbuild_runtime.triton.tensors import Inference
-from mbuild_runtime.units import parse_bytes
+from mbuild_runtime.utils.log import logger
+from mbuild_runtime.utils.units import parse_bytes
 
 _FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _CANCEL_POLL_SECONDS = 0.1  # Triton has no callback for it
@@ -29,7 +29,7 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"], arguments["model_version"], "engine")
         parameters = json.loads(arguments["model_config"])["parameters"]
         self._runner = Runner(folder, **_engine_options(parameters))
-        self._runner.jobs.warm_up()
+        self._runner.input_processor.warm_up()
         self._open: set[Future[None]] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mbuild-triton", daemon=True).start()
@@ -53,7 +53,7 @@ class TritonPythonModel:
     async def _answer(self, inputs: Mapping[str, Any], parameters: str, sender: Any) -> None:
         try:
             inference = await asyncio.to_thread(
-                Inference, inputs, json.loads(parameters), self._runner.jobs
+                Inference, inputs, json.loads(parameters), self._runner.input_processor
             )
             if await until(_cancelled(sender), self._respond(inference, sender)):
                 return

@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mbuild_runtime.chat import wire
+from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import InputError, require_object
-from mbuild_runtime.jobs import JobMaker
-from mbuild_runtime.request import Job
-from mbuild_runtime.request_fields import (
+from mbuild_runtime.openai.request_fields import (
     MAX_TOP_LOGPROBS,
     TEXT_MAX_TOKENS,
     RequestFields,
     parse_json,
 )
-from mbuild_runtime.results import Delta, Result
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.protocol.results import Delta, Result
+from mbuild_runtime.protocol.sampling_params import SamplingParams
 
 ON_REQUEST = {
     "finish_reason": "STRING",
@@ -46,7 +46,10 @@ class Inference:
     """One request: its jobs, and the tensors of each response. Each has an entry per choice."""
 
     def __init__(
-        self, inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any], maker: JobMaker
+        self,
+        inputs: Mapping[str, NDArray[Any]],
+        parameters: Mapping[str, Any],
+        maker: InputProcessor,
     ) -> None:
         given = {name: _values(name, array) for name, array in inputs.items()}
         images = given.pop("image", [])
@@ -140,7 +143,9 @@ class Inference:
         }
 
 
-def _about_images(maker: JobMaker, text: str, images: list[str], params: SamplingParams) -> Job:
+def _about_images(
+    maker: InputProcessor, text: str, images: list[str], params: SamplingParams
+) -> Job:
     """Text never becomes a control token, so the engine writes the turn around it."""
     content = [*({"type": "image", "image": image} for image in images), text]
     try:

@@ -47,7 +47,7 @@ def _attend(
     first_line: tl.tensor,
     spare_lines: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -59,9 +59,9 @@ def _attend(
     # Widening an FP8 cache to FP16 is one instruction for two values.
     DTYPE: tl.constexpr = tl.bfloat16 if cache.dtype.element_ty.is_bf16() else tl.float16
     lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
-    token, head = lane // SHARING, kv_head * SHARING + lane % SHARING
+    token, head = lane // GQA_GROUP, kv_head * GQA_GROUP + lane % GQA_GROUP
     inside = (token < rows)[:, None] & (channel < DIM)
-    own = ((first_row + token) * (KV_HEADS * SHARING) + head)[:, None] * DIM + channel
+    own = ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * DIM + channel
     query = tl.load(queries + own, inside, 0.0).to(DTYPE)
 
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
@@ -81,7 +81,7 @@ def _attend(
         weighted, total, peak = add_block(weighted, total, peak, scores, values)
 
     total = tl.maximum(total, 1e-30)  # a row may see none of this split's keys
-    line = (first_line + token) * (KV_HEADS * SHARING) + head
+    line = (first_line + token) * (KV_HEADS * GQA_GROUP) + head
     result = (weighted / total[:, None]).to(tl.bfloat16)
     tl.store(attended + line[:, None] * DIM + channel, result, inside)
     tl.store(log_totals + line, peak + tl.log2(total), token < rows)
@@ -114,7 +114,7 @@ def attend_decodes(
     group: tl.tensor,
     slot: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
@@ -169,7 +169,7 @@ def attend_decodes(
                     tl.where(low <= start, row, line),
                     (line + DECODE_ROWS, (end - 1) // share - program, DECODE_ROWS),
                     KV_HEADS,
-                    SHARING,
+                    GQA_GROUP,
                     DIM,
                     PAGE_SIZE,
                     BLOCK_DIM,
@@ -197,7 +197,7 @@ def attend_chunks(
     group: tl.tensor,
     slot: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
@@ -214,7 +214,7 @@ def attend_chunks(
     from L2. The number is the one that ends soonest, by whole waves of tasks.
     """
     let_next_kernel_start(OVERLAP)
-    ROWS: tl.constexpr = BLOCK_QUERIES // SHARING
+    ROWS: tl.constexpr = BLOCK_QUERIES // GQA_GROUP
     programs, every = tl.num_programs(0), tl.arange(0, BLOCK_SEQUENCES)
     _, all_rows, _, all_keys = _extent(every, sequences, sequence_offsets, positions, window)
     counts = tl.where(all_rows > DECODE_ROWS, tl.cdiv(all_rows, ROWS), 0)
@@ -261,7 +261,7 @@ def attend_chunks(
                 tl.where(split == 0, row, line + (split - 1) * ROWS),
                 (line, splits - 1, ROWS),
                 KV_HEADS,
-                SHARING,
+                GQA_GROUP,
                 DIM,
                 PAGE_SIZE,
                 BLOCK_DIM,

@@ -5,7 +5,9 @@ import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import widen
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
+from mbuild_plugins.panels import INPUT_MULTIPLE, WIDTH
 
+_PANEL_WIDTH, _INPUT_MULTIPLE = tl.constexpr(WIDTH), tl.constexpr(INPUT_MULTIPLE)
 _BAND_ROWS = tl.constexpr(1024)
 
 
@@ -142,10 +144,10 @@ def unpack_panels(
     panels: tl.tensor, out: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """The layout of mbuild_plugins/panels.py to rows. The grid is (panels, blocks of inputs)."""
-    lane = tl.arange(0, 16)[:, None]
+    lane = tl.arange(0, _PANEL_WIDTH)[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    first = tl.program_id(0).to(tl.int64) * 16
+    first = tl.program_id(0).to(tl.int64) * _PANEL_WIDTH
     inside = (first + lane < outputs) & (column < inputs)
-    panel = panels + first * (tl.cdiv(inputs, 4) * 4)
-    values = tl.load(panel + column // 2 * 32 + lane * 2 + column % 2, inside)
+    panel = panels + first * (tl.cdiv(inputs, _INPUT_MULTIPLE) * _INPUT_MULTIPLE)
+    values = tl.load(panel + (column // 2 * _PANEL_WIDTH + lane) * 2 + column % 2, inside)
     tl.store(out + (first + lane) * inputs + column, values, inside)

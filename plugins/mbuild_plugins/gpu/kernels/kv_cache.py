@@ -42,7 +42,7 @@ def rotate_and_cache(
     group: tl.tensor,
     slot: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
@@ -50,10 +50,10 @@ def rotate_and_cache(
     BLOCK_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is (rows, KV heads). A program takes SHARING query heads, a key and a value."""
+    """The grid is (rows, KV heads). A program takes GQA_GROUP query heads, a key and a value."""
     let_next_kernel_start(OVERLAP)
     HALF: tl.constexpr = DIM // 2
-    WIDTH: tl.constexpr = (SHARING + 2) * KV_HEADS * DIM
+    WIDTH: tl.constexpr = (GQA_GROUP + 2) * KV_HEADS * DIM
     row, kv_head = tl.program_id(0), tl.program_id(1)
     if row >= tl.load(sequence_offsets + sequences):
         wait_for_inputs(OVERLAP)
@@ -65,24 +65,24 @@ def rotate_and_cache(
     keys = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE) + page * PAGE_SIZE
 
     member, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM // 2)[None, :]
-    is_query, inside = member < SHARING, (member < SHARING + 2) & (channel < HALF)
-    head = tl.where(is_query, kv_head * SHARING + member, member * KV_HEADS + kv_head)
+    is_query, inside = member < GQA_GROUP, (member < GQA_GROUP + 2) & (channel < HALF)
+    head = tl.where(is_query, kv_head * GQA_GROUP + member, member * KV_HEADS + kv_head)
     index, size = row * WIDTH + head * DIM + channel, tl.num_programs(0) * WIDTH
     # The queries take softmax's scale, in base 2, and their own.
     scale = 1.0 + beta * tl.log(1.0 + (position // scale_length).to(tl.float32))
     scale = tl.where(is_query, scale * (1.4426950408889634 / DIM**0.5), 1.0)
 
     wait_for_inputs(OVERLAP)
-    turning = (member <= SHARING) & (channel < HALF)
+    turning = (member <= GQA_GROUP) & (channel < HALF)
     angles = tl.broadcast_to(rotary + row * DIM + channel, turning.shape)
     cos, sin = tl.load(angles, turning, 1.0) * scale, tl.load(angles + HALF, turning, 0.0) * scale
     low = load_product(qkv, partial_sums, splits, size, index, inside)
     high = load_product(qkv, partial_sums, splits, size, index + HALF, inside)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    queries += (row * (SHARING * KV_HEADS) + head) * DIM + channel
+    queries += (row * (GQA_GROUP * KV_HEADS) + head) * DIM + channel
     tl.store(queries, low.to(tl.bfloat16), inside & is_query)
     tl.store(queries + HALF, high.to(tl.bfloat16), inside & is_query)
-    cached = keys + ((member - SHARING) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM + channel
+    cached = keys + ((member - GQA_GROUP) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM + channel
     tl.store(cached, narrow(low, CACHE), inside & ~is_query)
     tl.store(cached + HALF, narrow(high, CACHE), inside & ~is_query)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.launchers import attention, gemm, images, rowwise
-from mbuild_plugins.gpu.launchers.call import Call
+from mbuild_plugins.gpu.launchers.call import OpCall
 
 _BY_SCHEMA = [
     (schemas.EMBEDDING, rowwise.embedding),
@@ -27,7 +27,7 @@ _BY_SCHEMA = [
     (schemas.RESIDUAL_ADD, rowwise.residual_add),
     (schemas.GELU, rowwise.gelu),
 ]
-LAUNCHERS: dict[str, Callable[[Call], list[Tactic]]] = {
+LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
     schema.name: launcher for schema, launcher in _BY_SCHEMA
 }
 LAUNCHERS |= {fused.name: LAUNCHERS[name] for (name, _), fused in schemas.QUANTIZING.items()}

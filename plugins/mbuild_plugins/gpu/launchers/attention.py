@@ -10,7 +10,7 @@ from mbuild_plugins.gpu.launch import (
     Tactic,
     power_of_two,
 )
-from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, Call, Tensor, Workspace
+from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, OpCall, Tensor, Workspace
 from mbuild_plugins.gpu.launchers.rowwise import warps_for
 from mbuild_plugins.gpu.tiles import AttentionTile
 
@@ -20,7 +20,7 @@ _SPARE_WAVES = 3
 """How many waves of tasks the splits of prefill chunks may add."""
 
 
-def attention(call: Call) -> list[Tactic]:
+def attention(call: OpCall) -> list[Tactic]:
     """Every tile fills the GPU, so the architecture's first is the default."""
     architecture, layer = call.setup.sku.architecture, _Layer(call)
     verifying = architecture.verify_tiles
@@ -47,19 +47,19 @@ def tiling(tile: AttentionTile, dim: int, least_queries: int = 16) -> dict[str, 
 
 
 class _Layer:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         self.call, self.launch, self.workspace = call, call.setup.launch, Workspace()
         self.heads, self.kv_heads = int(call.attributes["heads"]), int(call.attributes["kv_heads"])
-        self.sharing = self.heads // self.kv_heads
+        self.gqa_group = self.heads // self.kv_heads
         self.rows, self.dim = call.tensors["rotary"].shape
         self.window = min(int(call.attributes["window"]) or _NO_WINDOW, _NO_WINDOW)
         self.queries = self.workspace.take("BF16", self.rows, self.heads, self.dim)
 
     def _tiling(self, tile: AttentionTile) -> dict[str, Any]:
-        return tiling(tile, self.dim, power_of_two(self.sharing))
+        return tiling(tile, self.dim, power_of_two(self.gqa_group))
 
     def tile_rows(self, tile: AttentionTile) -> int:
-        return int(self._tiling(tile)["BLOCK_QUERIES"]) // self.sharing
+        return int(self._tiling(tile)["BLOCK_QUERIES"]) // self.gqa_group
 
     def _wave(self, tile: AttentionTile) -> int:
         """The most programs that one KV head can have at once."""
@@ -108,7 +108,7 @@ class _Layer:
             "kv_pool": Tensor.named("kv_pool", "I64"),
             **{name: Symbol(name) for name in ("sequences", "group", "slot")},
             "KV_HEADS": self.kv_heads,
-            "SHARING": self.sharing,
+            "GQA_GROUP": self.gqa_group,
             "DIM": self.dim,
             "PAGE_SIZE": setup.layers_per_group * self.kv_heads * 2 * _PAGE_TOKENS * self.dim,
             "CACHE": setup.triton_type(setup.kv_dtype),
@@ -117,7 +117,7 @@ class _Layer:
         }
 
     def _rotate_and_cache(self) -> Launch:
-        block = power_of_two(self.sharing + 2)
+        block = power_of_two(self.gqa_group + 2)
         product: dict[str, Any] = PARTIAL_SUMS
         return self.launch(
             "kv_cache.rotate_and_cache",

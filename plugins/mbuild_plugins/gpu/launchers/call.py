@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Arena, Argument, Kernel, Launch, Symbol
 from mbuild_plugins.gpu.skus import Sku
-
-_TRITON_TYPES = {"BF16": "bf16", "F32": "fp32", "I32": "i32", "I64": "i64"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Setup:
+class TargetConfig:
     """What every launch of one engine has in common."""
 
     sku: Sku
@@ -47,7 +46,9 @@ class Setup:
     layers_per_group: int
 
     def triton_type(self, dtype: str) -> str:
-        return _TRITON_TYPES.get(dtype) or ("fp8e4nv" if self.sku.architecture.fp8 else "u8")
+        """Triton has no FP8 type before sm89, so there FP8 is passed as bytes."""
+        as_bytes = dtype == "F8_E4M3" and not self.sku.architecture.fp8
+        return "u8" if as_bytes else DTYPES[dtype].triton
 
     def launch(
         self,
@@ -78,10 +79,10 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """One op at one shape."""
 
-    setup: Setup
+    setup: TargetConfig
     tensors: Mapping[str, Tensor]
     """Its activations, weights and outputs, by their names in the op's schema."""
     attributes: Mapping[str, float]

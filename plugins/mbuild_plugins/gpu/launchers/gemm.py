@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from mbuild_plugins.gpu.launch import ITEM_BYTES, Launch, Symbol, Tactic, ceil_div
+from mbuild_plugins.dtypes import DTYPES
+from mbuild_plugins.gpu.launch import Launch, Symbol, Tactic, ceil_div
 from mbuild_plugins.gpu.launchers import rowwise
-from mbuild_plugins.gpu.launchers.call import Call, Setup, Tensor, Width, Workspace
+from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor, Width, Workspace
 from mbuild_plugins.gpu.tiles import NARROW_LOADS_TILE, GemmTile
 
-LEAST_WAVE_USE = 0.7
+MIN_WAVE_USE = 0.7
 MAX_TACTICS = 4
-LEAST_TUNED_BYTES = 2**20
+MIN_TUNED_BYTES = 2**20
 """A smaller GEMM's time is that of its launch, whatever its tactic."""
 _MAX_SPLITS = 8
 _STEPS_PER_SPLIT = 4  # fewer would never fill the pipeline of loads
@@ -22,9 +23,9 @@ _SUMMED_BYTES_PER_SECOND = 25e9
 _TILE_START_SECONDS = 2e-6
 
 
-def gemm(call: Call) -> list[Tactic]:
+def gemm(call: OpCall) -> list[Tactic]:
     problem, multiprocessors = _Gemm(call), call.setup.sku.multiprocessors
-    usual = [tile for tile in problem.tiles() if problem.rows in tile.step_rows]
+    usual = [tile for tile in problem.tiles() if problem.rows in tile.max_batch_tokens]
     options = problem.options(usual or problem.tiles())
     if not _filling(options, multiprocessors):
         # Shorter tiles make more thread blocks.
@@ -38,22 +39,22 @@ def best_few(tactics: list[Tactic], multiprocessors: int, weight_bytes: int) -> 
     """Those that the wave model ranks best, of those that keep the GPU full."""
     full = _filling(tactics, multiprocessors)
     ranked = sorted(full or tactics, key=lambda tactic: tactic.estimate(multiprocessors))
-    return ranked[: MAX_TACTICS if weight_bytes >= LEAST_TUNED_BYTES else 1]
+    return ranked[: MAX_TACTICS if weight_bytes >= MIN_TUNED_BYTES else 1]
 
 
 def _filling(tactics: Iterable[Tactic], multiprocessors: int) -> list[Tactic]:
-    return [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= LEAST_WAVE_USE]
+    return [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= MIN_WAVE_USE]
 
 
 class _Gemm:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         self.call, self.sku = call, call.setup.sku
         self.x, self.weight, self.out = (call.tensors[name] for name in ("x", "weight", "out"))
         self.rows, self.inputs = self.x.shape
         self.gated = self.weight.shape[0] != self.out.shape[1]
         self.quantizes = bool(call.attributes.get("quantize_input"))
-        self.x_item = 1 if self.quantizes else ITEM_BYTES[self.x.dtype]
-        self.weight_item = ITEM_BYTES[self.weight.dtype]
+        self.x_item = 1 if self.quantizes else DTYPES[self.x.dtype].bytes
+        self.weight_item = DTYPES[self.weight.dtype].bytes
         self.weight_bytes = self.weight.shape[0] * self.inputs * self.weight_item
         self.converts = self.x_item != self.weight_item
 
@@ -159,7 +160,7 @@ class _Gemm:
         )
 
 
-def unpack_panels(setup: Setup, dtype: str, inputs: int) -> Launch:
+def unpack_panels(setup: TargetConfig, dtype: str, inputs: int) -> Launch:
     """From the stored layout to the rows that the GEMM reads."""
     return setup.launch(
         "gemm.unpack_panels",

@@ -2,11 +2,11 @@ from typing import Any
 
 from mbuild_plugins.gpu.launch import Symbol, Tactic, power_of_two
 from mbuild_plugins.gpu.launchers.attention import tiling
-from mbuild_plugins.gpu.launchers.call import Call, Tensor, Workspace
+from mbuild_plugins.gpu.launchers.call import OpCall, Tensor, Workspace
 from mbuild_plugins.gpu.launchers.rowwise import only
 
 
-def grid_rotary_table(call: Call) -> list[Tactic]:
+def grid_rotary_table(call: OpCall) -> list[Tactic]:
     rows, width = call.tensors["out"].shape
     launch = call.setup.launch(
         "images.grid_rotary_table",
@@ -21,7 +21,7 @@ def grid_rotary_table(call: Call) -> list[Tactic]:
     return only(launch)
 
 
-def attention(call: Call) -> list[Tactic]:
+def attention(call: OpCall) -> list[Tactic]:
     qkv, rotary, workspace = call.tensors["qkv"], call.tensors["rotary"], Workspace()
     (rows, dim), heads = rotary.shape, int(call.attributes["heads"])
     turned = workspace.take("BF16", rows, 2 * heads * dim)

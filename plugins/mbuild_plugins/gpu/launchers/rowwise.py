@@ -3,7 +3,7 @@
 from typing import Any
 
 from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div, power_of_two
-from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, Call, Tensor
+from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, OpCall, Tensor
 
 _BLOCK = 1024
 
@@ -16,7 +16,7 @@ def warps_for(values: int, each_thread: int) -> int:
     return min(max(values // (32 * each_thread), 1), 32)
 
 
-def rms_norm(call: Call) -> list[Tactic]:
+def rms_norm(call: OpCall) -> list[Tactic]:
     tensors = call.tensors
     rows, width = tensors["x"].shape
     product: dict[str, Any] = PARTIAL_SUMS if "residual" in tensors else dict.fromkeys(PARTIAL_SUMS)
@@ -41,7 +41,7 @@ def rms_norm(call: Call) -> list[Tactic]:
     return only(launch)
 
 
-def copy(call: Call) -> list[Tactic]:
+def copy(call: OpCall) -> list[Tactic]:
     tensors = call.tensors
     rows, width = tensors["out"].shape
     whole_row = "out_scale" in tensors and "input_scale" not in tensors
@@ -62,49 +62,49 @@ def copy(call: Call) -> list[Tactic]:
     return only(launch)
 
 
-def _by_blocks(call: Call, function: str, **inputs: Any) -> list[Tactic]:
+def _by_blocks(call: OpCall, function: str, **inputs: Any) -> list[Tactic]:
     out = call.tensors["out"]
     rows, width = out.shape
     grid = (rows, ceil_div(width, _BLOCK))
     return only(call.setup.launch(function, grid, **inputs, out=out, WIDTH=width, BLOCK=_BLOCK))
 
 
-def bias_add(call: Call) -> list[Tactic]:
+def bias_add(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.bias_add", x=call.tensors["x"], bias=call.tensors["bias"])
 
 
-def embedding(call: Call) -> list[Tactic]:
+def embedding(call: OpCall) -> list[Tactic]:
     tokens = Tensor.named("tokens", "I32")
     return _by_blocks(call, "rowwise.gather", table=call.tensors["table"], indices=tokens)
 
 
-def embedding_with_images(call: Call) -> list[Tactic]:
+def embedding_with_images(call: OpCall) -> list[Tactic]:
     table, images = call.tensors["table"], call.tensors["image_embeddings"]
     tokens = Tensor.named("tokens", "I32")
     return _by_blocks(call, "rowwise.gather_with_images", table=table, images=images, tokens=tokens)
 
 
-def residual_add(call: Call) -> list[Tactic]:
+def residual_add(call: OpCall) -> list[Tactic]:
     tensors = call.tensors
     return _by_blocks(call, "rowwise.residual_add", residual=tensors["residual"], x=tensors["x"])
 
 
-def gelu(call: Call) -> list[Tactic]:
+def gelu(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.gelu", x=call.tensors["x"])
 
 
-def gather_rows(call: Call) -> list[Tactic]:
+def gather_rows(call: OpCall) -> list[Tactic]:
     rows = Tensor.named("sample_rows", "I32")
     return _by_blocks(call, "rowwise.gather", table=call.tensors["x"], indices=rows)
 
 
-def join_shards(call: Call) -> list[Tactic]:
+def join_shards(call: OpCall) -> list[Tactic]:
     shards = call.tensors["x"]
     width = shards.shape[1] // int(call.attributes["ranks"])
     return _by_blocks(call, "rowwise.join_shards", shards=shards, SHARD=width)
 
 
-def rotary_table(call: Call) -> list[Tactic]:
+def rotary_table(call: OpCall) -> list[Tactic]:
     rows, width = call.tensors["out"].shape
     launch = call.setup.launch(
         "rowwise.rotary_table",

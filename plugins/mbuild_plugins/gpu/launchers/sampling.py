@@ -3,7 +3,7 @@
 from typing import Any
 
 from mbuild_plugins.gpu.launch import SAMPLING_CHUNK, Launch, Symbol, ceil_div, power_of_two
-from mbuild_plugins.gpu.launchers.call import Setup, Tensor
+from mbuild_plugins.gpu.launchers.call import TargetConfig, Tensor
 
 _FLOATS = ("logits", "scores", "changes", "settings", "peaks", "masses", "weights", "logprobs")
 
@@ -12,7 +12,7 @@ def _tensors(*names: str) -> dict[str, Any]:
     return {name: Tensor.named(name, "F32" if name in _FLOATS else "I32") for name in names}
 
 
-def sampling_launches(setup: Setup, vocabulary: int) -> dict[str, Launch]:
+def sampling_launches(setup: TargetConfig, vocabulary: int) -> dict[str, Launch]:
     """By their kernels' names. kernels/sampling.py and kernels/draw.py describe the arrays."""
     rows, count, chunks = Symbol("rows"), Symbol("count"), ceil_div(vocabulary, SAMPLING_CHUNK)
     entries = (Symbol("count", offset=1, per=SAMPLING_CHUNK),)

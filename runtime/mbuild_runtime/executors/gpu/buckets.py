@@ -8,7 +8,7 @@ from mbuild_plugins.gpu.launch import MAX_SEQUENCES, Array, power_of_two
 
 _SEQUENCES = tuple(2**n for n in range(MAX_SEQUENCES.bit_length()))
 _ROWS = (*_SEQUENCES[:9], 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
-MAX_ROWS = _ROWS[-1]
+MAX_BATCH_TOKENS = _ROWS[-1]
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Layout(Protocol):
         """The values of the launches' symbols that are not addresses."""
 
 
-LARGEST = Bucket(MAX_ROWS, MAX_SEQUENCES)
+LARGEST = Bucket(MAX_BATCH_TOKENS, MAX_SEQUENCES)

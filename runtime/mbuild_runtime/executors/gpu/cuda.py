@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from mbuild_plugins.gpu.launch import MAX_MULTIPROCESSORS, Array, Kernel, Launch, Values
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.function import Function
-from mbuild_runtime.folder.launches import Cubin
-from mbuild_runtime.units import format_bytes
+from mbuild_runtime.format.launches import Cubin
+from mbuild_runtime.utils.units import format_bytes
 
 
 def _driver() -> Any:

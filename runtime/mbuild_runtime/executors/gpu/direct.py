@@ -9,8 +9,8 @@ from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.nccl import Communicator
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.launches import StoredLaunches
-from mbuild_runtime.folder.program import Instruction, Program
+from mbuild_runtime.format.launches import StoredLaunches
+from mbuild_runtime.format.program import Instruction, Program
 
 
 def place_activations(

@@ -11,9 +11,11 @@ from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.direct import DirectForward
 from mbuild_runtime.executors.gpu.forward import Forward
-from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES, Floats, Patches, Tap
-from mbuild_runtime.folder.program import Instruction, Program
-from mbuild_runtime.folder.spec import VisionSpec
+from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES, Tap
+from mbuild_runtime.format.program import Instruction, Program
+from mbuild_runtime.format.spec import VisionSpec
+from mbuild_runtime.images.patches import Patches
+from mbuild_runtime.utils.arrays import Floats
 
 # Cells are padded by a quarter at most, once there are enough for that to cost time.
 _CELLS = (16, 32, *(size << shift for shift in range(4, 24) for size in (4, 5, 6, 7)))
@@ -24,7 +26,7 @@ class ImageLayout:
 
     def __init__(self, address: int, vision: VisionSpec) -> None:
         self.offsets = Array(address, "I32", (MAX_PACKED_IMAGES + 1,))
-        sizes = [*(cells for cells in _CELLS if cells < vision.most_cells), vision.most_cells]
+        sizes = [*(cells for cells in _CELLS if cells < vision.max_cells), vision.max_cells]
         self._buckets = [Bucket(cells * vision.cell_patches, cells) for cells in sizes]
         self.largest = self._buckets[-1]
 

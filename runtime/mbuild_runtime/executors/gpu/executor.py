@@ -9,22 +9,23 @@ from numpy.typing import NDArray
 from mbuild_plugins.gpu.launch import MAX_SEQUENCES
 from mbuild_runtime import _core
 from mbuild_runtime.errors import MbuildError, require_integer
-from mbuild_runtime.executors.gpu.buckets import MAX_ROWS, Bucket, Layout
+from mbuild_runtime.executors.gpu.buckets import MAX_BATCH_TOKENS, Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.direct import DirectForward
 from mbuild_runtime.executors.gpu.encoder import GpuEncoder
 from mbuild_runtime.executors.gpu.forward import Forward
 from mbuild_runtime.executors.gpu.nccl import Communicator
-from mbuild_runtime.executors.gpu.sampler import Drawn, GpuSampler, History
+from mbuild_runtime.executors.gpu.sampler import GpuSample, GpuSampler, SamplingState
 from mbuild_runtime.executors.gpu.step_inputs import StepInputs
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.gpu.tensorrt import TensorRtForward, import_plan_library
 from mbuild_runtime.executors.gpu.weights import upload_weights
-from mbuild_runtime.executors.interface import Floats, Limits, Mask
-from mbuild_runtime.folder.manifest import DECODER, ENCODER
-from mbuild_runtime.folder.program import Program
-from mbuild_runtime.kv_cache import KvGeometry
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.manifest import DECODER, ENCODER
+from mbuild_runtime.format.program import Program
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.utils.arrays import Floats, Mask
 
 RESERVE_BYTES = 2**30
 """Left free beside the pool, for the graphs and sampling buffers that are made later."""
@@ -47,15 +48,15 @@ class GpuExecutor:
         require_integer("on a GPU, max_num_seqs", limits.sequences, 1, MAX_SEQUENCES)
         trt = import_plan_library(target.folder, target.sku.name) if tensorrt else None
         spec, helpers = target.folder.spec, target.launches.helpers
-        self.step_rows = min(limits.step_rows, MAX_ROWS)
+        self.max_batch_tokens = min(limits.max_batch_tokens, MAX_BATCH_TOKENS)
         # Real GEMMs reach about half of the stated arithmetic where it starts to bind.
-        self.free_rows = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
+        self.memory_bound_tokens = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
         self._vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
         self._communicator: Communicator | None = None
         self._rank, self._pool, self.pages = rank, 0, 0
-        self._largest = largest = Bucket.largest(self.step_rows, limits.sequences)
-        listed = self._geometry.most_pages(limits.context) * largest.sequences
+        self._largest = largest = Bucket.largest(self.max_batch_tokens, limits.sequences)
+        listed = self._geometry.max_pages(limits.context) * largest.sequences
 
         self.device = device = Device(target.gpu)
         self._opened: list[Forward] = []
@@ -118,8 +119,8 @@ class GpuExecutor:
             self._communicator.broadcast(self._inputs.layout.arrays(bucket)["tokens"])
         enqueue()
 
-    def sampler(self, prompt: Sequence[int], params: SamplingParams) -> History:
-        return History(prompt, params, self._vocabulary)
+    def sampler(self, prompt: Sequence[int], params: SamplingParams) -> SamplingState:
+        return SamplingState(prompt, params, self._vocabulary)
 
     def upload(self, step: _core.Step, images: Floats | None = None) -> Bucket:
         tokens = step.tokens
@@ -143,11 +144,14 @@ class GpuExecutor:
         self._graphs[bucket]()
 
     def sample(
-        self, samplers: Sequence[History], masks: Sequence[Mask], rows: Sequence[int] | None = None
+        self,
+        samplers: Sequence[SamplingState],
+        masks: Sequence[Mask],
+        rows: Sequence[int] | None = None,
     ) -> None:
         self._sampler.start(self.model.result, samplers, masks, rows)
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[GpuSample]:
         return self._sampler.collect()
 
     def close(self) -> None:

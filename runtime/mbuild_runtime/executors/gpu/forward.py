@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from mbuild_runtime.executors.gpu.buckets import Bucket
-from mbuild_runtime.folder.program import Instruction
+from mbuild_runtime.format.program import Instruction
 
 
 class Forward(Protocol):

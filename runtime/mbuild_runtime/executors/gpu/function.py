@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 from mbuild_plugins.gpu.launch import Kernel, Launch, Symbol, Values
-from mbuild_runtime.folder.launches import Cubin
+from mbuild_runtime.format.launches import Cubin
 
 
 def parameter_formats(kernel: Kernel) -> list[str]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Array
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.cuda import Device
 
-_DTYPES = {"I32": 2, "F32": 7, "BF16": 9}
 _SUM = 0
 
 
@@ -63,7 +63,7 @@ class Communicator:
     def _queue(self, name: str, source: Array, result: Array, *rest: int) -> None:
         pointers = ctypes.c_void_p(source.address), ctypes.c_void_p(result.address)
         count = ctypes.c_size_t(math.prod(source.shape))
-        _call(name, *pointers, count, _DTYPES[source.dtype], *rest, self._handle, self._stream)
+        _call(name, *pointers, count, DTYPES[source.dtype].nccl, *rest, self._handle, self._stream)
 
     def abort(self) -> None:
         """Ends any collective that is waiting. It returns once the graphs that use it are gone."""

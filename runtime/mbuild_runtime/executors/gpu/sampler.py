@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 
 from mbuild_plugins.gpu.launch import SAMPLING_CHUNK, Arena, Array, Launch, ceil_div, power_of_two
 from mbuild_runtime.executors.gpu.cuda import Device
-from mbuild_runtime.executors.interface import Mask
-from mbuild_runtime.sampling import SamplingParams
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.utils.arrays import Mask
 
 _SMALLEST, _LARGEST = 1.2e-38, 3e38
 
 
 @dataclass(frozen=True)
-class Drawn:
+class GpuSample:
     token: int
     logprobs: list[tuple[int, float]]
 
 
-class History:
+class SamplingState:
     """One request's sampling state."""
 
     def __init__(self, prompt: Sequence[int], params: SamplingParams, vocabulary: int) -> None:
@@ -111,7 +111,7 @@ class GpuSampler:
         arena = Arena(device.allocate(measure.used, "sampling"))
         self._scratch = sampling_scratch(arena, rows, vocabulary)
         self._inputs, self._outputs = _Mirror(device), _Mirror(device)
-        self._histories: Sequence[History] = ()
+        self._histories: Sequence[SamplingState] = ()
         self._results: dict[str, Array] = {}
         self._done = device.event()
 
@@ -123,7 +123,7 @@ class GpuSampler:
     def start(
         self,
         logits: int,
-        histories: Sequence[History],
+        histories: Sequence[SamplingState],
         masks: Sequence[Mask],
         rows: Sequence[int] | None = None,
     ) -> None:
@@ -160,7 +160,7 @@ class GpuSampler:
         self._device.record(self._done)
 
     def _upload(
-        self, histories: Sequence[History], masks: Sequence[Mask], rows: Sequence[int]
+        self, histories: Sequence[SamplingState], masks: Sequence[Mask], rows: Sequence[int]
     ) -> dict[str, Array]:
         tokens, changes = zip(*(history.changes() for history in histories), strict=True)
         given = [mask for mask in masks if mask is not None]
@@ -182,7 +182,7 @@ class GpuSampler:
         self._inputs.upload()
         return arrays
 
-    def collect(self) -> list[Drawn]:
+    def collect(self) -> list[GpuSample]:
         self._device.wait_for(self._done)
         if not self._histories:
             return []
@@ -191,5 +191,5 @@ class GpuSampler:
         for history, token in zip(self._histories, tokens, strict=True):
             if token >= 0:
                 history.record(token)
-            drawn.append(Drawn(token, [next(entries) for _ in range(history.reported)]))
+            drawn.append(GpuSample(token, [next(entries) for _ in range(history.reported)]))
         return drawn

@@ -4,8 +4,8 @@ from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.cuda import Gpu
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.launches import GPU_TARGET_VERSION, StoredLaunches, kernel_fingerprint
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.launches import GPU_TARGET_VERSION, StoredLaunches, kernel_fingerprint
 
 
 class GpuTarget:
@@ -18,8 +18,10 @@ class GpuTarget:
                 f"{subject} were built from other kernels than this mbuild's: "
                 f"rebuild them with `{folder.retarget_command(name)}`"
             )
-        if gpu.cuda_version < tuple(entry["least_cuda"]):
-            needed, has = (".".join(map(str, v)) for v in (entry["least_cuda"], gpu.cuda_version))
+        if gpu.cuda_version < tuple(entry["min_cuda_version"]):
+            needed, has = (
+                ".".join(map(str, v)) for v in (entry["min_cuda_version"], gpu.cuda_version)
+            )
             raise MbuildError(
                 f"{subject} need an NVIDIA driver for CUDA {needed} or later, "
                 f"and this machine's is for CUDA {has}: update the driver"

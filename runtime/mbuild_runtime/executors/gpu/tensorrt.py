@@ -15,9 +15,9 @@ from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.target import GpuTarget
-from mbuild_runtime.folder.engine_folder import EngineFolder
-from mbuild_runtime.folder.program import Instruction, Program
-from mbuild_runtime.host import cache_folder
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.program import Instruction, Program
+from mbuild_runtime.utils.host import cache_folder
 
 
 def import_plan_library(folder: EngineFolder, target: str) -> Any:

@@ -1,17 +1,19 @@
 """Copies the weights file to the GPU, where matrices are turned from panels into rows."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_plugins.gpu.launch import Arena, Array, Launch, ceil_div
+from mbuild_plugins.dtypes import DTYPES
+from mbuild_plugins.gpu.launch import Arena, Array, Launch
+from mbuild_plugins.panels import WIDTH, packed_shape
 from mbuild_runtime.executors.gpu.cuda import Device
-from mbuild_runtime.folder.program import Program
+from mbuild_runtime.format.program import Program
 
 SHARD = ".shard"
 """Ends the name of a rank's share of a matrix that the weights file holds whole."""
-PANEL_ROWS = 16
 _SLAB_BYTES = 64 * 2**20
 
 
@@ -39,13 +41,13 @@ def upload_weights(
                 device.upload(array.address, stored[name])
                 continue
             (outputs, inputs), row_bytes = array.shape, array.nbytes // array.shape[0]
-            panel_bytes = PANEL_ROWS * ceil_div(inputs, 4) * 4 * (row_bytes // inputs)
+            panel_bytes = math.prod(packed_shape(WIDTH, inputs)) * DTYPES[array.dtype].bytes
             panels = stored[name.removesuffix(SHARD)].reshape(-1, panel_bytes)
             if name.endswith(SHARD):
-                panels = panels[rank * outputs // PANEL_ROWS :][: outputs // PANEL_ROWS]
+                panels = panels[rank * outputs // WIDTH :][: outputs // WIDTH]
             step = _SLAB_BYTES // panel_bytes
             for first in range(0, len(panels), step):
-                row = first * PANEL_ROWS
+                row = first * WIDTH
                 device.upload(slab, part := panels[first : first + step])
                 values = {"panels": slab, "panel_count": len(part), "outputs": outputs - row}
                 values["out"] = array.address + row * row_bytes

@@ -1,0 +1,1 @@
+"""`mbuild compile` and `mbuild inspect`, which drive the other packages."""

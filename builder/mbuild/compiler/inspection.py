@@ -1,0 +1,155 @@
+"""`mbuild inspect`: layers, windows, plugins, bytes, and how much context fits."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.checkpoints.locate import locate
+from mbuild.config.build import BuildConfig
+from mbuild.config.recipe import is_recipe, read_recipe
+from mbuild.graph.inject import expected_encoder_plugins, expected_plugins
+from mbuild.graph.shard import check_degree
+from mbuild.models.declared import declared_weights, weight_bytes
+from mbuild.targets.fit import usable_bytes
+from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.launches import GPU_TARGET_VERSION, kernel_fingerprint
+from mbuild_runtime.format.manifest import TOKENIZER, is_engine
+from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.utils import host
+from mbuild_runtime.utils.units import format_bytes
+
+Rows = list[tuple[str, str]]
+_128K = 131_072
+
+
+def describe(model: str, target: str | None, tp: int | None) -> str:
+    draft_bytes = 0
+    if is_engine(Path(model)):
+        engine = EngineFolder(Path(model))
+        spec, rows = engine.spec, _engine_rows(engine)
+        targets = list(engine.manifest.targets)
+        if draft := engine.draft():
+            draft_bytes = weight_bytes(draft.spec)
+            rows.append(("draft", f"{draft.manifest.source.model} ({format_bytes(draft_bytes)})"))
+        spec = replace(spec, tp=tp or spec.tp)
+    else:
+        build = read_recipe(Path(model)).build if is_recipe(model) else BuildConfig(model=model)
+        checkpoint = Checkpoint(
+            locate(build.model, weights=False), build.quantize, bool(build.text_only)
+        )
+        source, cache = checkpoint.source, cast(Any, build.kv_dtype or "bf16")
+        spec = replace(checkpoint.spec, tp=tp or build.tp or 1, kv_dtype=cache)
+        rows, targets = (
+            [("checkpoint", f"{source.model} ({source.layout} layout)")],
+            list(build.targets or ["cpu"]),
+        )
+    check_degree(spec)
+    rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
+    rows += [("fits", _fit(spec, name, draft_bytes)) for name in ([target] if target else targets)]
+    return "\n".join(f"{label:<12}{text}" for label, text in rows)
+
+
+def _engine_rows(engine: EngineFolder) -> Rows:
+    manifest = engine.manifest
+    size = format_bytes(sum(record.size for record in manifest.files.values()))
+    hollow = "" if manifest.weights_layout else ", compiled without weights"
+    tokenizer = [Path(name).name for name in manifest.files if name.startswith(f"{TOKENIZER}/")]
+    return [
+        ("engine", f"{engine.path} ({size}{hollow})"),
+        ("source", f"{manifest.source.model} ({manifest.source.layout} layout)"),
+        ("targets", ", ".join(_target(*item) for item in manifest.targets.items())),
+        ("tokenizer", ", ".join(tokenizer) or "none: it takes token ids"),
+    ]
+
+
+def _target(name: str, entry: dict[str, Any]) -> str:
+    if name not in SKUS:
+        return name
+    if entry["version"] != GPU_TARGET_VERSION or entry["kernels"] != kernel_fingerprint():
+        return f"{name} (stale: `mbuild compile` on this folder rebuilds it)"
+    plan, tuned = entry["plan"], entry.get("tuned")
+    holds = f"cubins, and a plan by {plan['library']} {plan['version']}" if plan else "cubins"
+    tuning = f"tuned on {tuned['gpu']}" if tuned else "not tuned"
+    return f"{name} ({holds}; {tuning})"
+
+
+def _model_rows(spec: DecoderSpec) -> Rows:
+    positions = f"{spec.max_positions:,}, RoPE theta {spec.rope_theta:g}"
+    if yarn := spec.yarn:
+        positions += (
+            f", YaRN x{yarn.factor:g} from {yarn.original_length:,} (amplitude {yarn.amplitude:g})"
+        )
+    if scaling := spec.query_scaling:
+        positions += f", queries scaled by {scaling.beta:g} from {scaling.length:,}"
+    windows = (f"window {la.window:,}" if la.window else "full attention" for la in spec.layers)
+    return [
+        ("layers", f"{len(spec.layers)}: hidden size {spec.hidden_size}, MLP {spec.mlp_size}"),
+        ("heads", f"{spec.heads} query and {spec.kv_heads} KV, of size {spec.head_dim}"),
+        ("vocabulary", f"{spec.vocab_size:,}{', with a tied head' if spec.tied_head else ''}"),
+        ("positions", positions),
+        ("windows", _counted(windows)),
+        ("plugins", _counted(expected_plugins(spec).elements())),
+    ]
+
+
+def _vision_rows(spec: DecoderSpec) -> Rows:
+    if (vision := spec.vision) is None:
+        return []
+    cell = vision.patch_size * vision.merge_size
+    return [
+        (
+            "encoder",
+            f"{vision.layers} layers: hidden size {vision.hidden_size}, MLP {vision.mlp_size}",
+        ),
+        ("plugins", _counted(expected_encoder_plugins(vision).elements())),
+        ("images", f"up to {vision.max_image_size} pixels a side, at {cell} x {cell} a token"),
+    ]
+
+
+def _memory_rows(spec: DecoderSpec) -> Rows:
+    weights = declared_weights(spec)
+    parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
+    rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
+
+    each = " on each rank" * (spec.tp > 1)
+    if spec.tp > 1:
+        own = format_bytes(weight_bytes(spec.one_rank()))
+        rows.append(
+            (
+                "ranks",
+                f"{spec.tp}, each with {own} of weights",
+            )
+        )
+
+    geometry = KvGeometry(spec)
+    for tokens in sorted({min(spec.max_positions, _128K), spec.max_positions}):
+        cache = f"{format_bytes(geometry.bytes_for(tokens))}{each} for {tokens:,} tokens"
+        share = f"{geometry.share_of_full_attention(tokens):.0%} of what full attention would hold"
+        rows.append(("KV cache", f"{cache}, {share}" if any(geometry.windows) else cache))
+    return rows
+
+
+def _fit(spec: DecoderSpec, target: str, draft_bytes: int) -> str:
+    geometry, size = KvGeometry(spec), weight_bytes(spec.one_rank()) + draft_bytes
+    memory = host.available_memory()
+    where = f"in this machine's {format_bytes(memory)} of free memory"
+    memory //= spec.tp
+    if sku := SKUS.get(target):
+        memory = usable_bytes(spec, sku)
+        gpu = f"each {target}" if spec.tp > 1 else f"one {target}"
+        where = f"in the {format_bytes(memory)} that {gpu} leaves for weights and cache"
+    if size >= memory:
+        return f"nothing: the weights alone do not fit {where}"
+    pages = (memory - size) // geometry.page_bytes
+    tokens = geometry.tokens_that_fit(pages, spec.max_positions)
+    sequences = pages // geometry.pages_for(tokens) if tokens else 0
+    return f"{sequences:,} x {tokens:,} tokens of context {where}"
+
+
+def _counted(items: Iterable[str]) -> str:
+    return ", ".join(f"{count} x {item}" for item, count in Counter(items).items())

@@ -1,0 +1,1 @@
+"""What to build, as flags or a recipe give it."""

@@ -1,1 +1,0 @@
-"""Rewrites the standard graph into plugin nodes."""

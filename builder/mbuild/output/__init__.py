@@ -1,0 +1,1 @@
+"""Writes an engine folder: its weights, and its atomic replacement."""

@@ -1,0 +1,85 @@
+"""Streams a checkpoint into the engine's weights files."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.graph.shard import Split
+from mbuild.models.declared import declared_weights
+from mbuild.utils.progress import note, progress
+from mbuild_plugins import panels
+from mbuild_plugins.dtypes import from_torch
+from mbuild_runtime.format.manifest import WEIGHTS, rank_weights
+from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.format.tensor_file import TensorType, TensorWriter
+
+_Rows = Iterator[tuple[tuple[str, str], Tensor]]
+"""A file's name and a weight's, with that weight's next rows."""
+
+
+def stored_types(spec: DecoderSpec) -> dict[str, TensorType]:
+    """As one rank has them."""
+    return {
+        name: TensorType(
+            from_torch(weight.dtype),
+            panels.packed_shape(*weight.shape) if weight.ndim == 2 else tuple(weight.shape),
+        )
+        for name, weight in declared_weights(spec.one_rank()).items()
+    }
+
+
+def write_weights(
+    checkpoint: Checkpoint, spec: DecoderSpec, splits: Mapping[str, Split], folder: Path
+) -> None:
+    if rounded := checkpoint.rounded_dtypes:
+        note(f"rounding {' and '.join(rounded)} weights to BF16")
+    types = stored_types(spec)
+    files = {WEIGHTS: {name: kind for name, kind in types.items() if name not in splits}}
+    for rank in range(spec.tp if splits else 0):
+        files[rank_weights(rank)] = {name: types[name] for name in splits}
+
+    total = sum(kind.nbytes for kinds in files.values() for kind in kinds.values())
+    with ExitStack() as stack, progress("weights", total) as bar:
+        writers = {
+            file: TensorWriter(stack.enter_context((folder / file).open("wb")), kinds)
+            for file, kinds in files.items()
+        }
+        for (file, name), rows in _in_whole_panels(_dealt(checkpoint.stream(), splits, spec.tp)):
+            stored = panels.pack(rows) if rows.ndim == 2 else rows.clone()
+            writers[file].append(name, stored.flatten().view(torch.uint8).numpy())
+            bar.update(stored.nbytes)
+        for writer in writers.values():
+            writer.check_complete()
+
+
+def _dealt(stream: Iterable[tuple[str, Tensor]], splits: Mapping[str, Split], ranks: int) -> _Rows:
+    passed: Counter[str] = Counter()
+    for name, rows in stream:
+        if (split := splits.get(name)) is None:
+            yield (WEIGHTS, name), rows
+            continue
+        for rank in range(ranks):
+            for span in split.ranges(rank, ranks):
+                first, end = (max(bound - passed[name], 0) for bound in (span.start, span.stop))
+                share = rows[:, span.start : span.stop] if split.axis else rows[first:end]
+                if len(share):
+                    yield (rank_weights(rank), name), share
+        passed[name] += len(rows)
+
+
+def _in_whole_panels(stream: _Rows) -> _Rows:
+    """Holds back the rows of a part-filled panel, which the next of a stack may complete."""
+    held: dict[tuple[str, str], Tensor] = {}
+    for name, rows in stream:
+        if name in held:
+            rows = torch.cat([held.pop(name), rows])
+        if rows.ndim == 2 and (extra := len(rows) % panels.WIDTH):
+            rows, held[name] = rows[:-extra], rows[-extra:].clone()
+        if len(rows):
+            yield name, rows
+    yield from held.items()

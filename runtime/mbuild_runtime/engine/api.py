@@ -1,0 +1,152 @@
+"""The public face of a running engine."""
+
+import os
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from numbers import Integral
+from typing import Any, Self, TypedDict, Unpack, cast
+
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.request_state import Event, is_last
+from mbuild_runtime.engine.runner import Runner
+from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.images.sources import ImageSources
+from mbuild_runtime.protocol.results import Delta, EngineStats, Result
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class ChatOptions(TypedDict, total=False):
+    """As in an OpenAI request."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    continue_final_message: bool
+
+
+class Engine:
+    """Runs an engine folder. Any number of threads and tasks may use it at once, and their
+    requests share its batch. docs/running.md describes the options.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_batch_tokens: int = 512,
+        prefix_cache: bool = True,
+        speculate: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 256,
+        kv_cache_bytes: int | None = None,
+        image_cache_bytes: int | None = None,
+        threads: int | None = None,
+        device: str | None = None,
+        executor: str | None = None,
+    ) -> None:
+        self._runner = Runner(
+            folder,
+            ImageSources(files=True),
+            max_batch_tokens=max_batch_tokens,
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            kv_cache_bytes=kv_cache_bytes,
+            image_cache_bytes=image_cache_bytes,
+            threads=threads,
+            device=device,
+            executor=executor,
+        )
+        self._jobs = self._runner.input_processor
+        self._close = weakref.finalize(self, self._runner.loop.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the engine's threads and memory. Requests that are still open get an error."""
+        self._close()
+
+    @property
+    def takes_text(self) -> bool:
+        """False if the checkpoint had no tokenizer."""
+        return self._jobs.tokenizer is not None
+
+    @property
+    def takes_messages(self) -> bool:
+        """False if the checkpoint had no tokenizer, or no chat template."""
+        return self._jobs.tokenizer is not None and self._jobs.tokenizer.has_chat
+
+    def stats(self) -> EngineStats:
+        """As of the last step."""
+        return self._runner.loop.stats
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Result]:
+        """Completes each prompt, with shared or its own params. If one is refused, none runs."""
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        batch = cast(Sequence[Prompt], [prompts] if single else prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise InputError(f"there are {len(batch)} prompts, but {len(each)} SamplingParams")
+        return self._complete([self._jobs.completion(*p) for p in zip(batch, each, strict=True)])
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Result:
+        """The assistant's reply to OpenAI-style messages."""
+        return self._complete([self._jobs.chat(messages, params, **options)])[0]
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """Yields the completion as it is generated. Closing the stream cancels the request."""
+        return self._stream(self._jobs.completion(prompt, params))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        """As `stream`, for OpenAI-style messages."""
+        return self._stream(self._jobs.chat(messages, params, **options))
+
+    def _complete(self, jobs: list[Job]) -> list[Result]:
+        endings: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+
+        def listen(index: int, event: Event) -> None:
+            if is_last(event):
+                endings.put((index, event))
+
+        ids = self._runner.submit(jobs, listen)
+        results: dict[int, Result] = {}
+        try:
+            while len(results) < len(jobs):
+                index, event = endings.get()
+                if isinstance(event, MbuildError):
+                    raise event
+                results[index] = cast(Result, event.result)
+        finally:
+            self._runner.loop.cancel(ids)
+        return [results[index] for index in range(len(jobs))]
+
+    async def _stream(self, job: Job) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._runner.stream([job])) as deltas:
+            async for _, delta in deltas:
+                yield delta

@@ -1,0 +1,1 @@
+"""The CPU executor, which runs a program on the C++ kernels."""

@@ -1,0 +1,173 @@
+"""The CPU target: a step program, run by the C++ kernels over memory-mapped weights."""
+
+import secrets
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mbuild_plugins.schemas import ALL_REDUCE
+from mbuild_runtime import _core
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.executors.cpu.early_gather import gather_early
+from mbuild_runtime.executors.cpu.encoder import CpuEncoder
+from mbuild_runtime.executors.interface import Limits
+from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.manifest import ENCODER
+from mbuild_runtime.format.program import Program
+from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.utils import host
+from mbuild_runtime.utils.arrays import Floats, Mask
+from mbuild_runtime.utils.units import format_bytes
+
+TARGET = "cpu"
+TARGET_VERSION = 1
+"""Raised when a step program of the previous version would no longer run."""
+_MEMORY_BOUND_TOKENS = {"avx512_bf16": 12, "avx512": 8}
+
+
+def choose_kernels(name: str | None) -> str:
+    available = _core.available_kernels()
+    if name is not None and name not in available:
+        raise InputError(f"executor must be one of {available} on this processor, not {name!r}")
+    return name or available[0]
+
+
+def open_cpu_executor(
+    folder: EngineFolder, limits: Limits, kernels: str, threads: int, rank: int
+) -> "CpuExecutor":
+    files = folder.target(TARGET, TARGET_VERSION)
+    weights, geometry = folder.weights(rank), KvGeometry(folder.spec)
+    free = _memory_beside(sum(weight.nbytes for weight in weights.values()), folder.spec.tp, limits)
+    free = max(free - limits.later_bytes, free // 8)  # weights that do not fit are read from disk
+    # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
+    # fills whatever it is given in time, and a host has other tenants.
+    spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
+    pages = geometry.pages(limits, spare)
+    return CpuExecutor(
+        folder.spec,
+        step_program(folder),
+        weights,
+        encoder=Program.read(files, ENCODER) if folder.spec.vision and rank == 0 else None,
+        kernels=kernels,
+        threads=threads,
+        pages=pages,
+        max_batch_tokens=limits.max_batch_tokens,
+    )
+
+
+def step_program(folder: EngineFolder) -> Program:
+    program = Program.read(folder.target(TARGET, TARGET_VERSION))
+    # Other ranks are not told which rows are sampled, and their sums must match in shape.
+    return gather_early(program) if folder.spec.tp == 1 else program
+
+
+def _memory_beside(weights: int, ranks: int, limits: Limits) -> int:
+    memory = host.available_memory()
+    # The prefix cache would fill such a pool in time, and the system would then kill the process.
+    if (asked := limits.kv_cache_bytes or 0) * ranks > memory:
+        each = f" for each of {ranks} ranks" if ranks > 1 else ""
+        raise InputError(
+            f"kv_cache_bytes is {format_bytes(asked)}{each}, "
+            f"and {format_bytes(memory)} of memory is free"
+        )
+    if weights < (share := memory // ranks):
+        return share - weights
+    warnings.warn(
+        f"the weights take {format_bytes(weights)}, and {format_bytes(share)} of memory is free, "
+        "so every step will read them from disk: free more, or compile with --quantize fp8",
+        stacklevel=2,
+    )
+    return share
+
+
+class CpuExecutor:
+    runs_ahead = False
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        program: Program,
+        weights: Mapping[str, NDArray[np.uint8]],
+        *,
+        encoder: Program | None = None,
+        kernels: str,
+        threads: int,
+        pages: int,
+        max_batch_tokens: int,
+    ) -> None:
+        groups = spec.groups
+        self.pages, self.max_batch_tokens = pages, max_batch_tokens
+        self.memory_bound_tokens = _MEMORY_BOUND_TOKENS.get(kernels, 6)
+        self._samples: list[_core.Sample] = []
+        self._logits = program.result
+        self._vocab_size = spec.vocab_size
+        self.core = _core.CpuExecutor(
+            kernels=kernels,
+            threads=threads,
+            pages=pages,
+            layers=groups.layers_per_group,
+            kv_heads=spec.one_rank().kv_heads,
+            head_dim=spec.head_dim,
+            fp8=spec.kv_dtype == "fp8",
+            windows=groups.windows,
+            vocabulary=spec.vocab_size,
+        )
+        for buffer in program.buffers:
+            self.core.add_buffer(buffer.width, buffer.per_sample)
+        self._images = program.inputs.get("image_embeddings")
+        if self._images is not None:
+            self.core.append("Yield", [self._images], [], {})  # for forward() to fill it
+        self.encoder = None
+        if encoder and spec.vision:
+            self.encoder = CpuEncoder(self.core, encoder, weights, spec.vision.cell_patches)
+        for instruction in program.instructions:
+            arrays = [weights[name] for name in instruction.weights]
+            op = "Yield" if instruction.op == ALL_REDUCE.name else instruction.op
+            self.core.append(op, instruction.buffers, arrays, instruction.attributes)
+
+    def sampler(self, prompt: Sequence[int], params: SamplingParams) -> _core.Sampler:
+        return _core.Sampler(
+            prompt=prompt,
+            temperature=params.temperature,
+            top_k=min(max(params.top_k, 0), self._vocab_size),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=list(params.logit_bias.items()),
+            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            logprobs=-1 if params.logprobs is None else params.logprobs,
+        )
+
+    def forward(self, step: _core.Step, images: Floats | None = None) -> None:
+        """The layers are one C++ call, with the GIL released."""
+        next(self.forward_in_parts(step, images), None)
+
+    def forward_in_parts(self, step: _core.Step, images: Floats | None) -> Iterator[Floats]:
+        paused = self.core.run(step)
+        if self._images is not None:
+            if images is not None:
+                self.core.buffer(self._images)[: len(images)] = images
+            paused = self.core.resume()
+        while paused is not None:
+            yield self.core.buffer(paused)
+            paused = self.core.resume()
+
+    def sample(
+        self,
+        samplers: Sequence[_core.Sampler],
+        masks: Sequence[Mask],
+        rows: Sequence[int] | None = None,
+    ) -> None:
+        self._samples = self.core.sample(self._logits, samplers, masks, rows)
+
+    def collect(self) -> list[_core.Sample]:
+        return self._samples
+
+    def close(self) -> None:
+        del self.core, self.encoder  # frees the pool and unmaps the weights

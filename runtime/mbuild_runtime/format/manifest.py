@@ -1,0 +1,123 @@
+"""manifest.json: what an engine folder holds, and how to tell that it is whole."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.utils.json_file import read_json_object
+
+MANIFEST = "manifest.json"
+_NEW_MANIFEST = f"{MANIFEST}.new"
+DECODER, ENCODER = "decoder", "encoder"
+"""The stems of each graph's files: NAME.onnx, and a target's NAME.json and NAME.plan."""
+WEIGHTS = "weights.safetensors"
+TOKENIZER = "tokenizer"
+TARGETS = "targets"
+DRAFT = "draft"
+"""An engine folder of its own."""
+_ENTRY = re.compile(
+    rf"{MANIFEST}|({DECODER}|{ENCODER})\.onnx|weights(\.\d+)?\.safetensors|{TOKENIZER}|{TARGETS}|{DRAFT}"
+)
+
+FORMAT = "mbuild-engine"
+FORMAT_VERSION = 1
+
+
+def rank_weights(rank: int) -> str:
+    return f"weights.{rank}.safetensors"
+
+
+def is_entry(name: str) -> bool:
+    return name == _NEW_MANIFEST or bool(_ENTRY.fullmatch(name))
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+    header_sha256: str | None = None
+    """Set for weights, which are too large to hash at every start."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """The checkpoint, for `verify` and for the command that rebuilds a damaged folder."""
+
+    model: str
+    revision: str | None
+    layout: str
+    quantize: str | None
+    text_only: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    spec: DecoderSpec
+    source: Source
+    tools: dict[str, str]
+    weights_layout: str | None
+    """None in an engine that was compiled without weights."""
+    targets: dict[str, dict[str, Any]]
+    files: dict[str, FileRecord]
+    has_draft: bool = False
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        content["checksum"] = _checksum(content)
+        # `mbuild tune` rewrites a live engine's manifest, which must stay whole if that dies.
+        new = folder / _NEW_MANIFEST
+        with new.open("w") as file:
+            print(json.dumps(content, indent=1), file=file, flush=True)
+            os.fsync(file)
+        new.replace(folder / MANIFEST)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not folder.is_dir():
+            raise MbuildError(f"there is no engine folder at {folder}")
+        advice = "make one with `mbuild compile MODEL -o DIR`"
+        if not (folder / MANIFEST).is_file():
+            raise MbuildError(f"{folder} is not an engine, since it has no {MANIFEST}: {advice}")
+        try:
+            content = read_json_object(folder / MANIFEST)
+        except MbuildError as error:
+            raise MbuildError(f"{error}. The engine is damaged: {advice}") from None
+        if content.get("format") != FORMAT:
+            raise MbuildError(f"{folder / MANIFEST} is not an engine's manifest: {advice}")
+        if (version := content.get("format_version")) != FORMAT_VERSION:
+            raise MbuildError(
+                f"{folder} has engine format {version}, and this mbuild reads format "
+                f"{FORMAT_VERSION}: upgrade mbuild, or {advice}"
+            )
+        if content.pop("checksum", None) != _checksum(content):
+            raise MbuildError(f"{folder / MANIFEST} was edited or damaged: {advice}")
+        return cls(
+            spec=DecoderSpec.from_json(content["spec"]),
+            source=Source(**content["source"]),
+            tools=content["tools"],
+            weights_layout=content["weights_layout"],
+            targets=content["targets"],
+            has_draft=content["has_draft"],
+            files={name: FileRecord(**record) for name, record in content["files"].items()},
+        )
+
+
+def is_engine(folder: Path) -> bool:
+    """True of damaged engines and of other format versions too, so that they can be replaced."""
+    manifest = folder / MANIFEST
+    return manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The typed requests and results that every front end translates to and from."""

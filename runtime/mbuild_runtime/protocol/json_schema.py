@@ -1,0 +1,26 @@
+"""The limits on a request's JSON schemas."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mbuild_runtime.errors import InputError, require_text
+
+MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 * 1024, 64
+
+
+def schema_text(name: str, schema: Mapping[str, Any]) -> str:
+    """As compact JSON, if it is within the limits."""
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        nested = (v.values() if isinstance(v, Mapping) else v for v in level)
+        level = [v for values in nested for v in values if isinstance(v, Mapping | list | tuple)]
+    if level:
+        raise InputError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} deep")
+    try:
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    if len(require_text(name, text).encode()) > MAX_SCHEMA_BYTES:
+        raise InputError(f"{name} is larger than {MAX_SCHEMA_BYTES:,} bytes")
+    return text

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, which turn text and messages into token ids."""
