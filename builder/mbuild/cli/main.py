@@ -11,7 +11,7 @@ from mbuild.cli.serve import serve_command, triton_command, tritonserver_command
 from mbuild_runtime import MbuildError
 
 
-class _Commands(click.RankGroup):
+class _Commands(click.Group):
     """Turns every expected failure into one message."""
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from itertools import islice
 from typing import ClassVar
 
-from mbuild_runtime.chat import wire
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import InputError, require_object
+from mbuild_runtime.openai import wire
 from mbuild_runtime.openai.request_fields import MAX_TOP_LOGPROBS, TEXT_MAX_TOKENS, RequestFields
 from mbuild_runtime.openai.wire import Json
 from mbuild_runtime.protocol.results import Delta, Result

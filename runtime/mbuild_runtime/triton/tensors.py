@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mbuild_runtime.chat import wire
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import InputError, require_object
+from mbuild_runtime.openai import wire
 from mbuild_runtime.openai.request_fields import (
     MAX_TOP_LOGPROBS,
     TEXT_MAX_TOKENS,
