@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(mbuild LANGUAGES CXX)
 
-option(MBUILD_DEVELOPMENT "Fail on warnings, and add the emulated AVX-512 kernels for tests" OFF)
+option(MBUILD_DEVELOPMENT "Fail on warnings, and add the tests' emulated and example kernels" OFF)
 option(MBUILD_SANITIZE "Build the C++ tests under sanitizers, instead of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -13,6 +13,7 @@ find_package(Threads REQUIRED)
 
 add_library(kernels STATIC
   plugins/csrc/dispatch.cpp
+  plugins/csrc/operands.cpp
   plugins/csrc/thread_pool.cpp
   plugins/csrc/isa/portable.cpp)
 target_include_directories(kernels PUBLIC plugins/csrc)
@@ -21,6 +22,8 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PUBLIC -Wall -Wextra -ffp-contract=off -fno-math-errno)
 if(MBUILD_DEVELOPMENT)
   target_compile_options(kernels PUBLIC -Werror)
+  set_source_files_properties(plugins/csrc/isa/portable.cpp PROPERTIES
+    COMPILE_DEFINITIONS MBUILD_EXAMPLES INCLUDE_DIRECTORIES ${CMAKE_SOURCE_DIR}/tests)
 endif()
 
 function(add_instruction_set source)
@@ -42,7 +45,6 @@ endif()
 
 add_library(runtime STATIC
   runtime/csrc/cpu_executor.cpp
-  runtime/csrc/cpu_instructions.cpp
   runtime/csrc/page_pool.cpp
   runtime/csrc/page_tables.cpp
   runtime/csrc/prefix_cache.cpp

@@ -45,4 +45,11 @@ const Kernels& find_kernels(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the '" + name + "' kernels");
 }
 
+const Op& find_op(const Kernels& kernels, const std::string& name) {
+  for (size_t i = 0; i < kernels.ops.size; ++i) {
+    if (name == kernels.ops.items[i].name) return kernels.ops.items[i];
+  }
+  throw std::invalid_argument("the CPU has no kernel for the op " + name);
+}
+
 }  // namespace mbuild

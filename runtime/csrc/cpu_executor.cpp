@@ -10,50 +10,94 @@ namespace mbuild {
 
 CpuExecutor::CpuExecutor(const std::string& kernels, int threads, CacheLayout cache,
                          int32_t vocabulary)
-    : kernels_(find_kernels(kernels)),
-      pool_(threads),
-      cache_(std::move(cache)),
-      vocabulary_(vocabulary) {
-  // Mapped and not touched, so that the pool costs memory only as far as it is used.
+    : kernels_(find_kernels(kernels)), pool_(threads), cache_(std::move(cache)) {
+  // The pool is mapped but not touched, so that it costs memory only as far as it is used.
   void* memory = mmap(nullptr, cache_bytes(), PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   madvise(memory, cache_bytes(), MADV_HUGEPAGE);
-  cache_memory_ = static_cast<std::byte*>(memory);
+  context_.vocabulary = vocabulary;
+  context_.cache = {.memory = static_cast<std::byte*>(memory),
+                    .groups = static_cast<int32_t>(cache_.windows.size()),
+                    .layers = cache_.layers,
+                    .kv_heads = cache_.kv_heads,
+                    .head_dim = cache_.head_dim,
+                    .fp8 = cache_.fp8,
+                    .windows = cache_.windows.data(),
+                    .layer_bytes = cache_.layer_bytes()};
 }
 
-CpuExecutor::~CpuExecutor() { munmap(cache_memory_, cache_bytes()); }
+CpuExecutor::~CpuExecutor() { munmap(context_.cache.memory, cache_bytes()); }
 
 void CpuExecutor::add_buffer(int64_t width, bool per_sample) {
   if (width < 1) throw std::invalid_argument("a buffer needs a positive width");
-  Buffer& buffer = buffers_.emplace_back();
-  buffer.width = width;
-  buffer.per_sample = per_sample;
+  buffers_.emplace_back().activation = {{nullptr, 0, width}, per_sample};
 }
 
 void CpuExecutor::append(const Instruction& instruction) {
-  if (instruction.op == "Yield") {
-    program_.push_back({[] {}, instruction.buffers.at(0)});
-  } else {
-    program_.push_back({bind(instruction, buffers_), std::nullopt});
+  // Running the instruction on buffers with no rows checks its operands.
+  std::vector<Activation> empty;
+  for (const int number : instruction.buffers) {
+    if (size_t(number) >= buffers_.size()) {
+      throw std::invalid_argument(instruction.op + ": a buffer is missing");
+    }
+    empty.push_back(buffers_[number].activation);
+    empty.back().matrix.rows = 0;
   }
+  if (instruction.op != "Yield") {
+    execute_once(instruction, empty, &context_);
+  } else if (empty.size() != 1) {
+    throw std::invalid_argument("Yield: it takes exactly one buffer");
+  }
+
+  BoundInstruction& bound = program_.emplace_back();
+  bound.source = instruction;
+  for (const int number : instruction.buffers) {
+    bound.activations.push_back(&buffers_[number].activation);
+  }
+  if (instruction.op != "Yield") bind(bound);
+  takes_images_ |= instruction.op == "EmbeddingWithImages";
 }
 
 void CpuExecutor::call(Instruction instruction, const std::vector<Matrix>& matrices) {
-  std::deque<Buffer> buffers(matrices.size());
-  instruction.buffers.clear();
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    buffers[i].width = matrices[i].columns;
-    buffers[i].per_sample = matrices[i].rows != matrices[0].rows;
-    buffers[i].matrix = matrices[i];
-    instruction.buffers.push_back(static_cast<int>(i));
+  std::vector<Activation> activations;
+  for (const Matrix& matrix : matrices) {
+    activations.push_back({matrix, matrix.rows != matrices[0].rows});
   }
-  bind(instruction, buffers)();
+  execute_once(instruction, activations, nullptr);
+}
+
+void CpuExecutor::bind(BoundInstruction& bound) const {
+  bound.op = &find_op(kernels_, bound.source.op);
+  for (const auto& bytes : bound.source.weights) {
+    bound.weights.push_back({bytes.data(), bytes.size()});
+  }
+  for (const auto& [name, value] : bound.source.attributes) {
+    bound.attributes.push_back({name.c_str(), value});
+  }
+}
+
+void CpuExecutor::execute(const BoundInstruction& bound, const StepContext* context) {
+  bound.op->run(pool_, {.op = bound.op->name,
+                        .activations = {bound.activations.data(), bound.activations.size()},
+                        .weights = {bound.weights.data(), bound.weights.size()},
+                        .attributes = {bound.attributes.data(), bound.attributes.size()},
+                        .context = context});
+}
+
+void CpuExecutor::execute_once(const Instruction& instruction,
+                               const std::vector<Activation>& activations,
+                               const StepContext* context) {
+  BoundInstruction bound;
+  bound.source = instruction;
+  for (const Activation& activation : activations) bound.activations.push_back(&activation);
+  bind(bound);
+  execute(bound, context);
 }
 
 void CpuExecutor::check(const Step& step) const {
   const auto known = [&](int32_t token) {
-    return token >= kImageToken ? takes_images_ : 0 <= token && token < vocabulary_;
+    return token >= kImageToken ? takes_images_ : 0 <= token && token < context_.vocabulary;
   };
   if (!std::ranges::all_of(step.tokens, known)) {
     throw std::invalid_argument("a token is outside the vocabulary");
@@ -68,10 +112,17 @@ void CpuExecutor::check(const Step& step) const {
 std::optional<int> CpuExecutor::run(Step step) {
   check(step);
   step_ = std::move(step);
-  for (Buffer& buffer : buffers_) {
-    const int64_t rows = std::ssize(buffer.per_sample ? step_.sample_rows : step_.tokens);
-    void* memory = buffer.memory.reserve(rows * buffer.width * sizeof(float));
-    buffer.matrix = {static_cast<float*>(memory), rows, buffer.width};
+  context_.sequences = static_cast<int>(step_.requests.size());
+  context_.tokens = step_.tokens.data();
+  context_.positions = step_.positions.data();
+  context_.sample_rows = step_.sample_rows.data();
+  context_.sequence_offsets = step_.sequence_offsets.data();
+  context_.table_offsets = step_.table_offsets.data();
+  context_.page_table = step_.page_table.data();
+  for (auto& [activation, memory] : buffers_) {
+    Matrix& matrix = activation.matrix;
+    matrix.rows = std::ssize(activation.per_sample ? step_.sample_rows : step_.tokens);
+    matrix.data = static_cast<float*>(memory.reserve(matrix.rows * matrix.columns * sizeof(float)));
   }
   next_ = 0;
   return resume();
@@ -79,19 +130,21 @@ std::optional<int> CpuExecutor::run(Step step) {
 
 std::optional<int> CpuExecutor::resume() {
   while (next_ < program_.size()) {
-    const Action& action = program_[next_++];
-    action.kernel();
-    if (action.yields) return action.yields;
+    const BoundInstruction& bound = program_[next_++];
+    if (!bound.op) return bound.source.buffers[0];
+    execute(bound, &context_);
   }
   return std::nullopt;
 }
 
-Matrix CpuExecutor::buffer(int number) { return buffers_.at(number).matrix; }
+Matrix CpuExecutor::buffer(int number) { return buffers_.at(number).activation.matrix; }
 
 std::vector<Sample> CpuExecutor::sample(int logits, const std::vector<int64_t>& rows,
                                         const std::vector<Sampler*>& samplers,
                                         const std::vector<const int32_t*>& masks) {
-  if (buffer(logits).columns != vocabulary_) throw std::invalid_argument("those are not logits");
+  if (buffer(logits).columns != context_.vocabulary) {
+    throw std::invalid_argument("the buffer to sample is not as wide as the vocabulary");
+  }
   return Sampler::sample(kernels_, pool_, buffer(logits), rows, samplers, masks);
 }
 

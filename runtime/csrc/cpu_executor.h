@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -16,8 +15,7 @@
 
 namespace mbuild {
 
-// The page pool's memory: [pages][layers][kv_heads][keys, values][kPageTokens * head_dim].
-// A page belongs to one group at a time, and `layers` counts the layers of one group.
+// The size of the KV cache. `KvCache` in operands.h describes its memory.
 struct CacheLayout {
   int32_t pages, layers, kv_heads, head_dim;
   bool fp8;                      // or else BF16
@@ -37,7 +35,7 @@ struct Instruction {
   std::map<std::string, double> attributes;
 };
 
-// Runs a step program on the CPU kernels. It knows ops, not models, and is used from one thread.
+// Runs a program on the CPU kernels. It knows ops, not models, and is used from one thread.
 class CpuExecutor {
  public:
   CpuExecutor(const std::string& kernels, int threads, CacheLayout cache, int32_t vocabulary);
@@ -52,14 +50,14 @@ class CpuExecutor {
   // The op "Yield" stops the program so that the caller can read or change its one buffer.
   void append(const Instruction& instruction);
 
-  // Both run until the program ends, or yields: then they return that instruction's buffer.
+  // Both run until the program ends or reaches a "Yield", whose buffer they then return.
   std::optional<int> run(Step step);
   std::optional<int> resume();
 
-  // Runs one instruction now, on the caller's matrices. The encoder runs so, a slice at a time.
+  // Runs one instruction at once on the caller's matrices, as the image encoder does.
   void call(Instruction instruction, const std::vector<Matrix>& matrices);
 
-  // Valid until the next run().
+  // Returns a buffer, which stays valid until the next run().
   Matrix buffer(int number);
 
   std::vector<Sample> sample(int logits, const std::vector<int64_t>& rows,
@@ -67,35 +65,35 @@ class CpuExecutor {
                              const std::vector<const int32_t*>& masks);
 
  private:
-  class Operands;
-
   struct Buffer {
-    int64_t width;
-    bool per_sample;
+    Activation activation;
     Scratch memory;
-    Matrix matrix{};
   };
 
-  struct Action {
-    std::function<void()> kernel;
-    std::optional<int> yields;
+  // An instruction whose op and operands have been looked up.
+  struct BoundInstruction {
+    const Op* op = nullptr;  // null for "Yield"
+    Instruction source;      // owns the attributes' names
+    std::vector<const Activation*> activations;
+    std::vector<WeightBytes> weights;
+    std::vector<Attribute> attributes;
   };
 
-  std::function<void()> bind(const Instruction& instruction, const std::deque<Buffer>& buffers);
-  std::function<void()> bind_for_step(const Operands& operands);
-  std::function<void()> bind_image_attention(const Operands& operands);
-  std::function<void()> bind_attention(const Operands& operands);
+  void bind(BoundInstruction& bound) const;
+  void execute(const BoundInstruction& bound, const StepContext* context);
+  void execute_once(const Instruction& instruction, const std::vector<Activation>& activations,
+                    const StepContext* context);
   void check(const Step& step) const;
   size_t cache_bytes() const { return cache_.pages * cache_.page_bytes(); }
 
   const Kernels& kernels_;
   ThreadPool pool_;
   CacheLayout cache_;
-  int32_t vocabulary_;
+  StepContext context_;
   bool takes_images_ = false;
-  std::byte* cache_memory_;
+  // Both are deques, so that pointers into their elements stay valid as they grow.
   std::deque<Buffer> buffers_;
-  std::vector<Action> program_;
+  std::deque<BoundInstruction> program_;
   Step step_;
   size_t next_ = SIZE_MAX;
 };

@@ -1,18 +1,47 @@
-// Included by each instruction set after it has defined the primitives that ops/tile.h lists.
+// The table of CPU ops. Each instruction set includes it after defining the primitives that
+// ops/tile.h lists.
 #pragma once
 
 #include "ops/attention.h"
 #include "ops/gemm.h"
 #include "ops/image_attention.h"
 #include "ops/rowwise.h"
+#include "ops/weight_formats.h"
+#if defined(MBUILD_EXAMPLES)
+#include "examples/int8_groups.h"
+#include "examples/soft_cap.h"
+#endif
 
 namespace mbuild {
 namespace {
 
+constexpr Op kOps[] = {
+    // One GEMM for each weight format of mbuild_plugins/weight_formats.
+    {"Bf16Gemm", gemm<Bf16Format>},
+    {"Fp8Gemm", gemm<Fp8Format>},
+    {"Fp8StaticGemm", gemm<Fp8Format>},
+
+    {"AddRmsNorm", add_rms_norm},
+    {"BiasAdd", bias_add},
+    {"Embedding", embedding},
+    {"EmbeddingWithImages", embedding_with_images},
+    {"ErfGelu", gelu},
+    {"GatherRows", gather_rows},
+    {"GridRotaryTable", grid_rotary_table},
+    {"ImageAttention", image_attention},
+    {"PagedWindowAttention", paged_window_attention},
+    {"ResidualAdd", residual_add},
+    {"RmsNorm", rms_norm},
+    {"RotaryTable", rotary_table},
+    {"SwiGlu", swiglu},
+#if defined(MBUILD_EXAMPLES)  // the two entries that docs/extending.md describes, for the tests
+    {"Int8GroupsGemm", int8_groups_gemm},
+    {"SoftCap", soft_cap},
+#endif
+};
+
 constexpr Kernels kernel_table(const char* name) {
-  return {name,         embedding, rotary_table, rms_norm,  add_rms_norm,      gemm,
-          bias_add,     swiglu,    gather_rows,  attention, grid_rotary_table, image_attention,
-          residual_add, gelu,      max,          exp_sum};
+  return {.name = name, .ops = {kOps, sizeof kOps / sizeof(Op)}, .max = max, .exp_sum = exp_sum};
 }
 
 }  // namespace

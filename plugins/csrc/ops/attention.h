@@ -6,6 +6,24 @@
 namespace mbuild {
 namespace {
 
+// The tokens of one step, and where one layer group keeps their keys and values.
+struct PagedBatch {
+  int sequences;
+  const int32_t* sequence_offsets;  // [sequences + 1], into the tokens
+  const int32_t* positions;         // [tokens], consecutive within a sequence
+  const int32_t* table_offsets;     // [sequences]: page i of s is page_table[table_offsets[s] + i]
+  const int32_t* page_table;
+};
+
+struct AttentionLayer {
+  int heads, kv_heads, head_dim;
+  int window;  // It includes the current token. 0 is full attention.
+  float query_scale_beta;
+  int query_scale_length;
+  std::byte* cache;  // this layer's part of page 0
+  int64_t page_bytes;
+};
+
 template <class Cache>
 class Attention {
  public:
@@ -18,13 +36,13 @@ class Attention {
         layer_(layer),
         out_(out),
         dim_(layer.head_dim),
-        group_(layer.heads / layer.kv_heads),
+        gqa_group_(layer.heads / layer.kv_heads),
         softmax_(dim_) {}
 
   void run() {
     Span* spans = static_cast<Span*>(pool_.shared_scratch(qkv_.rows * sizeof(Span)));
     const int64_t count = find_spans(spans);
-    pool_.reserve_thread_scratch(kPageTokens * group_ * sizeof(Query));
+    pool_.reserve_thread_scratch(kPageTokens * gqa_group_ * sizeof(Query));
     // Head-major, which gives every thread both early (cheap) and late (costly) spans.
     pool_.parallel_for(count * layer_.kv_heads,
                        [&](int64_t task, int) { write_cache(spans[task % count], task / count); });
@@ -37,7 +55,7 @@ class Attention {
   static constexpr bool kFp8 = std::is_same_v<Cache, Fp8>;
   static constexpr float kGain = kFp8 ? kFp8Gain : 1;
 
-  static MBUILD_INLINE Cache narrow(float x) {
+  static MBUILD_INLINE Cache to_cache_type(float x) {
     if constexpr (kFp8) {
       return to_fp8(x);
     } else {
@@ -97,13 +115,13 @@ class Attention {
       float key[kMaxHeadDim];
       rotate_head(row, layer_.heads + kv_head, key);
       for (int64_t i = 0; i < dim_; i += 2) {
-        page_keys[i * kPanelWidth + slot * 2] = narrow(key[i]);
-        page_keys[i * kPanelWidth + slot * 2 + 1] = narrow(key[i + 1]);
+        page_keys[i * kPanelWidth + slot * 2] = to_cache_type(key[i]);
+        page_keys[i * kPanelWidth + slot * 2 + 1] = to_cache_type(key[i + 1]);
       }
       const float* value = qkv_.row(row) + (layer_.heads + layer_.kv_heads + kv_head) * dim_;
       for (int64_t channel = 0; channel < dim_; channel += kPanelWidth) {
         Cache* to = page_values + channel * kPageTokens + slot / 2 * 2 * kPanelWidth + slot % 2;
-        for (int i = 0; i < kPanelWidth; ++i) to[2 * i] = narrow(value[channel + i]);
+        for (int i = 0; i < kPanelWidth; ++i) to[2 * i] = to_cache_type(value[channel + i]);
       }
     }
   }
@@ -120,18 +138,19 @@ class Attention {
   }
 
   void attend(const Span& span, int64_t kv_head, Query* queries) const {
-    const int64_t count = span.tokens * group_;
-    request_heads(span, qkv_, kv_head * group_, group_);
+    const int64_t count = span.tokens * gqa_group_;
+    request_heads(span, qkv_, kv_head * gqa_group_, gqa_group_);
     for (int64_t q = 0; q < count; ++q) {
-      start_query(span.row + q / group_, span.position + q / group_, kv_head * group_ + q % group_,
-                  queries[q]);
+      start_query(span.row + q / gqa_group_, span.position + q / gqa_group_,
+                  kv_head * gqa_group_ + q % gqa_group_, queries[q]);
     }
-    request_heads(span, out_, kv_head * group_, group_);
+    request_heads(span, out_, kv_head * gqa_group_, gqa_group_);
     softmax_.attend(queries, count, queries[0].first_key / kPageTokens,
                     span.position / kPageTokens + 1,
                     [&](int64_t page) { return keys(span, page, kv_head); });
     for (int64_t q = 0; q < count; ++q) {
-      float* to = out_.row(span.row + q / group_) + (kv_head * group_ + q % group_) * dim_;
+      float* to =
+          out_.row(span.row + q / gqa_group_) + (kv_head * gqa_group_ + q % gqa_group_) * dim_;
       softmax_.finish(queries[q], kGain, dim_, to);
     }
   }
@@ -141,13 +160,38 @@ class Attention {
   const PagedBatch batch_;
   const AttentionLayer layer_;
   const Matrix out_;
-  const int64_t dim_, group_;
+  const int64_t dim_, gqa_group_;
   const Softmax<Cache, true> softmax_;
 };
 
-void attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const PagedBatch& batch,
-               const AttentionLayer& layer, Matrix out) {
-  if (layer.fp8) return Attention<Fp8>(pool, qkv, rotary, batch, layer, out).run();
+void paged_window_attention(ThreadPool& pool, const Operands& in) {
+  const StepContext& step = in.step();
+  const KvCache& cache = step.cache;
+  const int group = in.attribute("group"), slot = in.attribute("slot");
+  in.require(0 <= group && group < cache.groups && 0 <= slot && slot < cache.layers,
+             "the layer is outside the KV cache");
+  const AttentionLayer layer{.heads = int(in.attribute("heads")),
+                             .kv_heads = int(in.attribute("kv_heads")),
+                             .head_dim = cache.head_dim,
+                             .window = int(in.attribute("window")),
+                             .query_scale_beta = float(in.attribute("query_scale_beta")),
+                             .query_scale_length = int(in.attribute("query_scale_length")),
+                             .cache = cache.memory + slot * cache.layer_bytes,
+                             .page_bytes = cache.layers * cache.layer_bytes};
+  in.require(layer.kv_heads == cache.kv_heads && layer.window == cache.windows[group],
+             "the layer does not match its KV cache group");
+  in.require(layer.heads > 0 && layer.heads % layer.kv_heads == 0 &&
+                 layer.head_dim % kPanelWidth == 0 && layer.head_dim <= kMaxHeadDim &&
+                 layer.query_scale_length > 0,
+             "the kernel does not support heads of this shape");
+
+  const int64_t dim = layer.head_dim;
+  const Matrix qkv = in.matrix(0, (layer.heads + 2 * layer.kv_heads) * dim, false);
+  const Matrix rotary = in.matrix(1, dim), out = in.matrix(2, layer.heads * dim);
+  if (qkv.rows == 0) return;
+  const PagedBatch batch{step.sequences, step.sequence_offsets, step.positions,
+                         step.table_offsets + group * step.sequences, step.page_table};
+  if (cache.fp8) return Attention<Fp8>(pool, qkv, rotary, batch, layer, out).run();
   Attention<Bf16>(pool, qkv, rotary, batch, layer, out).run();
 }
 

@@ -1,4 +1,4 @@
-// out = x * weight^T for BF16 or FP8 panels.
+// out = x * weight^T for a weight in one of the formats of ops/weight_formats.h.
 //
 // A task owns a block of rows and kBlockPanels panels. It walks the inputs in blocks that keep the
 // weights in L2 and a tile's rows in L1, and prefetches the next block of weights meanwhile.
@@ -18,16 +18,16 @@ constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
 // Zen 5's own prefetcher loses track of several panels at once. 2 KiB and more were no faster.
 constexpr int kNearBytes = 1024;
 
-template <class Weight>
+template <class Format>
 class Gemm {
  public:
-  Gemm(ThreadPool& pool, Matrix x, const Panels& weight, Matrix out)
+  Gemm(ThreadPool& pool, Matrix x, const Format& weight, Matrix out)
       : pool_(pool),
         x_(x),
         weight_(weight),
         out_(out),
-        depth_(round_up(weight.inputs, kQuad)),
-        panels_(ceil_div(weight.outputs, kPanelWidth)) {}
+        depth_(round_up(x.columns, kQuad)),
+        panels_(ceil_div(out.columns, kPanelWidth)) {}
 
   void run() {
     convert_rows();
@@ -45,6 +45,8 @@ class Gemm {
   }
 
  private:
+  using Weight = typename Format::Weight;
+
   struct Workspace {
     float sums[kMaxBlockRows * kBlockWidth];
     Operand widened[kBlockPanels * kBlockDepth * kPanelWidth];
@@ -54,7 +56,7 @@ class Gemm {
     int64_t first_row, rows, first_panel, panels;
   };
 
-  // Equal blocks whose operands stay in L3, since every column block reads them again.
+  // The blocks of rows are equal, and small enough to stay in L3: every column block rereads them.
   int64_t rows_per_block() const {
     constexpr int64_t kCachedBytes = 8 << 20;
     const int64_t limit = least(kMaxBlockRows, most(96, kCachedBytes / (depth_ * sizeof(Operand))));
@@ -82,7 +84,7 @@ class Gemm {
 
   void run_block(const Block& block, Workspace& workspace) const {
     const int64_t stride = depth_ * kPanelWidth;
-    const Weight* first = static_cast<const Weight*>(weight_.data) + block.first_panel * stride;
+    const Weight* first = weight_.panels.data + block.first_panel * stride;
     for (int64_t input = 0; input < depth_; input += kBlockDepth) {
       const Weight* weights = first + input * kPanelWidth;
       const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
@@ -118,7 +120,7 @@ class Gemm {
     }
   }
 
-  // One block of inputs for all of the block's rows. Each row tile prefetches its share of `next`.
+  // Multiplies one block of inputs for all of the rows. Each tile prefetches its share of `next`.
   template <class Source>
   void multiply(const Block& block, int64_t input, const Source* weights, int64_t stride,
                 const Weight* next, float* sums) const {
@@ -129,8 +131,8 @@ class Gemm {
     const int64_t next_quads = least(kBlockDepth, depth_ - next_input) / kQuad;
     const int64_t tiles = ceil_div(block.rows, kTileRows);
     const int64_t step = least(kQuadBytes, ceil_div(next_quads * kQuadBytes, tiles * quads));
-    // Asking for a line again is not free: where its page is cold, Skylake walks the tables each
-    // time.
+    // Each line is prefetched only once: Skylake repeats the page walk for every prefetch of a page
+    // that is not in the TLB.
     const int64_t skip = (1 << (31 - __builtin_clz(kQuadBytes / step))) - 1;
 
     // Tiles of near-equal height: 16 rows as 6 + 5 + 5 keep the multipliers busier than 6 + 6 + 4.
@@ -177,7 +179,8 @@ class Gemm {
         [=](int64_t quad) {
           if (quad & ahead.skip) return;
           MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
-            // A lone tile that spans the block only waits for memory, and has no time to fill.
+            // A lone tile that spans the block is bound by memory, so it prefetches only for
+            // itself.
             if (Width == kBlockPanels && ahead.alone) {
               prefetch_quad<Weight, kL1>(weights + panel * stride + quad * kQuadElements,
                                          kNearBytes);
@@ -203,27 +206,25 @@ class Gemm {
     for (int64_t row = 0; row < rows; ++row) {
       float* to = out_.row(block.first_row + first + row) + column;
       for_each_vector(least(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
-        Floats sum = load(sums + row * kBlockWidth + i);
-        if constexpr (std::is_same_v<Weight, Fp8>) {
-          sum *= load(weight_.scales + column + i, count) * kFp8Gain;
-        }
-        store(to + i, sum, count);
+        const Floats sum = load(sums + row * kBlockWidth + i);
+        store(to + i, weight_.dequantize(sum, column + i, count), count);
       });
     }
   }
 
   ThreadPool& pool_;
   const Matrix x_;
-  const Panels weight_;
+  const Format weight_;
   const Matrix out_;
   const int64_t depth_, panels_;
   Operand* operands_ = nullptr;
 };
 
-void gemm(ThreadPool& pool, Matrix x, const Panels& weight, Matrix out) {
-  if (x.rows == 0) return;
-  if (weight.scales) return Gemm<Fp8>(pool, x, weight, out).run();
-  Gemm<Bf16>(pool, x, weight, out).run();
+template <class Format>
+void gemm(ThreadPool& pool, const Operands& in) {
+  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, in.width(1));
+  const Format weight(in, out.columns, x.columns);
+  if (x.rows > 0) Gemm<Format>(pool, x, weight, out).run();
 }
 
 }  // namespace

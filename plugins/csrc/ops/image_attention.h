@@ -9,7 +9,7 @@
 namespace mbuild {
 namespace {
 
-// Enough to reuse a block of keys from L2 sixteen times.
+// A task has enough queries to reuse a block of keys from L2 sixteen times.
 constexpr int kTaskQueries = 16 * kTileRows;
 
 MBUILD_INLINE void to_operands(const float* from, int64_t count, Operand* to) {
@@ -20,7 +20,12 @@ constexpr int64_t panel_index(int64_t input, int64_t output) {
   return (input / kSliceDepth * kPanelWidth + output) * kSliceDepth + input % kSliceDepth;
 }
 
-void image_attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePart& part,
+// The part of an image that one call computes: one head, for a range of the patches.
+struct ImagePart {
+  int64_t head, first_row, rows;
+};
+
+void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePart& part,
                      Matrix out) {
   const int64_t dim = rotary.columns, padded = round_up(dim, kPanelWidth);
   const int64_t pages = ceil_div(qkv.rows, kPageTokens), half_page = kPageTokens * padded;
@@ -65,6 +70,19 @@ void image_attention(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
       softmax.finish(queries[q], 1, dim, out.row(first + q) + part.head * dim);
     }
   });
+}
+
+void image_attention(ThreadPool& pool, const Operands& in) {
+  const int64_t heads = in.attribute("heads"), dim = in.width(1);
+  const Matrix qkv = in.matrix(0, 3 * heads * dim);
+  const ImagePart part{.head = int64_t(in.attribute("head")),
+                       .first_row = int64_t(in.attribute("first_row")),
+                       .rows = int64_t(in.attribute("rows"))};
+  in.require(dim % 2 == 0 && dim <= kMaxHeadDim, "the kernel does not support heads of this size");
+  in.require(0 <= part.head && part.head < heads && 0 <= part.first_row && 0 < part.rows &&
+                 part.first_row + part.rows <= qkv.rows,
+             "the head or the rows are outside the image");
+  attend_to_image(pool, qkv, in.matrix(1, dim), part, in.matrix(2, heads * dim));
 }
 
 }  // namespace

@@ -1,29 +1,36 @@
 // The ops that treat each row alone, and the sampler's reductions.
 #pragma once
 
-#include "ops/vector.h"
+#include "ops/panels.h"
 
 namespace mbuild {
 namespace {
 
-void embedding(ThreadPool& pool, const int32_t* tokens, const Panels& table, Matrix images,
-               Matrix out) {
-  const int64_t panel_stride = round_up(table.inputs, kQuad) * kPanelWidth;
+void look_up_tokens(ThreadPool& pool, const Operands& in, Matrix images, Matrix out) {
+  const int32_t* tokens = in.step().tokens;
+  const Panels<Bf16> table(in, in.step().vocabulary, out.columns);
   for_each_row(pool, out, [&](int64_t row) {
     if (tokens[row] >= kImageToken) {
       std::memcpy(out.row(row), images.row(tokens[row] - kImageToken), out.columns * sizeof(float));
       return;
     }
-    const Bf16* from = static_cast<const Bf16*>(table.data) +
-                       tokens[row] / kPanelWidth * panel_stride + tokens[row] % kPanelWidth * 2;
-    for (int64_t i = 0; i < out.columns; ++i) {
-      out.row(row)[i] = to_float(from[i / 2 * 2 * kPanelWidth + i % 2]);
-    }
+    for (int64_t i = 0; i < out.columns; ++i) out.row(row)[i] = to_float(table.at(tokens[row], i));
   });
 }
 
-void rotary_table(ThreadPool& pool, const int32_t* positions, const float* frequencies,
-                  float amplitude, Matrix out) {
+void embedding(ThreadPool& pool, const Operands& in) {
+  look_up_tokens(pool, in, {}, in.matrix(0, in.width(0), false));
+}
+
+void embedding_with_images(ThreadPool& pool, const Operands& in) {
+  look_up_tokens(pool, in, in.matrix(0, in.width(0), false), in.matrix(1, in.width(0)));
+}
+
+void rotary_table(ThreadPool& pool, const Operands& in) {
+  const int32_t* positions = in.step().positions;
+  const Matrix out = in.matrix(0, in.step().cache.head_dim, false);
+  const float* frequencies = in.floats(0, out.columns / 2);
+  const float amplitude = in.attribute("amplitude");
   const int64_t half = out.columns / 2;
   for_each_row(pool, out, [&](int64_t row) {
     for (int64_t i = 0; i < half; ++i) {
@@ -35,7 +42,9 @@ void rotary_table(ThreadPool& pool, const int32_t* positions, const float* frequ
   });
 }
 
-void grid_rotary_table(ThreadPool& pool, Matrix coordinates, const float* frequencies, Matrix out) {
+void grid_rotary_table(ThreadPool& pool, const Operands& in) {
+  const Matrix coordinates = in.matrix(0, 2), out = in.matrix(1, in.width(1));
+  const float* frequencies = in.floats(0, out.columns / 2);
   const int64_t half = out.columns / 2;
   for_each_row(pool, out, [&](int64_t row) {
     for (int64_t i = 0; i < half; ++i) {
@@ -64,30 +73,42 @@ void normalize(const float* x, int64_t size, const float* weight, float epsilon,
   });
 }
 
-void rms_norm(ThreadPool& pool, Matrix x, const float* weight, float epsilon, Matrix out) {
+void rms_norm(ThreadPool& pool, const Operands& in) {
+  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, x.columns);
+  const float* weight = in.floats(0, x.columns);
+  const float epsilon = in.attribute("epsilon");
   for_each_row(pool, x, [&](int64_t row) {
     normalize(x.row(row), x.columns, weight, epsilon, out.row(row));
   });
 }
 
-void add_rms_norm(ThreadPool& pool, Matrix residual, Matrix x, const float* weight, float epsilon,
-                  Matrix out, Matrix sum) {
+void add_rms_norm(ThreadPool& pool, const Operands& in) {
+  const int64_t width = in.width(0);
+  const Matrix residual = in.matrix(0, width), x = in.matrix(1, width);
+  const Matrix out = in.matrix(2, width), sum = in.matrix(3, width);
+  const float* weight = in.floats(0, width);
+  const float epsilon = in.attribute("epsilon");
   for_each_row(pool, x, [&](int64_t row) {
     add(residual.row(row), x.row(row), x.columns, sum.row(row));
     normalize(sum.row(row), x.columns, weight, epsilon, out.row(row));
   });
 }
 
-void bias_add(ThreadPool& pool, Matrix x, const float* bias, Matrix out) {
+void bias_add(ThreadPool& pool, const Operands& in) {
+  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, x.columns);
+  const float* bias = in.floats(0, x.columns);
   for_each_row(pool, x, [&](int64_t row) { add(x.row(row), bias, x.columns, out.row(row)); });
 }
 
-void residual_add(ThreadPool& pool, Matrix residual, Matrix x, Matrix out) {
+void residual_add(ThreadPool& pool, const Operands& in) {
+  const int64_t width = in.width(0);
+  const Matrix residual = in.matrix(0, width), x = in.matrix(1, width), out = in.matrix(2, width);
   for_each_row(pool, x,
                [&](int64_t row) { add(residual.row(row), x.row(row), x.columns, out.row(row)); });
 }
 
-void swiglu(ThreadPool& pool, Matrix gate_up, Matrix out) {
+void swiglu(ThreadPool& pool, const Operands& in) {
+  const Matrix gate_up = in.matrix(0, in.width(0)), out = in.matrix(1, gate_up.columns / 2);
   for_each_row(pool, out, [&](int64_t row) {
     const float* gates = gate_up.row(row);
     const float* ups = gates + out.columns;
@@ -101,8 +122,9 @@ void swiglu(ThreadPool& pool, Matrix gate_up, Matrix out) {
   });
 }
 
-// Left to libm: it runs once for an image, and takes a thousandth of the encoder's time.
-void gelu(ThreadPool& pool, Matrix x, Matrix out) {
+// GELU uses libm's scalar erf, since it takes only a thousandth of the encoder's time.
+void gelu(ThreadPool& pool, const Operands& in) {
+  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, x.columns);
   for_each_row(pool, x, [&](int64_t row) {
     for (int64_t i = 0; i < x.columns; ++i) {
       out.row(row)[i] = 0.5f * x.row(row)[i] * (1 + erff(x.row(row)[i] * 0.70710678f));
@@ -110,7 +132,9 @@ void gelu(ThreadPool& pool, Matrix x, Matrix out) {
   });
 }
 
-void gather_rows(ThreadPool& pool, Matrix x, const int32_t* rows, Matrix out) {
+void gather_rows(ThreadPool& pool, const Operands& in) {
+  const Matrix x = in.matrix(0, in.width(0), false), out = in.matrix(1, x.columns, true);
+  const int32_t* rows = in.step().sample_rows;
   for_each_row(pool, out, [&](int64_t row) {
     std::memcpy(out.row(row), x.row(rows[row]), x.columns * sizeof(float));
   });
