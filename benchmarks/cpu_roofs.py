@@ -23,7 +23,7 @@ from mbuild_runtime import _core
 from mbuild_runtime.executors.cpu import executor as cpu
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
-from mbuild_runtime.format.program import Instruction
+from mbuild_runtime.format.program import Instruction, Program
 from mbuild_runtime.utils import host
 
 FLAGS = {"avx512_bf16": "-mavx512bf16", "avx512": "-mavx512f", "avx2": "-mavx2"}
@@ -71,7 +71,7 @@ class TimedEngine:
 
     def __post_init__(self) -> None:
         spec, self.weights = self.folder.spec, self.folder.weights()
-        self.program = cpu.step_program(self.folder)
+        self.program = Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION))
         self.geometry = KvGeometry(spec)
         pause = Instruction("Yield", [0], [], {}, [])
         paused = [one for each in self.program.instructions for one in (each, pause)]

@@ -1,4 +1,4 @@
-"""Stage 1: every cubin of a target, against torch."""
+"""Stage 1: checks every cubin of a target against torch."""
 
 from collections import defaultdict
 from contextlib import closing
@@ -14,13 +14,14 @@ from mbuild.tune.cases import noise
 from mbuild_plugins import panels
 from mbuild_plugins.dtypes import to_torch
 from mbuild_plugins.gpu.launch import Launch, Tactic
+from mbuild_plugins.schemas import BF16_GEMM
 from mbuild_runtime import SamplingParams
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.executors.gpu.sampler import GpuSampler, SamplingState
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.gpu.weights import upload_weights
 from mbuild_runtime.format.launches import Op
-from mbuild_runtime.format.program import Program
+from mbuild_runtime.format.program import Instruction, Program
 from mbuild_runtime.format.tensor_file import TensorType
 
 
@@ -51,7 +52,7 @@ def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too:
 
 
 def _covering_shapes(op: Op, largest_too: bool) -> dict[str, list[Tactic]]:
-    """For each of the op's kernels, the smallest shape that launches it, and the largest."""
+    """Returns the smallest shape that launches each of the op's kernels, and the largest."""
     uses = defaultdict(list)
     for shape in sorted(op.tactics, key=lambda shape: int(shape.split()[0])):
         for tactic in op.tactics[shape]:
@@ -65,7 +66,7 @@ def _covering_shapes(op: Op, largest_too: bool) -> dict[str, list[Tactic]]:
 
 
 def _ragged_spans(shape: str, longest: int) -> list[Span]:
-    """One long sequence among short ones. Beyond decodes, a guess and a chunk share the rows."""
+    """Returns one long sequence among short ones. A mixed step has draft tokens and a chunk."""
     rows = int(shape.split()[0])
     if " " in shape:
         return [(longest, 1), *((37 * (i % 5), 1) for i in range(rows - 1))]
@@ -83,7 +84,8 @@ def _check_unpacking(device: Device, target: GpuTarget) -> None:
     helpers = target.launches.helpers
     for _, dtype, inputs in (name.split() for name in helpers if name.startswith("unpack")):
         weight = noise(dtype, 37, int(inputs))
-        program = Program([], {"w": TensorType(dtype, tuple(weight.shape))}, [], {}, 0)
+        gemm = Instruction(BF16_GEMM.name, [], ["w"], {}, [])
+        program = Program([], {"w": TensorType(dtype, tuple(weight.shape))}, [gemm], {}, {})
         stored = {"w": panels.pack(weight).flatten().view(torch.uint8).numpy()}
         [array] = upload_weights(device, helpers, program, stored, 0).values()
         ours = _download(device, array.address, torch.empty_like(weight, dtype=to_torch(dtype)))

@@ -1,1 +1,1 @@
-"""The plugin ops: their schemas, torch references and weight layouts."""
+"""The plugin ops and weight formats, with their torch references and GPU kernels."""

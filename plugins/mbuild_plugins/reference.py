@@ -5,6 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from mbuild_plugins.schemas import IMAGE_TOKEN
+from mbuild_plugins.weight_formats.bf16 import BF16
+from mbuild_plugins.weight_formats.fp8 import FP8, FP8_MAX, MIN_SCALE
+from mbuild_plugins.weight_formats.fp8 import to_fp8 as to_fp8
 
 
 def embedding(table: Tensor, tokens: Tensor) -> Tensor:
@@ -37,22 +40,13 @@ def add_rms_norm(
     return rms_norm(residual + x, weight, epsilon), residual + x
 
 
-def bf16_gemm(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ weight.float().T
-
-
-def fp8_gemm(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """Both FP8 ops, on a target that leaves activations unquantized (W8A16)."""
-    return x @ weight.float().T * scale
-
-
-def to_fp8(x: Tensor) -> Tensor:
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+bf16_gemm = BF16.multiply
+fp8_gemm = FP8.multiply
 
 
 def quantize(x: Tensor, input_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """What a quantizing op does to its plain form's `out`: codes, and a scale for each row."""
-    scale = (x.abs().amax(1, keepdim=True) / 448).clamp(min=1e-12)
+    """Returns the FP8 codes and the scale of each row, as a quantizing op writes them."""
+    scale = (x.abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=MIN_SCALE)
     if input_scale is not None:
         scale = input_scale.max().expand_as(scale)
     return to_fp8(x / scale), scale
@@ -75,6 +69,10 @@ def gather_rows(x: Tensor, sample_rows: Tensor) -> Tensor:
     return x[sample_rows]
 
 
+def join_shards(x: Tensor, ranks: int) -> Tensor:
+    return x.view(ranks, len(x), -1).transpose(0, 1).flatten(1)
+
+
 def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[:, None].chunk(2, -1)
     low, high = heads.chunk(2, -1)
@@ -90,7 +88,7 @@ def merge_patches(x: Tensor, patches: int) -> Tensor:
 
 
 def image_attention(qkv: Tensor, rotary: Tensor, heads: int) -> Tensor:
-    """One image, in which every patch sees every other."""
+    """Computes one image, in which every patch attends to every other."""
     q, k, v = qkv.view(len(qkv), 3 * heads, -1).chunk(3, 1)
     q, k, v = (x.transpose(0, 1)[None] for x in (rotate(q, rotary), rotate(k, rotary), v))
     return functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
@@ -108,7 +106,7 @@ def window_attention(
     fp8_cache: bool = False,
     rows: slice = slice(None),
 ) -> Tensor:
-    """These rows of one whole sequence. Paging and chunking must not change the result."""
+    """Computes `rows` of one whole sequence. Paging and chunking must not change the result."""
     keys = torch.arange(len(qkv), device=qkv.device)
     positions = keys[rows]
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).tensor_split([heads, -kv_heads], 1)

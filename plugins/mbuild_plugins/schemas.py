@@ -1,10 +1,16 @@
-"""One fixed schema for each plugin op. `reference.py` says what each computes.
+"""The table of plugin ops, each with one fixed schema.
 
-Activations are matrices, with a row for each token of a step. The graph types them as float32; a
-target may hold them in a narrower type.
+Activations are matrices with a row for each token of a step. The graph types them as float32, and a
+target may hold them in a smaller type.
 """
 
-from dataclasses import dataclass, field, replace
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mbuild_plugins.schema import Schema
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 
 DOMAIN = "mbuild"
 VERSION = 1
@@ -14,43 +20,59 @@ IMAGE_TOKEN = 2**30
 """In a step, this token plus i stands for row i of `image_embeddings`."""
 
 
-@dataclass(frozen=True)
-class Schema:
-    """A node's inputs are its activations, then its weights, then its arrays of the step."""
+def _reference(name: str) -> Callable[..., Any]:
+    """Returns a function of reference.py that is imported when it is called, as it needs torch."""
 
-    name: str
-    activations: tuple[str, ...] = ()
-    weights: tuple[str, ...] = ()
-    step: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ("out",)
-    attributes: dict[str, type[int] | type[float]] = field(default_factory=dict)
+    def call(*inputs: Any, **attributes: Any) -> Any:
+        module = importlib.import_module("mbuild_plugins.reference")
+        return getattr(module, name)(*inputs, **attributes)
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*self.activations, *self.weights, *self.step)
+    return call
 
 
-EMBEDDING = Schema("Embedding", weights=("table",), step=("tokens",))
+EMBEDDING = Schema(
+    "Embedding",
+    weights=("table",),
+    step=("tokens",),
+    in_panels=("table",),
+    reference=_reference("embedding"),
+)
 EMBEDDING_WITH_IMAGES = replace(
-    EMBEDDING, name="EmbeddingWithImages", activations=("image_embeddings",)
+    EMBEDDING,
+    name="EmbeddingWithImages",
+    activations=("image_embeddings",),
+    reference=_reference("embedding_with_images"),
 )
 ROTARY_TABLE = Schema(
-    "RotaryTable", weights=("frequencies",), step=("positions",), attributes={"amplitude": float}
+    "RotaryTable",
+    weights=("frequencies",),
+    step=("positions",),
+    attributes={"amplitude": float},
+    reference=_reference("rotary_table"),
 )
-RMS_NORM = Schema("RmsNorm", ("x",), ("weight",), attributes={"epsilon": float})
+RMS_NORM = Schema(
+    "RmsNorm", ("x",), ("weight",), attributes={"epsilon": float}, reference=_reference("rms_norm")
+)
 ADD_RMS_NORM = Schema(
-    "AddRmsNorm", ("residual", "x"), ("weight",), (), ("out", "sum"), {"epsilon": float}
+    "AddRmsNorm",
+    ("residual", "x"),
+    ("weight",),
+    outputs=("out", "sum"),
+    attributes={"epsilon": float},
+    reference=_reference("add_rms_norm"),
 )
-BF16_GEMM = Schema("Bf16Gemm", ("x",), ("weight",))
-FP8_GEMM = Schema("Fp8Gemm", ("x",), ("weight", "scale"))
-FP8_STATIC_GEMM = Schema("Fp8StaticGemm", ("x",), ("weight", "scale", "input_scale"))
-BIAS_ADD = Schema("BiasAdd", ("x",), ("bias",))
-SWIGLU = Schema("SwiGlu", ("gate_up",))
-GATHER_ROWS = Schema("GatherRows", ("x",), step=("sample_rows",))
+BF16_GEMM = WEIGHT_FORMATS["bf16"].gemm
+FP8_GEMM = WEIGHT_FORMATS["fp8"].gemm
+FP8_STATIC_GEMM = WEIGHT_FORMATS["fp8_static"].gemm
+BIAS_ADD = Schema("BiasAdd", ("x",), ("bias",), reference=_reference("bias_add"))
+SWIGLU = Schema("SwiGlu", ("gate_up",), reference=_reference("swiglu"))
+GATHER_ROWS = Schema(
+    "GatherRows", ("x",), step=("sample_rows",), reference=_reference("gather_rows")
+)
 PAGED_WINDOW_ATTENTION = Schema(
     "PagedWindowAttention",
     ("qkv", "rotary"),
-    # runtime/csrc/step.h defines the arrays. `kv_pool` is the pool's address: the op writes there.
+    # `kv_pool` holds the address of the KV cache, to which the op writes.
     step=("positions", "sequence_offsets", "table_offsets", "page_table", "kv_pool"),
     attributes={
         "heads": int,
@@ -63,65 +85,79 @@ PAGED_WINDOW_ATTENTION = Schema(
     },
 )
 PLACE_ATTRIBUTES = ("group", "slot")
-"""A layer's place in the KV cache. Layers that differ only in these share their launches."""
+"""They give a layer's place in the KV cache. Layers that differ only in these share launches."""
 
 ALL_REDUCE = Schema("AllReduce", ("x",))
-"""Sums over the ranks, in place. It has no kernel: NCCL or the executor's caller does it."""
+"""Sums over the ranks, in place. It has no kernel: NCCL or the executor's caller does the sum."""
 
-GRID_ROTARY_TABLE = Schema("GridRotaryTable", ("coordinates",), ("frequencies",))
+# These ops are found only in the image encoder.
+GRID_ROTARY_TABLE = Schema(
+    "GridRotaryTable", ("coordinates",), ("frequencies",), reference=_reference("grid_rotary_table")
+)
 IMAGE_ATTENTION = Schema(
     "ImageAttention", ("qkv", "rotary"), step=("image_offsets",), attributes={"heads": int}
 )
-MERGE_PATCHES = Schema("MergePatches", ("x",), attributes={"patches": int})
-RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"))
-GELU = Schema("ErfGelu", ("x",))
+MERGE_PATCHES = Schema(
+    "MergePatches", ("x",), attributes={"patches": int}, reference=_reference("merge_patches")
+)
+RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"), reference=lambda residual, x: residual + x)
+GELU = Schema("ErfGelu", ("x",), reference=_reference("gelu"))
 
-# A GPU with FP8 tensor cores splits each FP8 GEMM in two: the op before it also quantizes, and
-# writes a scale for each row. QUANTIZING has that op, by its plain name and whether it is static.
-W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"))
-COPY = Schema("Copy", ("x",))
+# The remaining ops are found only in GPU targets.
+W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"), in_panels=("weight",))
+COPY = Schema("Copy", ("x",), reference=lambda x: x)
 QUANTIZING = {
     (plain.name, static): replace(
         plain,
         name=f"{plain.name}To{'Static' * static}Fp8",
         weights=plain.weights + ("input_scale",) * static,
         outputs=(*plain.outputs, "out_scale"),
+        reference=None,
     )
     for plain in (RMS_NORM, ADD_RMS_NORM, PAGED_WINDOW_ATTENTION, COPY)
     for static in (False, True)
 }
-# On a GPU, the GEMM before a SwiGLU also applies it. GATED has that op, by the plain GEMM's name.
+"""The variants of ops that write FP8 and a scale for each row, for a W8A8 GEMM to read.
+
+The key is the plain op's name, and whether the scale is static.
+"""
 GATED = {
-    plain.name: replace(plain, name=f"Gated{plain.name}")
+    plain.name: replace(plain, name=f"Gated{plain.name}", reference=None)
     for plain in (BF16_GEMM, FP8_GEMM, W8A8_GEMM)
 }
+"""The variants of GEMMs that also apply SwiGLU, by the plain GEMM's name."""
 GEMMS = (BF16_GEMM, FP8_GEMM, FP8_STATIC_GEMM, W8A8_GEMM, *GATED.values())
-# On several GPUs each computes its share of the logits, and these two put the shares together.
+"""The ops that the GPU's BF16 and FP8 GEMM kernel runs."""
+# Under tensor parallelism each GPU computes a share of the logits, and these two join the shares.
 ALL_GATHER = Schema("AllGather", ("x",))
-JOIN_SHARDS = Schema("JoinShards", ("x",), attributes={"ranks": int})
+JOIN_SHARDS = Schema(
+    "JoinShards", ("x",), attributes={"ranks": int}, reference=_reference("join_shards")
+)
 
 SCHEMAS = {
     schema.name: schema
     for schema in (
+        ADD_RMS_NORM,
+        ALL_GATHER,
+        ALL_REDUCE,
+        BIAS_ADD,
+        COPY,
         EMBEDDING,
         EMBEDDING_WITH_IMAGES,
-        ROTARY_TABLE,
-        RMS_NORM,
-        ADD_RMS_NORM,
-        *GEMMS,
-        BIAS_ADD,
-        SWIGLU,
         GATHER_ROWS,
-        PAGED_WINDOW_ATTENTION,
-        ALL_REDUCE,
+        GELU,
         GRID_ROTARY_TABLE,
         IMAGE_ATTENTION,
-        MERGE_PATCHES,
-        RESIDUAL_ADD,
-        GELU,
-        COPY,
-        ALL_GATHER,
         JOIN_SHARDS,
+        MERGE_PATCHES,
+        PAGED_WINDOW_ATTENTION,
+        RESIDUAL_ADD,
+        RMS_NORM,
+        ROTARY_TABLE,
+        SWIGLU,
+        W8A8_GEMM,
+        *GATED.values(),
         *QUANTIZING.values(),
+        *(weight_format.gemm for weight_format in WEIGHT_FORMATS.values()),
     )
 }

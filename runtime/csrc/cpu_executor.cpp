@@ -46,8 +46,8 @@ void CpuExecutor::append(const Instruction& instruction) {
   }
   if (instruction.op != "Yield") {
     execute_once(instruction, empty, &context_);
-  } else if (empty.size() != 1) {
-    throw std::invalid_argument("Yield: it takes exactly one buffer");
+  } else if (instruction.buffers.empty()) {
+    throw std::invalid_argument("Yield: a buffer is missing");
   }
 
   BoundInstruction& bound = program_.emplace_back();

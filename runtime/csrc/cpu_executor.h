@@ -47,7 +47,7 @@ class CpuExecutor {
   void add_buffer(int64_t width, bool per_sample);
 
   // Throws std::invalid_argument if the instruction does not fit its buffers, weights or the cache.
-  // The op "Yield" stops the program so that the caller can read or change its one buffer.
+  // The op "Yield" stops the program so that the caller can read or change its first buffer.
   void append(const Instruction& instruction);
 
   // Both run until the program ends or reaches a "Yield", whose buffer they then return.

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -62,11 +63,11 @@ def test_each_stacked_projection_keeps_its_scale(tmp_path):
 def test_the_trace_is_standard_onnx_and_injection_leaves_only_plugins(windowed_engine):
     spec = EngineFolder(windowed_engine).spec
     standard = join(trace_parts(spec))
-    onnx.checker.check_model(standard, full_check=True)
-    assert {node.domain for node in standard.graph.node} == {""}
-    assert {node.domain for node in inject_plugins(standard, spec).graph.node} == {"mbuild"}
+    onnx.checker.check_model(ir.to_proto(standard), full_check=True)
+    assert {node.domain for node in standard.graph} == {""}
+    assert {node.domain for node in inject_plugins(standard, spec).graph} == {"mbuild"}
 
-    next(node for node in standard.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
+    next(node for node in standard.graph if node.op_type == "Sigmoid").op_type = "Tanh"
     with pytest.raises(MbuildError, match=r"missed {'SwiGlu': 1}"):
         inject_plugins(standard, spec)
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mbuild_runtime import Engine, SamplingParams
-from mbuild_runtime.executors.cpu import executor as cpu
-from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.program import Program
 from support.cli import compile_engine
 from support.miniature import WINDOW
 from support.parity import random_prompts
@@ -33,14 +32,16 @@ def test_batches_chunks_and_threads(folder, kernels, solo):
             assert engine.generate(PROMPTS, PARAMS) == solo, budget
 
 
-def test_the_last_layer_computes_only_sampled_rows(folder, kernels, solo, monkeypatch):
-    program = cpu.step_program(EngineFolder(folder))
+def test_the_last_layer_computes_only_sampled_rows(folder, kernels, solo, monkeypatch, tmp_path):
+    program = Program.read(folder / "targets/cpu")
     gemms = [each for each in program.instructions if each.op.endswith("Gemm")]
     sampled = [program.buffers[each.buffers[0]].per_sample for each in gemms]
     assert sampled == [False] * (len(gemms) - 4) + [True] * 4  # out, gate and up, down, head
 
-    monkeypatch.setattr(cpu, "gather_early", lambda program: program)
-    with Engine(folder, executor=kernels) as engine:
+    monkeypatch.setattr("mbuild.targets.cpu.gather_early", lambda program: program)
+    every_token = compile_engine(folder, tmp_path / "engine")
+    assert Program.read(every_token / "targets/cpu") != program
+    with Engine(every_token, executor=kernels) as engine:
         assert engine.generate(PROMPTS, PARAMS) == solo
 
 

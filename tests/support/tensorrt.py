@@ -11,7 +11,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
-import onnx
+import onnx_ir as ir
 import onnxruntime
 import tensorrt_rtx as trt
 from onnx import TensorProto, helper
@@ -31,13 +31,14 @@ _DTYPES = {
 
 
 def simulate_plans(monkeypatch, driver, folder, target):
-    """Returns the contexts that come to be made."""
+    """Replaces TensorRT's runtime. Returns a list that collects each execution context."""
     spec, engines, contexts = EngineFolder(folder).spec, {}, []
     setup = target_config(spec, target)
     architecture, collector = setup.sku.architecture, LaunchCollector(setup, spec.vocab_size)
     for path in folder.glob("*.onnx"):
-        graph = plan_graph(
-            onnx.load(path), collector, layout(spec, path.stem), architecture, w8a8=architecture.fp8
+        step = layout(spec, path.stem)
+        graph = ir.to_proto(
+            plan_graph(ir.load(path), collector, step, architecture, w8a8=architecture.fp8)
         )
         plan = (folder / "targets" / target / f"{path.stem}.plan").read_bytes()
         engines[plan] = partial(_Engine, graph, driver, contexts)

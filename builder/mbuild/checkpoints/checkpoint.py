@@ -8,8 +8,8 @@ from torch import Tensor
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.inventory import (
     StoredModule,
-    about_the_encoder,
-    projection_shapes,
+    is_quantizable,
+    suggesting_text_only,
     take_inventory,
 )
 from mbuild.checkpoints.layouts import HUGGING_FACE
@@ -19,8 +19,9 @@ from mbuild.checkpoints.tokenizer import end_tokens
 from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime.format.manifest import Source
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, Precision
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
 
 class Checkpoint:
@@ -34,19 +35,20 @@ class Checkpoint:
         config = location.layout.read_config(location.folder / location.layout.config_file)
         vision = None
         if config.read_vision and not text_only:
-            with about_the_encoder():
+            with suggesting_text_only():
                 vision = with_tekkens_image_size(config.read_vision(), location.folder)
         self._modules = take_inventory(location, config, vision) if location.tensors else {}
-        self.spec = replace(self._settle(config), vision=vision)
+        self.spec = replace(self._complete_spec(config), vision=vision)
 
-    def _settle(self, config: Config) -> DecoderSpec:
+    def _complete_spec(self, config: Config) -> DecoderSpec:
+        """Adds what the config alone does not decide: weight formats, tying and end tokens."""
         spec = config.spec
         layers = tuple(
             LayerSpec(
                 layer.window,
                 **{
-                    name: self._precision(f"layers.{n}.{name}", config)
-                    for name in projection_shapes(spec)
+                    name: self._format(f"layers.{n}.{name}", config)
+                    for name in layer.weight_formats
                 },
             )
             for n, layer in enumerate(spec.layers)
@@ -60,24 +62,25 @@ class Checkpoint:
             eos_token_ids=tuple(sorted(token for token in ends if token < spec.vocab_size)),
         )
 
-    def _precision(self, module: str, config: Config) -> Precision:
-        stored: Precision = "bf16"
+    def _format(self, module: str, config: Config) -> str:
+        """Returns the name of the weight format that the engine holds the module in."""
+        stored = "bf16"
         if self._modules:
-            stored = self._modules[module][0].precision
+            stored = self._modules[module][0].format.name
         elif config.quantization:
-            stored = config.quantization.precision_of(HUGGING_FACE.stored_modules(module)[0])
-        return "fp8" if stored == "bf16" and self.source.quantize else stored
+            stored = config.quantization.format_of(HUGGING_FACE.stored_modules(module)[0])
+        return self.source.quantize if stored == "bf16" and self.source.quantize else stored
 
     @property
     def rounded_dtypes(self) -> list[str]:
-        """The stored types that lose bits in becoming BF16."""
-        weights = (part.weight for parts in self._modules.values() for part in parts)
+        """The stored types of the weights that lose bits in becoming BF16."""
+        weights = (part.tensors["weight"] for parts in self._modules.values() for part in parts)
         return sorted(
             {weight.dtype for weight in weights if len(weight.shape) == 2} & {"F16", "F32"}
         )
 
     def stream(self, only: str | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Pairs of a declared weight's name and its next rows, for all modules or one."""
+        """Yields a declared weight's name with its next rows, for every module or only one."""
         if only in (None, "frequencies"):
             yield "frequencies", rotary_frequencies(self.spec)
         if self.spec.vision and only in (None, f"{PREFIX}frequencies"):
@@ -91,11 +94,12 @@ class Checkpoint:
         self, module: str, index: int, part: StoredModule
     ) -> Iterator[tuple[str, Tensor]]:
         vision = self.spec.vision if module.startswith(PREFIX) else None
-        quantize = self.source.quantize is not None and module.startswith("layers.")
+        quantize = self.source.quantize if is_quantizable(module) else None
+        target = WEIGHT_FORMATS[quantize] if quantize else None
         reorder = module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours
         head_dim = (vision or self.spec).head_dim if reorder else None
-        for name, rows in stream_module(part, quantize=quantize, neighbour_head_dim=head_dim):
+        for name, rows in stream_module(part, quantize_to=target, interleaved_head_dim=head_dim):
             if vision and module.endswith(".merger"):
-                # Its inputs are stored channel by channel, and ours come patch by patch.
+                # The merger's inputs are stored channel by channel, and ours come patch by patch.
                 rows = rows.view(len(rows), -1, vision.cell_patches).transpose(1, 2).flatten(1)
             yield f"{module}.{name}", rows

@@ -1,51 +1,44 @@
 """Matches a checkpoint's stored tensors to our modules, from their headers alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.locate import Location
+from mbuild.models.blocks import Norm
+from mbuild.models.declared import declared_modules
 from mbuild.models.encoder import PREFIX
+from mbuild.models.linear import Linear
 from mbuild.utils.progress import note
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_plugins.weight_formats.base import WeightFormat, WeightTensor
+from mbuild_plugins.weight_formats.bf16 import BF16
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.format.spec import DecoderSpec, Precision, VisionSpec
+from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.format.tensor_file import StoredTensor
 
-FP8 = "F8_E4M3"
+_Shape = tuple[int, ...]
 _FLOATS = ("BF16", "F16", "F32")
-# Each of them multiplies to dequantize, whatever its name suggests.
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight")
-_INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
-# RoPE's frequencies are recomputed. The others are scales for an FP8 attention.
+_SCALAR_SHAPES: list[_Shape] = [(), (1,), (1, 1)]
+# RoPE's frequencies are recomputed. The others are scales for an attention that computes in FP8.
 _NOT_NEEDED = re.compile(r".*\.(rotary_emb\.inv_freq|(q|k|v|kv)_fake_quantizer\.qscale_act)")
 
 
 @dataclass(frozen=True)
 class StoredModule:
-    weight: StoredTensor
-    scale: StoredTensor | None = None
-    input_scale: StoredTensor | None = None
+    """One projection or norm, as the checkpoint stores it."""
+
+    tensors: dict[str, StoredTensor]
+    """By their names in the weight format."""
+    format: WeightFormat = BF16
     bias: StoredTensor | None = None
-
-    @property
-    def precision(self) -> Precision:
-        return "fp8_static" if self.input_scale else "fp8" if self.scale else "bf16"
-
-
-def projection_shapes(spec: DecoderSpec) -> dict[str, list[tuple[int, int]]]:
-    hidden, q, kv = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    return {
-        "qkv": [(q, hidden), (kv, hidden), (kv, hidden)],
-        "out": [(hidden, q)],
-        "gate_up": [(spec.mlp_size, hidden)] * 2,
-        "down": [(hidden, spec.mlp_size)],
-    }
 
 
 @contextmanager
-def about_the_encoder() -> Iterator[None]:
+def suggesting_text_only() -> Iterator[None]:
+    """Adds the way out to any error about the image encoder."""
     try:
         yield
     except MbuildError as error:
@@ -55,55 +48,42 @@ def about_the_encoder() -> Iterator[None]:
 def take_inventory(
     location: Location, config: Config, vision: VisionSpec | None
 ) -> dict[str, list[StoredModule]]:
-    """Our modules by name, each with what is stacked into it. A tied head is left out."""
-    spec, shelf = config.spec, _Shelf(location, config)
-    table, vector = (spec.vocab_size, spec.hidden_size), (spec.hidden_size,)
-    # Of two tied tensors, safetensors keeps either.
-    tied = spec.tied_head and not (shelf.has("embedding") and shelf.has("head"))
-    source = "head" if tied and shelf.has("head") else "embedding"
-    modules = {"embedding": shelf.plain(source, table)}
-    for n in range(len(spec.layers)):
-        for name in ("attention_norm", "mlp_norm"):
-            modules[f"layers.{n}.{name}"] = shelf.plain(f"layers.{n}.{name}", vector)
-        for name, shapes in projection_shapes(spec).items():
-            biased = spec.qkv_bias and name == "qkv"
-            modules[f"layers.{n}.{name}"] = shelf.projections(f"layers.{n}.{name}", shapes, biased)
-    modules["norm"] = shelf.plain("norm", vector)
-    if not tied:
-        modules["head"] = shelf.plain("head", table)
-    if vision:
-        with about_the_encoder():
-            modules |= _take_encoder(shelf, vision, spec.hidden_size)
-    shelf.check_empty(encoder_left_out=config.read_vision is not None and vision is None)
+    """Returns the stored modules that are stacked into each of ours. A tied head is left out."""
+    unclaimed = _UnclaimedTensors(location, config)
+    ours = declared_modules(replace(config.spec, vision=vision))
+    modules = {}
+    if config.spec.tied_head and not (unclaimed.has("embedding") and unclaimed.has("head")):
+        # Of two tied tensors, safetensors may have kept either.
+        del ours["head"]
+        source = "head" if unclaimed.has("head") else "embedding"
+        modules["embedding"] = unclaimed.take(source, ours.pop("embedding"))
+    for name, module in ours.items():
+        if vision and name.startswith(PREFIX):
+            with suggesting_text_only():
+                modules[name] = _take_from_encoder(unclaimed, name, module, vision)
+        else:
+            modules[name] = unclaimed.take(name, module)
+    unclaimed.check_empty(encoder_left_out=config.read_vision is not None and vision is None)
     return modules
 
 
-def _take_encoder(
-    shelf: "_Shelf", vision: VisionSpec, outputs: int
-) -> dict[str, list[StoredModule]]:
-    hidden, mlp, patch = vision.hidden_size, vision.mlp_size, vision.patch_size
-    shapes: dict[str, tuple[int, ...]] = {"patches": (hidden, 3, patch, patch), "norm": (hidden,)}
-    layer = {"attention_norm": (hidden,), "qkv": (hidden, hidden), "out": (hidden, hidden)}
-    layer |= {"mlp_norm": (hidden,), "gate_up": (mlp, hidden), "down": (hidden, mlp)}
-    for n in range(vision.layers):
-        shapes |= {f"layers.{n}.{name}": shape for name, shape in layer.items()}
-    if vision.projector_norm_epsilon is not None:
-        shapes["projector_norm"] = (hidden,)
-    if vision.merger:
-        shapes["merger"] = (hidden, vision.cell_patches * hidden)
-    shapes |= {"adapter_in": (outputs, hidden), "adapter_out": (outputs, outputs)}
-    modules = {
-        name: shelf.plain(PREFIX + name, shape, vision.projector_bias and "adapter" in name)
-        for name, shape in shapes.items()
-    }
+def is_quantizable(module: str) -> bool:
+    """Only the decoder's layers may have another weight format than BF16."""
+    return module.startswith("layers.")
+
+
+def _take_from_encoder(
+    unclaimed: "_UnclaimedTensors", name: str, module: Linear | Norm, vision: VisionSpec
+) -> list[StoredModule]:
+    if name != f"{PREFIX}patches":
+        return unclaimed.take(name, module)
     # A convolution whose stride is its size is a GEMM over patches.
-    kernel = replace(modules["patches"][0].weight, shape=(hidden, vision.patch_values))
-    modules["patches"] = [StoredModule(kernel)]
-    return {PREFIX + name: parts for name, parts in modules.items()}
+    kernel = unclaimed.take_weight(name, (vision.hidden_size, 3, *[vision.patch_size] * 2))
+    return [StoredModule({"weight": replace(kernel, shape=tuple(module.weight.shape))})]
 
 
-class _Shelf:
-    """The tensors that no module has taken yet, by their names less any prefix."""
+class _UnclaimedTensors:
+    """The checkpoint's tensors that no module has taken yet, by their names without a prefix."""
 
     def __init__(self, location: Location, config: Config) -> None:
         self._model, self._layout, self._config = location.model, location.layout, config
@@ -114,56 +94,76 @@ class _Shelf:
                 raise MbuildError(f"{self._model} holds both {first.name} and {name}")
 
     def has(self, module: str) -> bool:
-        return f"{self._layout.stored_modules(module)[0]}.weight" in self._tensors
+        return self._find(self._layout.stored_modules(module)[0], ["weight"]) is not None
 
-    def plain(
-        self, module: str, shape: tuple[int, ...], biased: bool = False
-    ) -> list[StoredModule]:
-        return [
-            StoredModule(
-                self._take(stored, ("weight",), [shape]),
-                bias=self._take(stored, ("bias",), [shape[:1]]) if biased else None,
-            )
-            for stored in self._layout.stored_modules(module)
-        ]
+    def take_weight(self, module: str, shape: _Shape) -> StoredTensor:
+        [stored] = self._layout.stored_modules(module)
+        return self._take(stored, ["weight"], [shape], _FLOATS)
 
-    def projections(
-        self, module: str, shapes: list[tuple[int, int]], biased: bool
-    ) -> list[StoredModule]:
-        names = self._layout.stored_modules(module)
-        parts = [self._projection(*pair, biased) for pair in zip(names, shapes, strict=True)]
-        if len({part.precision for part in parts}) > 1:
+    def take(self, name: str, module: Linear | Norm) -> list[StoredModule]:
+        if isinstance(module, Norm):
+            return [StoredModule({"weight": self.take_weight(name, tuple(module.weight.shape))})]
+        parts = []
+        for stored, outputs in zip(self._layout.stored_modules(name), module.outputs, strict=True):
+            weight_format = self._format_of(stored) if is_quantizable(name) else BF16
+            tensors = {
+                role: self._take_tensor(stored, tensor, outputs, module.inputs)
+                for role, tensor in weight_format.tensors.items()
+            }
+            biased = module.bias is not None
+            bias = self._take(stored, ["bias"], [(outputs,)], _FLOATS) if biased else None
+            parts.append(StoredModule(tensors, weight_format, bias))
+        if len({part.format.name for part in parts}) > 1:
+            names = ", ".join(part.tensors["weight"].name for part in parts)
             raise MbuildError(
-                f"{', '.join(part.weight.name for part in parts)} run as one GEMM, so they must be "
-                f"quantized alike, but are {', '.join(part.precision for part in parts)}"
+                f"{names} run as one GEMM, so they must be quantized alike, "
+                f"but are {', '.join(part.format.name for part in parts)}"
             )
         return parts
 
-    def _projection(self, stored: str, shape: tuple[int, int], biased: bool) -> StoredModule:
-        weight = self._take(stored, ("weight",), [shape], (*_FLOATS, FP8))
-        bias = self._take(stored, ("bias",), [shape[:1]]) if biased else None
-        if weight.dtype != FP8:
-            return StoredModule(weight, bias=bias)
-        scalar: list[tuple[int, ...]] = [(), (1,), (1, 1)]
-        scale = self._take(stored, _WEIGHT_SCALES, [*scalar, (shape[0], 1), (shape[0],)])
-        if declared := self._config.quantization:
-            static = declared.precision == "fp8_static"
-        else:
-            static = any(f"{stored}.{suffix}" in self._tensors for suffix in _INPUT_SCALES)
-        input_scale = self._take(stored, _INPUT_SCALES, scalar) if static else None
-        return StoredModule(weight, scale, input_scale, bias)
+    def _format_of(self, stored: str) -> WeightFormat:
+        """The weight's type selects the candidates. The config, or else the tensors, decide."""
+        candidates = []
+        for weight_format in WEIGHT_FORMATS.values():
+            declared = weight_format.tensors["weight"]
+            weight = self._find(stored, declared.checkpoint_names)
+            if weight and self._tensors[weight].dtype in _stored_dtypes(declared):
+                candidates.append(weight_format)
+        if not candidates:
+            weights = (each.tensors["weight"] for each in WEIGHT_FORMATS.values())
+            dtypes = dict.fromkeys(dtype for each in weights for dtype in _stored_dtypes(each))
+            self._take(
+                stored, ["weight"], [], list(dtypes)
+            )  # raises the error that names the cause
+
+        quantization = self._config.quantization
+        if quantization and WEIGHT_FORMATS[quantization.format_name] in candidates:
+            return WEIGHT_FORMATS[quantization.format_name]
+        complete = [
+            each
+            for each in candidates
+            if all(self._find(stored, t.checkpoint_names) for t in each.tensors.values())
+        ]
+        return max(complete, key=lambda each: len(each.tensors), default=candidates[0])
+
+    def _take_tensor(
+        self, stored: str, tensor: WeightTensor, outputs: int, inputs: int
+    ) -> StoredTensor:
+        shapes = [tensor.shape([outputs], inputs)]
+        if tensor.axes == ("outputs",):  # one value may stand for every output
+            shapes = [*_SCALAR_SHAPES, (outputs, 1), (outputs,)]
+        elif tensor.axes == ("projections",):
+            shapes = _SCALAR_SHAPES
+        return self._take(stored, tensor.checkpoint_names, shapes, _stored_dtypes(tensor))
+
+    def _find(self, stored: str, suffixes: Sequence[str]) -> str | None:
+        names = (f"{stored}.{suffix}" for suffix in suffixes)
+        return next((name for name in names if name in self._tensors), None)
 
     def _take(
-        self,
-        stored: str,
-        suffixes: tuple[str, ...],
-        shapes: list[tuple[int, ...]],
-        dtypes: tuple[str, ...] = _FLOATS,
+        self, stored: str, suffixes: Sequence[str], shapes: list[_Shape], dtypes: Sequence[str]
     ) -> StoredTensor:
-        name = next(
-            (n for suffix in suffixes if (n := f"{stored}.{suffix}") in self._tensors), None
-        )
-        if name is None:
+        if (name := self._find(stored, suffixes)) is None:
             wanted = " or ".join(f"{stored}.{suffix}" for suffix in suffixes)
             raise MbuildError(f"the tensor {wanted} is missing from {self._model}")
         tensor = self._tensors.pop(name)
@@ -179,9 +179,9 @@ class _Shelf:
 
     def check_empty(self, *, encoder_left_out: bool) -> None:
         rest = [
-            t.name
-            for n, t in self._tensors.items()
-            if not (encoder_left_out and self._layout.is_vision(n))
+            tensor.name
+            for name, tensor in self._tensors.items()
+            if not (encoder_left_out and self._layout.is_vision(name))
         ]
         if unused := [name for name in rest if not _NOT_NEEDED.fullmatch(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
@@ -193,3 +193,8 @@ class _Shelf:
             note(
                 f"leaving out {len(rest)} tensors that the engine has no use for, such as {rest[0]}"
             )
+
+
+def _stored_dtypes(tensor: WeightTensor) -> Sequence[str]:
+    """A checkpoint may store a float tensor in any float type. Codes must have their own type."""
+    return _FLOATS if tensor.dtype in _FLOATS else [tensor.dtype]

@@ -25,13 +25,15 @@ _SMALL_FILES = [
 
 @dataclass(frozen=True)
 class Location:
+    """Where a checkpoint is, and which of its layouts is read."""
+
     model: str
     """A hub name or an absolute path."""
     revision: str | None
     folder: Path
     layout: Layout
     tensors: dict[str, StoredTensor] | None
-    """None if the weights were not asked for."""
+    """The stored tensors by name, or None if the weights were not asked for."""
 
 
 def locate(
@@ -56,24 +58,24 @@ def locate(
         raise MbuildError(f"{model} is not a checkpoint: it has no {configs}")
     if not weights:
         names = _hub_files(model, revision) if on_hub and len(layouts) > 1 else _files(folder)
-        stocked = [layout for layout in layouts if _weight_names(layout, names)]
-        return Location(model, revision, folder, (stocked or layouts)[0], None)
+        with_weights = [layout for layout in layouts if _weight_names(layout, names)]
+        return Location(model, revision, folder, (with_weights or layouts)[0], None)
 
-    faults: list[str] = []
+    errors: list[str] = []
     for layout in layouts:
         if on_hub:
             layout.read_config(folder / layout.config_file)  # refuse it before the long download
             _download(model, revision, [f"{layout.weights_stem}*.safetensors"])
         try:
             if tensors := _read_tensors(folder, layout):
-                for fault in faults:
-                    note(f"passing over the incomplete native layout: {fault}")
+                for problem in errors:
+                    note(f"skipping the incomplete native layout: {problem}")
                 return Location(model, revision, folder, layout, tensors)
         except MbuildError as error:
-            faults.append(str(error))
+            errors.append(str(error))
     wanted = " or ".join(f"{layout.weights_stem}.safetensors" for layout in layouts)
     raise MbuildError(
-        "; and ".join(faults) or f"{model} has no weights: it needs {wanted}, or shards"
+        "; and ".join(errors) or f"{model} has no weights: it needs {wanted}, or shards"
     )
 
 
@@ -89,7 +91,7 @@ def _weight_names(layout: Layout, names: Collection[str]) -> list[str]:
 def _shards(folder: Path, layout: Layout) -> list[str]:
     present = _weight_names(layout, _files(folder))
     if (whole := f"{layout.weights_stem}.safetensors") in present:
-        return [whole]  # as transformers does: saving over a sharded model can leave its index
+        return [whole]  # saving over a sharded model can leave its old index behind
     if (index := folder / layout.index_file).is_file():
         weight_map = read_json_object(index).get("weight_map")
         if not isinstance(weight_map, dict):

@@ -1,23 +1,27 @@
-"""The three ways in which a config declares FP8."""
+"""Reads the three ways in which a config declares FP8: Mistral's, transformers' and vLLM's."""
 
 import re
 from dataclasses import dataclass
 
 from mbuild.checkpoints.fields import Fields
-from mbuild_runtime.format.spec import Precision
 
 
 @dataclass(frozen=True)
 class Quantization:
-    precision: Precision
+    """What a config says about its weights."""
+
+    format_name: str
     excluded: tuple[re.Pattern[str], ...] = ()
     weight_only: bool = False
 
-    def precision_of(self, module: str) -> Precision:
-        """For `layers.N.…`. Exclusion lists are often stale, so stored tensors overrule this."""
+    def format_of(self, module: str) -> str:
+        """Returns the weight format that the config gives a module such as `layers.0.mlp.up_proj`.
+
+        Exclusion lists are often stale, so the stored tensors overrule this where there are any.
+        """
         prefixes = ("", "model.", "language_model.model.", "model.language_model.")
         excluded = any(rule.match(prefix + module) for rule in self.excluded for prefix in prefixes)
-        return "bf16" if excluded else self.precision
+        return "bf16" if excluded else self.format_name
 
 
 def read_quantization(config: Fields) -> Quantization | None:
@@ -25,7 +29,7 @@ def read_quantization(config: Fields) -> Quantization | None:
         block.choice("qformat_weight", "fp8_e4m3")
         static = block.choice("qscheme_act", "NO_SCALES", "TENSOR") == "TENSOR"
         block.finish()
-        return Quantization(_precision(static))
+        return Quantization(_fp8_format(static))
     if block := config.block("quantization_config"):
         if "quant_method" not in block:
             block.fail("quant_method", "is missing")
@@ -42,7 +46,7 @@ def _transformers_fp8(block: Fields) -> Quantization:
     block.ignore("dequantize")
     excluded = (*_patterns(block, "modules_to_not_convert"), *_patterns(block, "ignored_layers"))
     block.finish()
-    return Quantization(_precision(static), excluded)
+    return Quantization(_fp8_format(static), excluded)
 
 
 def _compressed_tensors(block: Fields) -> Quantization:
@@ -61,7 +65,7 @@ def _compressed_tensors(block: Fields) -> Quantization:
     group.finish()
     excluded = _patterns(block, "ignore")
     block.finish()
-    return Quantization(_precision(static), excluded, weight_only=activations is None)
+    return Quantization(_fp8_format(static), excluded, weight_only=activations is None)
 
 
 def _is_static(scheme: Fields, *strategies: str) -> bool:
@@ -87,5 +91,5 @@ def _patterns(block: Fields, key: str) -> tuple[re.Pattern[str], ...]:
         block.fail(key, f"holds a bad pattern: {error}")
 
 
-def _precision(static: bool) -> Precision:
+def _fp8_format(static: bool) -> str:
     return "fp8_static" if static else "fp8"

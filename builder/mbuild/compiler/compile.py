@@ -1,4 +1,4 @@
-"""`mbuild compile`: load, trace, inject, build."""
+"""`mbuild compile`: reads a checkpoint, traces it, injects plugins and builds each target."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,24 +7,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
-from mbuild.checkpoints.checkpoint import Checkpoint
-from mbuild.checkpoints.locate import locate
 from mbuild.checkpoints.tokenizer import copy_tokenizer
 from mbuild.checkpoints.vocabulary import check_same_vocabulary
+from mbuild.compiler.open_checkpoint import open_checkpoint
 from mbuild.compiler.prebuilt import check_same_graph, completed_by
 from mbuild.config.build import BuildConfig
 from mbuild.graph.inject import inject_encoder_plugins, inject_plugins
-from mbuild.graph.lowering import lower
-from mbuild.graph.shard import check_degree, shard, weight_splits
+from mbuild.graph.shard import shard, weight_splits
 from mbuild.graph.trace import join, trace_encoder_parts, trace_parts
 from mbuild.output.staging import check_destination, link_or_copy, staged
 from mbuild.output.weights import write_weights
-from mbuild.targets import gpu
+from mbuild.targets import cpu, gpu
 from mbuild.utils.progress import note, progress
 from mbuild_plugins import panels
-from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.executors.cpu.executor import TARGET as CPU_TARGET
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import (
     DECODER,
@@ -46,11 +44,11 @@ def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
     prebuilt = EngineFolder(build.prebuilt) if build.prebuilt else None
     build = completed_by(build, prebuilt) if prebuilt else build
     # Both are opened and checked before either is written.
-    model = _Model(build, prebuilt)
+    model = _EngineWriter(build, prebuilt)
     draft = None
     if build.draft:
         alone = replace(build, model=build.draft, draft=None, tp=1, text_only=True)
-        draft = _Model(alone, prebuilt.draft() if prebuilt else None)
+        draft = _EngineWriter(alone, prebuilt.draft() if prebuilt else None)
         check_same_vocabulary(model.checkpoint, draft.checkpoint)
     with staged(destination) as folder:
         if build.weights:
@@ -61,32 +59,32 @@ def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
             draft.write(folder / DRAFT)
 
 
-class _Model:
+class _EngineWriter:
+    """Writes one engine folder, which is the model's or its draft's."""
+
     def __init__(self, build: BuildConfig, prebuilt: EngineFolder | None) -> None:
         self._build, self._prebuilt = build, prebuilt
-        location = locate(build.model, weights=build.weights)
-        self.checkpoint = Checkpoint(location, build.quantize, bool(build.text_only))
-        cache: Any = build.kv_dtype or "bf16"
-        self._spec = replace(self.checkpoint.spec, kv_dtype=cache, tp=build.tp or 1)
-        check_degree(self._spec)
+        self.checkpoint, self._spec = open_checkpoint(build)
         if prebuilt:
             check_same_graph(build.model, self._spec, prebuilt)
-        layout = location.layout
+        layout = self.checkpoint.location.layout
         note(f"reading the {layout.name} layout ({layout.config_file}) of {build.model}")
 
     def write(self, folder: Path) -> None:
-        spec, targets = self._spec, self._build.targets or [cpu.TARGET]
+        spec, targets = self._spec, self._build.targets or [CPU_TARGET]
         if engine := self._prebuilt:
             built = {target: engine.manifest.targets[target] for target in targets}
             names = [name for name in engine.durable_files() if name.endswith(".onnx")]
-            _take(engine, names + [n for t in targets for n in engine.target_files(t)], folder)
+            _copy_files(
+                engine, names + [n for t in targets for n in engine.target_files(t)], folder
+            )
         else:
             note(f"tracing {len(spec.layers)} layers")
             for name, graph in _plugin_graphs(spec).items():
-                onnx.save(graph, folder / f"{name}.onnx")
+                ir.save(graph, folder / f"{name}.onnx")
             built = _build_targets(spec, folder, targets)
         if self._build.weights:
-            splits = weight_splits(onnx.load(folder / f"{DECODER}.onnx").graph, spec)
+            splits = weight_splits(ir.load(folder / f"{DECODER}.onnx").graph, spec)
             write_weights(self.checkpoint, spec, splits, folder)
         Manifest(
             spec=spec,
@@ -100,7 +98,7 @@ class _Model:
 
 
 def rebuild_targets(source: Path, destination: Path, targets: Sequence[str]) -> None:
-    """From the engine folder alone. With no targets named, it rebuilds those that it has."""
+    """Builds targets from the engine folder alone. With none named, rebuilds those that it has."""
     check_destination(destination)
     engine = EngineFolder(source)
     with staged(destination) as folder:
@@ -111,7 +109,7 @@ def _rebuild(engine: EngineFolder, folder: Path, targets: Sequence[str]) -> None
     manifest, kept = engine.manifest, engine.durable_files()
     for target in manifest.targets.keys() - targets:
         kept += engine.target_files(target)
-    _take(engine, kept, folder)
+    _copy_files(engine, kept, folder)
     built = _build_targets(manifest.spec, folder, targets)
     files = _records(folder, known={name: manifest.files[name] for name in kept})
     replace(manifest, targets=manifest.targets | built, files=files).write(folder)
@@ -119,15 +117,15 @@ def _rebuild(engine: EngineFolder, folder: Path, targets: Sequence[str]) -> None
         _rebuild(draft, folder / DRAFT, targets)
 
 
-def _take(engine: EngineFolder, names: list[str], folder: Path) -> None:
+def _copy_files(engine: EngineFolder, names: list[str], folder: Path) -> None:
     for name in names:
         engine.check(name)
         link_or_copy(engine.path / name, folder / name)
 
 
-def _plugin_graphs(spec: DecoderSpec) -> dict[str, onnx.ModelProto]:
+def _plugin_graphs(spec: DecoderSpec) -> dict[str, ir.Model]:
     graphs = {DECODER: inject_plugins(join(trace_parts(spec), DECODER), spec)}
-    shard(graphs[DECODER], spec)
+    shard(graphs[DECODER].graph, spec)
     if spec.vision:
         standard = join(trace_encoder_parts(spec.vision, spec.hidden_size), ENCODER)
         graphs[ENCODER] = inject_encoder_plugins(standard, spec.vision)
@@ -138,17 +136,13 @@ def _build_targets(
     spec: DecoderSpec, folder: Path, targets: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
     names = [DECODER, ENCODER] if spec.vision else [DECODER]
-    graphs = {name: onnx.load(folder / f"{name}.onnx") for name in names}
+    graphs = {name: ir.load(folder / f"{name}.onnx") for name in names}
     built: dict[str, dict[str, Any]] = {}
     for target in dict.fromkeys(targets):
         note(f"building for {target}")
         (files := folder / TARGETS / target).mkdir(parents=True)
-        if target == cpu.TARGET:
-            for name, graph in graphs.items():
-                lower(graph.graph).write(files, name)
-            built[target] = {"version": cpu.TARGET_VERSION}
-        else:
-            built[target] = gpu.build(graphs, spec, files)
+        build = cpu.build if target == CPU_TARGET else gpu.build
+        built[target] = build(graphs, spec, files)
     return built
 
 

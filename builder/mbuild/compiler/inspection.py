@@ -1,13 +1,12 @@
-"""`mbuild inspect`: layers, windows, plugins, bytes, and how much context fits."""
+"""`mbuild inspect`: describes a model's layers, windows, plugins, bytes and room for context."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from mbuild.checkpoints.checkpoint import Checkpoint
-from mbuild.checkpoints.locate import locate
+from mbuild.compiler.open_checkpoint import open_checkpoint
 from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild.graph.inject import expected_encoder_plugins, expected_plugins
@@ -37,18 +36,12 @@ def describe(model: str, target: str | None, tp: int | None) -> str:
             draft_bytes = weight_bytes(draft.spec)
             rows.append(("draft", f"{draft.manifest.source.model} ({format_bytes(draft_bytes)})"))
         spec = replace(spec, tp=tp or spec.tp)
+        check_degree(spec)
     else:
         build = read_recipe(Path(model)).build if is_recipe(model) else BuildConfig(model=model)
-        checkpoint = Checkpoint(
-            locate(build.model, weights=False), build.quantize, bool(build.text_only)
-        )
-        source, cache = checkpoint.source, cast(Any, build.kv_dtype or "bf16")
-        spec = replace(checkpoint.spec, tp=tp or build.tp or 1, kv_dtype=cache)
-        rows, targets = (
-            [("checkpoint", f"{source.model} ({source.layout} layout)")],
-            list(build.targets or ["cpu"]),
-        )
-    check_degree(spec)
+        checkpoint, spec = open_checkpoint(replace(build, weights=False, tp=tp or build.tp))
+        rows = [("checkpoint", f"{checkpoint.source.model} ({checkpoint.source.layout} layout)")]
+        targets = list(build.targets or ["cpu"])
     rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
     rows += [("fits", _fit(spec, name, draft_bytes)) for name in ([target] if target else targets)]
     return "\n".join(f"{label:<12}{text}" for label, text in rows)
@@ -57,10 +50,10 @@ def describe(model: str, target: str | None, tp: int | None) -> str:
 def _engine_rows(engine: EngineFolder) -> Rows:
     manifest = engine.manifest
     size = format_bytes(sum(record.size for record in manifest.files.values()))
-    hollow = "" if manifest.weights_layout else ", compiled without weights"
+    weightless = "" if manifest.weights_layout else ", compiled without weights"
     tokenizer = [Path(name).name for name in manifest.files if name.startswith(f"{TOKENIZER}/")]
     return [
-        ("engine", f"{engine.path} ({size}{hollow})"),
+        ("engine", f"{engine.path} ({size}{weightless})"),
         ("source", f"{manifest.source.model} ({manifest.source.layout} layout)"),
         ("targets", ", ".join(_target(*item) for item in manifest.targets.items())),
         ("tokenizer", ", ".join(tokenizer) or "none: it takes token ids"),
@@ -86,7 +79,9 @@ def _model_rows(spec: DecoderSpec) -> Rows:
         )
     if scaling := spec.query_scaling:
         positions += f", queries scaled by {scaling.beta:g} from {scaling.length:,}"
-    windows = (f"window {la.window:,}" if la.window else "full attention" for la in spec.layers)
+    windows = (
+        f"window {layer.window:,}" if layer.window else "full attention" for layer in spec.layers
+    )
     return [
         ("layers", f"{len(spec.layers)}: hidden size {spec.hidden_size}, MLP {spec.mlp_size}"),
         ("heads", f"{spec.heads} query and {spec.kv_heads} KV, of size {spec.head_dim}"),
@@ -119,12 +114,7 @@ def _memory_rows(spec: DecoderSpec) -> Rows:
     each = " on each rank" * (spec.tp > 1)
     if spec.tp > 1:
         own = format_bytes(weight_bytes(spec.one_rank()))
-        rows.append(
-            (
-                "ranks",
-                f"{spec.tp}, each with {own} of weights",
-            )
-        )
+        rows.append(("ranks", f"{spec.tp}, each with {own} of weights"))
 
     geometry = KvGeometry(spec)
     for tokens in sorted({min(spec.max_positions, _128K), spec.max_positions}):

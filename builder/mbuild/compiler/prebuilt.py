@@ -1,4 +1,4 @@
-"""Whether an engine that was built earlier is the one that a checkpoint needs."""
+"""Checks that an engine which was built earlier is the one that a checkpoint needs."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -13,6 +13,7 @@ _NOT_IN_THE_GRAPH = ("eos_token_ids", "max_positions")
 
 
 def choices_of(engine: EngineFolder) -> dict[str, Any]:
+    """Returns the options that the engine was compiled with, by their names in BuildConfig."""
     source, draft = engine.manifest.source, engine.draft()
     return {
         "quantize": source.quantize,
@@ -24,10 +25,10 @@ def choices_of(engine: EngineFolder) -> dict[str, Any]:
 
 
 def completed_by(build: BuildConfig, prebuilt: EngineFolder) -> BuildConfig:
-    """Flags that are left out follow the prebuilt engine, and those given must agree with it."""
+    """Fills in the unset options from the prebuilt engine. Those that are set must agree."""
     theirs = choices_of(prebuilt)
     if build.draft and theirs["draft"]:
-        theirs["draft"] = build.draft  # a fine-tune of it will do
+        theirs["draft"] = build.draft  # a fine-tune of the prebuilt draft is allowed
     for name, value in theirs.items():
         if getattr(build, name) not in (None, value):
             flag = f"--{name.replace('_', '-')}"

@@ -1,41 +1,29 @@
-"""Applies the rules, and accounts for every node against the spec."""
+"""Rewrites the standard graph into plugin nodes, and checks the result against the model's spec."""
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from onnxscript.rewriter.pattern import RewriteRule
 
 from mbuild.graph.patterns import decoder_rules, encoder_rules
 from mbuild_plugins import schemas
+from mbuild_plugins.dtypes import DTYPES
+from mbuild_plugins.step_inputs import STEP_INPUTS, StepInput
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.spec import DecoderSpec, VisionSpec
 
-_GEMMS = {
-    "bf16": schemas.BF16_GEMM,
-    "fp8": schemas.FP8_GEMM,
-    "fp8_static": schemas.FP8_STATIC_GEMM,
-}
-
-_StepInputs = dict[str, tuple[ir.DataType, int | str]]
-_PACKING_INPUTS: _StepInputs = {"image_offsets": (ir.DataType.INT32, "image_bounds")}
-_PAGING_INPUTS: _StepInputs = {
-    "sequence_offsets": (ir.DataType.INT32, "sequence_bounds"),
-    "table_offsets": (ir.DataType.INT32, "tables"),
-    "page_table": (ir.DataType.INT32, "listed_pages"),
-    "kv_pool": (ir.DataType.INT64, 1),
-}
+_ENCODER_INPUTS = {"image_offsets": StepInput("I32", "image_bounds", from_scheduler=False)}
 
 
 def expected_plugins(spec: DecoderSpec) -> Counter[str]:
+    """Counts the decoder's GEMMs, and the other nodes that the patterns must find in it."""
     nodes = [schemas.EMBEDDING_WITH_IMAGES if spec.vision else schemas.EMBEDDING]
     nodes += [schemas.ROTARY_TABLE, schemas.RMS_NORM, schemas.GATHER_ROWS, schemas.BF16_GEMM]
     for layer in spec.layers:
         nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.SWIGLU, *[schemas.ADD_RMS_NORM] * 2]
-        nodes += [_GEMMS[kind] for kind in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+        nodes += [WEIGHT_FORMATS[name].gemm for name in layer.weight_formats.values()]
         nodes += [schemas.BIAS_ADD] * spec.qkv_bias
     return Counter(schema.name for schema in nodes)
 
@@ -51,44 +39,49 @@ def expected_encoder_plugins(vision: VisionSpec) -> Counter[str]:
     return Counter(schema.name for schema in nodes)
 
 
-def inject_plugins(standard: onnx.ModelProto, spec: DecoderSpec) -> onnx.ModelProto:
-    """The same decoder for a packed step of many sequences, made of plugin nodes alone."""
-    model = _rewritten(standard, _PAGING_INPUTS, decoder_rules)
-    _check_counts(model.graph, expected_plugins(spec))
-    _place_in_cache(model.graph, spec)
-    return ir.serde.serialize_model(model)
-
-
-def inject_encoder_plugins(standard: onnx.ModelProto, vision: VisionSpec) -> onnx.ModelProto:
-    """The same encoder for several images end to end."""
-    model = _rewritten(
-        standard, _PACKING_INPUTS, partial(encoder_rules, patches=vision.cell_patches)
-    )
-    _check_counts(model.graph, expected_encoder_plugins(vision))
-    return ir.serde.serialize_model(model)
-
-
-def _rewritten(
-    standard: onnx.ModelProto,
-    added: _StepInputs,
-    rules: Callable[[dict[str, ir.Value]], list[RewriteRule]],
-) -> ir.Model:
-    model = ir.serde.deserialize_model(standard)
-    model.opset_imports[schemas.DOMAIN] = schemas.VERSION
-    step = {
-        name: ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape([size]))
-        for name, (dtype, size) in added.items()
-    }
-    model.graph.inputs.extend(step.values())
-    for rule in rules(step):
-        rule.apply_to_model(model)
-    RemoveUnusedNodesPass()(model)
-    ClearMetadataAndDocStringPass()(model)
+def inject_plugins(standard: ir.Model, spec: DecoderSpec) -> ir.Model:
+    """Returns the decoder for a packed step of many sequences, made of plugin nodes alone."""
+    model = standard.clone()
+    _apply(model, decoder_rules(_add_inputs(model.graph, STEP_INPUTS)), expected_plugins(spec))
+    _assign_cache_slots(model.graph, spec)
     return model
 
 
-def _check_counts(graph: ir.Graph, expected: Counter[str]) -> None:
-    found = Counter(node.op_type for node in graph)
+def inject_encoder_plugins(standard: ir.Model, vision: VisionSpec) -> ir.Model:
+    """Returns the encoder for several images packed end to end, made of plugin nodes alone."""
+    model = standard.clone()
+    rules = encoder_rules(_add_inputs(model.graph, _ENCODER_INPUTS), vision.cell_patches)
+    _apply(model, rules, expected_encoder_plugins(vision))
+    return model
+
+
+def _add_inputs(graph: ir.Graph, inputs: dict[str, StepInput]) -> dict[str, ir.Value]:
+    """Adds those that the graph lacks, and returns them by name."""
+    present = {value.name for value in graph.inputs}
+    added = {
+        name: ir.val(name, ir.DataType(DTYPES[each.dtype].onnx), [each.length])
+        for name, each in inputs.items()
+        if name not in present
+    }
+    graph.inputs.extend(added.values())
+    return added
+
+
+def _apply(model: ir.Model, rules: list[RewriteRule], expected: Counter[str]) -> None:
+    # A node that was exported as a plugin has a kernel, and so needs its function body no longer.
+    exported = [node for node in model.graph if node.domain == schemas.DOMAIN]
+    for node in exported:
+        node.overload = ""
+    model.functions.clear()
+    expected = expected | Counter(node.op_type for node in exported)
+
+    model.opset_imports[schemas.DOMAIN] = schemas.VERSION
+    for rule in rules:
+        rule.apply_to_model(model)
+    RemoveUnusedNodesPass()(model)
+    ClearMetadataAndDocStringPass()(model)
+
+    found = Counter(node.op_type for node in model.graph)
     if found != expected:
         raise MbuildError(
             f"plugin injection missed {dict(expected - found)} and left {dict(found - expected)}. "
@@ -96,7 +89,7 @@ def _check_counts(graph: ir.Graph, expected: Counter[str]) -> None:
         )
 
 
-def _place_in_cache(graph: ir.Graph, spec: DecoderSpec) -> None:
+def _assign_cache_slots(graph: ir.Graph, spec: DecoderSpec) -> None:
     nodes = [node for node in graph if node.op_type == schemas.PAGED_WINDOW_ATTENTION.name]
     for node, layer, (group, slot) in zip(nodes, spec.layers, spec.groups.places, strict=True):
         if node.attributes["window"].as_int() != layer.window:

@@ -1,63 +1,75 @@
-"""Lowers the plugin graph to a step program."""
+"""Lowers the plugin graph to a program: one instruction for each node, over reused buffers."""
 
 from collections import defaultdict
 
-import onnx
+import onnx_ir as ir
 
+from mbuild.graph.nodes import attributes_of, inputs_of, name_of, shape_of
 from mbuild_plugins.dtypes import from_onnx
 from mbuild_plugins.schemas import ALL_REDUCE, SAMPLES, SCHEMAS
 from mbuild_runtime.format.program import Buffer, Instruction, Program
 from mbuild_runtime.format.tensor_file import TensorType
 
 
-def lower(graph: onnx.GraphProto) -> Program:
-    """One instruction a node. A buffer is reused after its last reader, so steps stay in cache."""
-    values = (*graph.input, *graph.value_info, *graph.output)
-    types = {value.name: value.type.tensor_type for value in values}
-    last_reader = {name: index for index, node in enumerate(graph.node) for name in node.input}
-    result = graph.output[0].name
-
-    buffers: list[Buffer] = []
-    free: defaultdict[Buffer, list[int]] = defaultdict(list)
-    homes: dict[str, int] = {}
+def lower(graph: ir.Graph) -> Program:
+    """A buffer is reused after its last reader, so that a step's activations stay in cache."""
+    last_readers = {value: node for node in graph for value in node.inputs}
+    allocator = _BufferAllocator()
     inputs: dict[str, int] = {}
+    weights: dict[str, TensorType] = {}
     instructions = []
-
-    def place(name: str, *, reuse: bool) -> int:
-        rows, width = types[name].shape.dim
-        dtype = from_onnx(types[name].elem_type)
-        shape = Buffer(dtype, width.dim_value, per_sample=rows.dim_param == SAMPLES)
-        if reuse and free[shape]:
-            return free[shape].pop()
-        buffers.append(shape)
-        return len(buffers) - 1
-
-    for index, node in enumerate(graph.node):
+    for node in graph:
         schema = SCHEMAS[node.op_type]
-        reads = node.input[: len(schema.activations)]
-        for name in reads:
-            if name not in homes:
-                homes[name] = inputs[name] = place(name, reuse=False)
-        in_place = schema is ALL_REDUCE
-        for name in node.output:
-            homes[name] = homes[reads[0]] if in_place else place(name, reuse=True)
+        reads = inputs_of(node)[: len(schema.activations)]
+        own_weights = inputs_of(node)[len(reads) :][: len(schema.weights)]
+        for value in reads:
+            if value not in allocator.numbers:
+                inputs[name_of(value)] = allocator.assign(value, reuse=False)
+        if schema is ALL_REDUCE:  # it sums in place
+            allocator.numbers[node.outputs[0]] = allocator.numbers[reads[0]]
+        else:
+            for value in node.outputs:
+                allocator.assign(value, reuse=True)
+            for value in dict.fromkeys([*reads, *node.outputs]):
+                kept = value.is_graph_input() or value.is_graph_output()
+                if not kept and last_readers.get(value, node) is node:
+                    allocator.release(value)
+
+        weights |= {name_of(w): TensorType(_dtype(w), tuple(shape_of(w))) for w in own_weights}
         instructions.append(
             Instruction(
                 op=node.op_type,
-                buffers=[homes[name] for name in (*reads, *node.output)],
-                weights=node.input[len(reads) : len(reads) + len(schema.weights)],
-                attributes={a.name: onnx.helper.get_attribute_value(a) for a in node.attribute},
-                outputs=list(node.output),
+                buffers=[allocator.numbers[value] for value in (*reads, *node.outputs)],
+                weights=[name_of(value) for value in own_weights],
+                attributes=attributes_of(node),
+                outputs=[name_of(value) for value in node.outputs],
             )
         )
-        for name in () if in_place else dict.fromkeys([*reads, *node.output]):
-            if name != result and name not in inputs and last_reader.get(name, index) == index:
-                free[buffers[homes[name]]].append(homes[name])
-    weights = {
-        name: TensorType(
-            from_onnx(types[name].elem_type), tuple(d.dim_value for d in types[name].shape.dim)
-        )
-        for instruction in instructions
-        for name in instruction.weights
-    }
-    return Program(buffers, weights, instructions, inputs, homes[result])
+    outputs = {name_of(value): allocator.numbers[value] for value in graph.outputs}
+    return Program(allocator.buffers, weights, instructions, inputs, outputs)
+
+
+class _BufferAllocator:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self.numbers: dict[ir.Value, int] = {}
+        self._free: defaultdict[Buffer, list[int]] = defaultdict(list)
+
+    def assign(self, value: ir.Value, *, reuse: bool) -> int:
+        rows, width = shape_of(value)
+        buffer = Buffer(_dtype(value), width, per_sample=rows == SAMPLES)
+        if reuse and self._free[buffer]:
+            self.numbers[value] = self._free[buffer].pop()
+        else:
+            self.numbers[value] = len(self.buffers)
+            self.buffers.append(buffer)
+        return self.numbers[value]
+
+    def release(self, value: ir.Value) -> None:
+        number = self.numbers[value]
+        self._free[self.buffers[number]].append(number)
+
+
+def _dtype(value: ir.Value) -> str:
+    assert value.dtype is not None
+    return from_onnx(value.dtype)

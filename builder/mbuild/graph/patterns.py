@@ -10,9 +10,9 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
-from mbuild.models.blocks import FP8_MAX, SMALLEST_SCALE
 from mbuild_plugins import schemas
-from mbuild_plugins.schemas import Schema
+from mbuild_plugins.schema import Schema
+from mbuild_plugins.weight_formats.fp8 import FP8_MAX, MIN_SCALE
 
 Op = Any  # onnxscript's builder, of patterns or of nodes
 Value = Any  # a value's pattern, or the value that it matched
@@ -21,7 +21,7 @@ _FLOAT = int(ir.DataType.FLOAT)
 
 
 def decoder_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
-    """In the order to apply them: a pattern comes before those that match a piece of it."""
+    """Returns the rules in order: a pattern comes before those that match a piece of it."""
     attention = [
         _Attention.rule(step, windowed=windowed, scaled=scaled)  # type: ignore[no-untyped-call]
         for windowed, scaled in itertools.product((True, False), repeat=2)
@@ -66,7 +66,7 @@ def _rule(
     check: Callable[..., bool] = lambda **_: True,
     **fixed: float,
 ) -> pattern.RewriteRule:
-    """For a pattern whose variables are named as the schema's inputs and attributes."""
+    """Makes a rule from a pattern whose variables are named as the schema's operands are."""
     return pattern.RewriteRule(
         target,
         lambda op, **bound: _plugin(op, schema, bound | fixed),
@@ -139,7 +139,7 @@ def _quantized_gemm(op: Op, x: Value, x_scale: Value, weight: Value, scale: Valu
 
 def _fp8_gemm(op: Op, x: Value, weight: Value, scale: Value) -> Value:
     largest = op.ReduceMax(op.Abs(x), [-1], keepdims=1)
-    return _quantized_gemm(op, x, op.Clip(op.Div(largest, FP8_MAX), SMALLEST_SCALE), weight, scale)
+    return _quantized_gemm(op, x, op.Clip(op.Div(largest, FP8_MAX), MIN_SCALE), weight, scale)
 
 
 def _fp8_static_gemm(op: Op, x: Value, weight: Value, scale: Value, input_scale: Value) -> Value:
@@ -160,7 +160,7 @@ def _bias_add(op: Op, x: Value, bias: Value) -> Value:
 
 
 def _slices(op: Op, x: Value, axis: int, *bounds: Value) -> list[Value]:
-    """Adjacent slices of `x`, from 0 to each bound in turn."""
+    """Matches adjacent slices of `x`, from 0 to each bound in turn."""
     return [op.Slice(x, a, b, [axis], [1]) for a, b in itertools.pairwise(([0], *bounds))]
 
 
@@ -174,7 +174,7 @@ def _halves_of_gate_up(gate_up: Value, middle: Value, end: Value) -> bool:
 
 
 class _Attention(pattern.RewriteRuleClassBase):
-    """RoPE, query scaling and attention over a fused QKV. An image's has no mask."""
+    """Matches RoPE, query scaling and attention over a fused QKV. The encoder's has no mask."""
 
     def __init__(
         self,
@@ -199,8 +199,8 @@ class _Attention(pattern.RewriteRuleClassBase):
             return op.Squeeze(op.Attention(q, k, v, **heads, **exact), [0])
         positions = var("positions")
         if self.scaled:
-            laps = op.Floor(op.Div(_column(op, positions), var("query_scale_length")))
-            q = op.Mul(q, op.Add(op.Mul(op.Log(op.Add(laps, 1)), var("query_scale_beta")), 1))
+            periods = op.Floor(op.Div(_column(op, positions), var("query_scale_length")))
+            q = op.Mul(q, op.Add(op.Mul(op.Log(op.Add(periods, 1)), var("query_scale_beta")), 1))
         distance = op.Sub(op.Unsqueeze(positions, [1]), positions)
         visible = op.GreaterOrEqual(distance, 0)
         if self.windowed:
@@ -218,6 +218,6 @@ class _Attention(pattern.RewriteRuleClassBase):
     def rewrite(self, op: Op, **bound: Value) -> Value:
         if not self.causal:
             return _plugin(op, schemas.IMAGE_ATTENTION, {**self.step, **bound})
-        # A layer's place in the cache depends on the other layers, so `inject` sets it afterwards.
+        # A layer's place in the cache depends on the other layers, so inject.py sets it later.
         plain = {"window": 0, "query_scale_beta": 0, "query_scale_length": 1, "group": 0, "slot": 0}
         return _plugin(op, schemas.PAGED_WINDOW_ATTENTION, {**plain, **self.step, **bound})

@@ -1,52 +1,71 @@
 """Tensor parallelism as a pass over the plugin graph. Every rank runs the graph that it makes.
 
-Attention and SwiGLU treat each head or channel alone. So the GEMM before one is split by its
-outputs and the GEMM after it by its inputs, whose partial results an all-reduce then sums.
+Attention and SwiGLU treat each head or channel alone. So the GEMM before one of them is column
+parallel (split by its outputs), and the GEMM after it is row parallel (split by its inputs). An
+all-reduce then sums that GEMM's partial results.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import onnx
+import onnx_ir as ir
 
+from mbuild.graph.nodes import inputs_of, name_of, plugin_node, producer_of, shape_of
+from mbuild.models.declared import declared_weights
 from mbuild_plugins import schemas
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_plugins.weight_formats.base import Axis
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.format.spec import DecoderSpec
+
+_Stack = list[tuple[int, int]]
+"""For each stacked projection, its number of heads or channels, and the size of one."""
 
 
 @dataclass(frozen=True)
 class Split:
+    """How one weight tensor is divided among the ranks."""
+
     axis: int
-    parts: list[tuple[int, int]]
-    """What is stacked along it: each part's count of heads or channels, and their size."""
+    stack: _Stack
+    group_size: int = 1
+    """How many of the layer's inputs share one element along the axis."""
 
     def ranges(self, rank: int, ranks: int) -> Iterator[range]:
-        """Where there are fewer KV heads than ranks, neighbours each keep a copy of one."""
+        """With fewer KV heads than ranks, neighbouring ranks each keep a copy of one."""
         start = 0
-        for count, size in self.parts:
+        for count, size in self.stack:
             first = start + rank * count // ranks * size
-            yield range(first, first + max(count // ranks, 1) * size)
+            end = first + max(count // ranks, 1) * size
+            yield range(first // self.group_size, end // self.group_size)
             start += count * size
-
-    def size(self, ranks: int) -> int:
-        return sum(map(len, self.ranges(0, ranks)))
 
 
 @dataclass(frozen=True)
-class _Region:
-    before: list[onnx.NodeProto]
-    middle: onnx.NodeProto
-    after: onnx.NodeProto
-    outputs: Split
-    inputs: Split
+class _ParallelBlock:
+    """An attention or a SwiGLU, with the nodes around it that are split with it."""
+
+    column_gemm: ir.Node
+    bias: ir.Node | None
+    middle: ir.Node
+    row_gemm: ir.Node
+    stack: _Stack
 
 
 def degrees(spec: DecoderSpec) -> list[int]:
-    return [
-        n
-        for n in range(1, spec.heads + 1)
-        if spec.heads % n == spec.mlp_size % n == 0 and 0 in (spec.kv_heads % n, n % spec.kv_heads)
-    ]
+    """Returns the values of `--tp` that divide the model."""
+
+    def divides(ranks: int) -> bool:
+        row_inputs = {"out": spec.heads * spec.head_dim, "down": spec.mlp_size}
+        whole_groups = all(
+            inputs % (ranks * WEIGHT_FORMATS[layer.weight_formats[name]].input_multiple) == 0
+            for layer in spec.layers
+            for name, inputs in row_inputs.items()
+        )
+        whole_kv_heads = spec.kv_heads % ranks == 0 or ranks % spec.kv_heads == 0
+        return spec.heads % ranks == 0 and whole_kv_heads and whole_groups
+
+    return [1, *filter(divides, range(2, spec.heads + 1))]
 
 
 def check_degree(spec: DecoderSpec) -> None:
@@ -58,61 +77,73 @@ def check_degree(spec: DecoderSpec) -> None:
         )
 
 
-def weight_splits(graph: onnx.GraphProto, spec: DecoderSpec) -> dict[str, Split]:
-    """Of the graph before or after `shard`. Every rank has the other weights whole."""
-    splits = {}
-    for region in _regions(graph, spec) if spec.tp > 1 else ():
-        splits[region.after.input[1]] = region.inputs
-        for node in region.before:
-            named = zip(schemas.SCHEMAS[node.op_type].weights, node.input[1:], strict=True)
-            splits |= {weight: region.outputs for role, weight in named if role != "input_scale"}
+def weight_splits(graph: ir.Graph, spec: DecoderSpec) -> dict[str, Split]:
+    """Returns how each split weight is divided. The graph may be from before or after `shard`."""
+    splits: dict[str, Split] = {}
+    for block in _parallel_blocks(graph, spec):
+        splits |= _gemm_splits(block.column_gemm, "outputs", block.stack)
+        splits |= _gemm_splits(block.row_gemm, "inputs", block.stack[:1])
+        if block.bias:
+            splits[name_of(inputs_of(block.bias)[1])] = Split(0, block.stack)
     return splits
 
 
-def shard(model: onnx.ModelProto, spec: DecoderSpec) -> None:
-    graph, ranks = model.graph, spec.tp
-    values = {value.name: value for value in (*graph.input, *graph.value_info)}
+def shard(graph: ir.Graph, spec: DecoderSpec) -> None:
+    """Changes the graph in place into the one that each rank runs."""
+    one_rank = spec.one_rank()
+    weights = declared_weights(one_rank)
+    for value in graph.inputs:
+        if value.name in weights:
+            value.shape = ir.Shape(weights[value.name].shape)
 
-    def resize(name: str, axis: int, split: Split) -> None:
-        values[name].type.tensor_type.shape.dim[axis].dim_value = split.size(ranks)
-
-    for name, split in weight_splits(graph, spec).items():
-        resize(name, split.axis, split)
-    for region in list(_regions(graph, spec)) if ranks > 1 else ():
-        for node in region.before:
-            resize(node.output[0], 1, region.outputs)
-        resize(region.middle.output[0], 1, region.inputs)
-        for attribute in region.middle.attribute:
-            if attribute.name in ("heads", "kv_heads"):
-                attribute.i = max(attribute.i // ranks, 1)
-
-        [total] = region.after.output
-        partial = region.after.output[0] = f"{total}.partial"
-        graph.value_info.append(onnx.helper.make_value_info(partial, values[total].type))
-        name = f"{region.after.name}.sum"
-        reduce = onnx.helper.make_node(
-            schemas.ALL_REDUCE.name, [partial], [total], name, domain=schemas.DOMAIN
-        )
-        graph.node.insert(1 + [node.output[0] for node in graph.node].index(partial), reduce)
+    for block in _parallel_blocks(graph, spec):
+        widths = [max(count // spec.tp, 1) * size for count, size in block.stack]
+        for node in filter(None, (block.column_gemm, block.bias)):
+            _set_width(node.outputs[0], sum(widths))
+        _set_width(block.middle.outputs[0], widths[0])
+        for name in block.middle.attributes.keys() & {"heads", "kv_heads"}:
+            block.middle.attributes[name] = ir.AttrInt64(name, getattr(one_rank, name))
+        _add_all_reduce(graph, block.row_gemm)
 
 
-def _regions(graph: onnx.GraphProto, spec: DecoderSpec) -> Iterator[_Region]:
-    writers = {node.output[0]: node for node in graph.node}
-    readers = {node.input[0]: node for node in graph.node}
-    queries, keys, channels = (
-        (spec.heads, spec.head_dim),
-        (spec.kv_heads, spec.head_dim),
-        (spec.mlp_size, 1),
-    )
+def _parallel_blocks(graph: ir.Graph, spec: DecoderSpec) -> list[_ParallelBlock]:
+    queries, keys = (spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim)
     stacks = {
         schemas.PAGED_WINDOW_ATTENTION.name: [queries, keys, keys],
-        schemas.SWIGLU.name: [channels, channels],
+        schemas.SWIGLU.name: [(spec.mlp_size, 1)] * 2,
     }
-    for node in graph.node:
-        if parts := stacks.get(node.op_type):
-            before = [writers[node.input[0]]]
-            if before[0].op_type == schemas.BIAS_ADD.name:
-                before.append(writers[before[0].input[0]])
-            yield _Region(
-                before, node, readers[node.output[0]], Split(0, parts), Split(1, parts[:1])
-            )
+    blocks = []
+    for node in graph:
+        if spec.tp == 1 or node.op_type not in stacks:
+            continue
+        gemm, bias = producer_of(inputs_of(node)[0]), None
+        if gemm.op_type == schemas.BIAS_ADD.name:
+            gemm, bias = producer_of(inputs_of(gemm)[0]), gemm
+        [row_gemm] = node.outputs[0].consumers()
+        blocks.append(_ParallelBlock(gemm, bias, node, row_gemm, stacks[node.op_type]))
+    return blocks
+
+
+def _gemm_splits(gemm: ir.Node, axis: Axis, stack: _Stack) -> dict[str, Split]:
+    """Splits each tensor of the GEMM's weight format that has this axis."""
+    [weight_format] = (each for each in WEIGHT_FORMATS.values() if each.op_name == gemm.op_type)
+    splits = {}
+    for tensor, value in zip(weight_format.tensors.values(), inputs_of(gemm)[1:], strict=True):
+        if axis in tensor.axes:
+            group_size = tensor.group_size if axis == "inputs" else 1
+            splits[name_of(value)] = Split(tensor.axes.index(axis), stack, group_size)
+    return splits
+
+
+def _set_width(activation: ir.Value, width: int) -> None:
+    activation.shape = ir.Shape([shape_of(activation)[0], width])
+
+
+def _add_all_reduce(graph: ir.Graph, gemm: ir.Node) -> None:
+    [partial] = gemm.outputs
+    total = ir.val(partial.name, partial.dtype, partial.shape)
+    partial.name = f"{total.name}.partial"
+    partial.replace_all_uses_with(total)
+    graph.insert_after(
+        gemm, plugin_node(schemas.ALL_REDUCE, [partial], [total], f"{gemm.name}.sum")
+    )

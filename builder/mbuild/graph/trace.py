@@ -1,9 +1,9 @@
 """Exports the decoder and the encoder to standard ONNX, with no weights and no GPU.
 
-Both graphs compute in float32, with no cache and no custom op, and take each weight as models/
-declares it. The decoder computes one sequence:
+Both graphs compute in float32, with no cache, and take each weight as models/ declares it. Any op
+that is not standard has an ONNX function body. The decoder computes one sequence:
 
-    tokens            int32   [tokens]              IMAGE_TOKEN + i takes row i of the next
+    tokens            int32   [tokens]              IMAGE_TOKEN + i takes image embedding i
     image_embeddings  float32 [tokens, hidden]      only where there is an encoder
     positions         int32   [tokens]
     sample_rows       int32   [samples]             the rows whose logits are wanted
@@ -18,15 +18,20 @@ The encoder computes one image, whose patches come cell by cell:
 The residual stream is named `hidden.N` where it enters layer N, and once more after the last.
 """
 
+import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from mbuild.graph.functions import add_function_bodies
+from mbuild.graph.nodes import shape_of
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
 from mbuild_plugins.schemas import SAMPLES, TOKENS
@@ -51,7 +56,7 @@ class Part:
 
 
 def trace_parts(spec: DecoderSpec) -> list[Part]:
-    """Export takes seconds a layer, so each kind of layer is exported once."""
+    """Traces the decoder. An export takes seconds, so each kind of layer is exported only once."""
     with torch.device("meta"):
         stem, head = Stem(spec), Head(spec)
         kinds = {kind: Layer(spec, kind) for kind in spec.layers}
@@ -104,45 +109,48 @@ def _layer_part(n: int, model: onnx.ModelProto, weights: dict[str, str]) -> Part
     return _part(f"layers.{n}", model, weights | ends)
 
 
-def join(parts: list[Part], name: str = "decoder") -> onnx.ModelProto:
-    whole = onnx.GraphProto(name=name)
-    known: set[str] = set()
+def join(parts: list[Part], name: str = "decoder") -> ir.Model:
+    """Connects the parts into one graph."""
+    whole = ir.Graph([], [], nodes=[], name=name)
+    functions, known = {}, dict[str | None, ir.Value]()
     for part in parts:
-        graph = _renamed(part)
-        whole.input.extend(value for value in graph.input if value.name not in known)
-        known.update(value.name for value in (*graph.input, *graph.output))
-        whole.node.extend(graph.node)
-        whole.initializer.extend(graph.initializer)
-        whole.value_info.extend(graph.value_info)
-        (whole.output if part is parts[-1] else whole.value_info).extend(graph.output)
-    first = parts[0].model
-    return onnx.helper.make_model(
-        whole, ir_version=first.ir_version, opset_imports=first.opset_import, producer_name="mbuild"
+        # Renaming an initializer changes the proto behind it, which other parts share.
+        model = ir.serde.deserialize_model(copy.deepcopy(part.model))
+        graph = model.graph
+        whole.opset_imports.update(graph.opset_imports)
+        functions.update(model.functions)
+        nodes, inputs, outputs = list(graph), list(graph.inputs), list(graph.outputs)
+        initializers = list(graph.initializers.values())
+        for collection in (graph.inputs, graph.outputs, graph.initializers):
+            collection.clear()
+        graph.remove(nodes)
+
+        for node in nodes:
+            node.name = f"{part.name}/{node.name}"
+        for value in (*inputs, *initializers, *(out for node in nodes for out in node.outputs)):
+            if value.name:  # an optional output that is not used has no name
+                value.name = part.names.get(value.name, f"{part.name}/{value.name}")
+        for value in inputs:
+            if value.name in known:
+                value.replace_all_uses_with(known[value.name])
+            else:
+                whole.inputs.append(known.setdefault(value.name, value))
+        for value in initializers:
+            whole.register_initializer(value)
+        whole.extend(nodes)
+        known |= {value.name: value for value in outputs}
+    whole.outputs.extend(outputs)
+    return ir.Model(
+        whole,
+        ir_version=model.ir_version,
+        producer_name="mbuild",
+        functions=list(functions.values()),
     )
 
 
 def _part(name: str, model: onnx.ModelProto, renamed: dict[str, str]) -> Part:
     ends = (value.name for value in (*model.graph.input, *model.graph.output))
     return Part(name, model, {end: renamed.get(end, end) for end in ends})
-
-
-def _renamed(part: Part) -> onnx.GraphProto:
-    def rename(name: str) -> str:
-        return name and part.names.get(name, f"{part.name}/{name}")
-
-    graph = onnx.GraphProto()
-    graph.CopyFrom(part.model.graph)
-    for node in graph.node:
-        node.name = f"{part.name}/{node.name}"
-        node.input[:] = [rename(name) for name in node.input]
-        node.output[:] = [rename(name) for name in node.output]
-    for value in (*_values(graph), *graph.initializer):
-        value.name = rename(value.name)
-    return graph
-
-
-def _values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    yield from (*graph.input, *graph.output, *graph.value_info)
 
 
 def _rows(axis: str, *width: int) -> tuple[str, Tensor]:
@@ -153,7 +161,7 @@ class _WeightsAsInputs(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         names = [name for name, _ in module.named_buffers()]
-        # A closure, so that the exporter does not take the module's buffers for constants.
+        # This is a closure so that the exporter does not take the module's buffers for constants.
         self.call: Callable[..., object] = lambda inputs, weights: torch.func.functional_call(
             module, dict(zip(names, weights, strict=True)), tuple(inputs)
         )
@@ -165,7 +173,7 @@ class _WeightsAsInputs(nn.Module):
 def _export(
     module: nn.Module, inputs: dict[str, tuple[str, Tensor]], outputs: list[str], merged: int = 1
 ) -> onnx.ModelProto:
-    """`merged` input rows make one output row."""
+    """Exports a module with its weights as inputs. `merged` input rows make one output row."""
     weights = dict(module.named_buffers())
     axes = {axis: torch.export.Dim(axis) for axis in _EXAMPLE_ROWS}
     if merged > 1:
@@ -185,21 +193,27 @@ def _export(
             dynamo=True,
             verbose=False,
         )
-    assert program is not None
-    model: onnx.ModelProto = program.model_proto
+        assert program is not None
+        model = program.model
+        add_function_bodies(model)
+    _name_row_axes(model.graph, [axis for axis, _ in inputs.values()], merged)
+    # The exporter's metadata holds stack traces, with this machine's paths.
+    ClearMetadataAndDocStringPass()(model)
+    for value in _values(model.graph):
+        value.metadata_props.clear()
+    return ir.serde.serialize_model(model)
 
-    graph = model.graph
-    symbols = {
-        value.type.tensor_type.shape.dim[0].dim_param: axis
-        for value, (axis, _) in zip(graph.input, inputs.values(), strict=False)
-    }
+
+def _name_row_axes(graph: ir.Graph, input_axes: list[str], merged: int) -> None:
+    """Replaces the exporter's symbols for the row axes with our names for them."""
+    names = {shape_of(v)[0]: axis for v, axis in zip(graph.inputs, input_axes, strict=False)}
     if merged > 1:
-        symbols[graph.output[0].type.tensor_type.shape.dim[0].dim_param] = SAMPLES
+        names[shape_of(graph.outputs[0])[0]] = SAMPLES
     for value in _values(graph):
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param in symbols:
-                dim.dim_param = symbols[dim.dim_param]
-    # The exporter's notes hold stack traces, with this machine's paths.
-    for item in (*graph.node, *_values(graph), *graph.initializer):
-        item.ClearField("metadata_props")
-    return model
+        if value.shape is not None:
+            value.shape = ir.Shape([names.get(size, size) for size in shape_of(value)])
+
+
+def _values(graph: ir.Graph) -> list[ir.Value]:
+    written = (value for node in graph for value in node.outputs)
+    return [*graph.inputs, *graph.initializers.values(), *written]

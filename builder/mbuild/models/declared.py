@@ -1,30 +1,61 @@
-"""The weights that the modules declare."""
+"""The weights that the modules declare: the one source of their names, shapes and types."""
 
 import torch
 from torch import Tensor, nn
 
+from mbuild.models.blocks import Norm
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
+from mbuild.models.linear import Linear
 from mbuild_runtime.format.spec import DecoderSpec
 
 
 def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:
-    """Every weight of the engine by name, as a meta tensor."""
-    with torch.device("meta"):
-        weights = _named(Stem(spec), [Layer(spec, layer) for layer in spec.layers], Head(spec))
-        if vision := spec.vision:
-            tower: list[nn.Module] = [tower_layer(vision)] * vision.layers
-            named = _named(PatchStem(vision), tower, Projector(vision, spec.hidden_size))
-            weights |= {PREFIX + name: weight for name, weight in named.items()}
+    """Returns every weight of the engine by name, as a meta tensor."""
+    weights = {
+        prefix + name: weight
+        for prefix, part in _parts(spec)
+        for name, weight in part.named_buffers()
+    }
     if spec.tied_head:
         del weights["head.weight"]
     return weights
+
+
+def declared_modules(spec: DecoderSpec) -> dict[str, Linear | Norm]:
+    """Returns the modules whose weights come from a checkpoint, by name. A tied head is one."""
+    return {
+        prefix + name: module
+        for prefix, part in _parts(spec)
+        for name, module in part.named_modules()
+        if isinstance(module, Linear | Norm)
+    }
+
+
+def weights_in_panels(spec: DecoderSpec) -> set[str]:
+    """Returns the names of the weights that are stored in the layout of panels.py."""
+    return {
+        f"{name}.{tensor}"
+        for name, module in declared_modules(spec).items()
+        if isinstance(module, Linear)
+        for tensor in module.format.gemm.in_panels
+    }
 
 
 def weight_bytes(spec: DecoderSpec) -> int:
     return sum(weight.nbytes for weight in declared_weights(spec).values())
 
 
-def _named(first: nn.Module, layers: list[nn.Module], last: nn.Module) -> dict[str, Tensor]:
-    modules = [("", first), *((f"layers.{n}", layer) for n, layer in enumerate(layers)), ("", last)]
-    return dict(pair for prefix, module in modules for pair in module.named_buffers(prefix))
+def _parts(spec: DecoderSpec) -> list[tuple[str, nn.Module]]:
+    """Returns the model's top-level modules, each with the prefix of its weights' names."""
+    with torch.device("meta"):
+        kinds = {kind: Layer(spec, kind) for kind in set(spec.layers)}
+        parts: list[tuple[str, nn.Module]] = [("", Stem(spec))]
+        parts += [(f"layers.{n}.", kinds[kind]) for n, kind in enumerate(spec.layers)]
+        parts.append(("", Head(spec)))
+        if vision := spec.vision:
+            layer = tower_layer(vision)
+            parts.append((PREFIX, PatchStem(vision)))
+            parts += [(f"{PREFIX}layers.{n}.", layer) for n in range(vision.layers)]
+            parts.append((PREFIX, Projector(vision, spec.hidden_size)))
+    return parts

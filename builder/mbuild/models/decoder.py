@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mbuild.models.blocks import Block, Linear, Norm
+from mbuild.models.blocks import Block, Norm
+from mbuild.models.linear import Linear
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
@@ -21,7 +22,7 @@ def rotary_frequencies(spec: DecoderSpec) -> Tensor:
         return frequencies
 
     def channel(turns: float) -> float:
-        """The one that turns this often over the original context."""
+        """Returns the channel that rotates this many times over the original context."""
         return dim * math.log(yarn.original_length / (2 * math.pi * turns)) / (2 * math.log(theta))
 
     low = max(math.floor(channel(yarn.beta_fast)), 0)
@@ -68,10 +69,10 @@ class Layer(Block):
         )
         self.scaling, self.window = spec.query_scaling, layer.window
 
-    def in_sequence(self, q: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def mask_and_scale(self, q: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if scaling := self.scaling:
-            laps = (positions.float().unsqueeze(1) / scaling.length).floor()
-            q = q * (torch.log(laps + 1) * scaling.beta + 1)
+            periods = (positions.float().unsqueeze(1) / scaling.length).floor()
+            q = q * (torch.log(periods + 1) * scaling.beta + 1)
         distance = positions.unsqueeze(1) - positions
         return q, (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 

@@ -1,23 +1,24 @@
 """The Pixtral encoder, with its patch merger and projector. It computes one image.
 
-A patch's place is in `coordinates` alone, so patches may come in any order. They come cell by cell,
-which makes merging a reshape.
+Only `coordinates` says where a patch lies, so patches may come in any order. They come cell by cell
+(a cell is the square of patches that becomes one token), which makes merging a reshape.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mbuild.models.blocks import Block, Linear, Norm
+from mbuild.models.blocks import Block, Norm
+from mbuild.models.linear import Linear
 from mbuild_runtime.format.spec import LayerSpec, VisionSpec
 
 PREFIX = "vision."
-"""Of its weights' names."""
+"""The prefix of the encoder's weight names."""
 _EPSILON = 1e-5
 
 
 def grid_frequencies(vision: VisionSpec) -> Tensor:
-    """Those that turn by a patch's row, then those that turn by its column."""
+    """Returns the RoPE frequencies for a patch's row, followed by those for its column."""
     dim = vision.head_dim
     frequencies = 1.0 / vision.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
     return torch.cat([frequencies[0::2], frequencies[1::2]])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.graph.shard import Split
-from mbuild.models.declared import declared_weights
+from mbuild.models.declared import declared_weights, weights_in_panels
 from mbuild.utils.progress import note, progress
 from mbuild_plugins import panels
 from mbuild_plugins.dtypes import from_torch
@@ -19,15 +19,16 @@ from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.format.tensor_file import TensorType, TensorWriter
 
 _Rows = Iterator[tuple[tuple[str, str], Tensor]]
-"""A file's name and a weight's, with that weight's next rows."""
+"""Each item is a file's name and a weight's name, with that weight's next rows."""
 
 
 def stored_types(spec: DecoderSpec) -> dict[str, TensorType]:
-    """As one rank has them."""
+    """Returns the type of each weight in the files of one rank."""
+    in_panels = weights_in_panels(spec)
     return {
         name: TensorType(
             from_torch(weight.dtype),
-            panels.packed_shape(*weight.shape) if weight.ndim == 2 else tuple(weight.shape),
+            panels.packed_shape(*weight.shape) if name in in_panels else tuple(weight.shape),
         )
         for name, weight in declared_weights(spec.one_rank()).items()
     }
@@ -38,7 +39,7 @@ def write_weights(
 ) -> None:
     if rounded := checkpoint.rounded_dtypes:
         note(f"rounding {' and '.join(rounded)} weights to BF16")
-    types = stored_types(spec)
+    types, in_panels = stored_types(spec), weights_in_panels(spec)
     files = {WEIGHTS: {name: kind for name, kind in types.items() if name not in splits}}
     for rank in range(spec.tp if splits else 0):
         files[rank_weights(rank)] = {name: types[name] for name in splits}
@@ -49,37 +50,45 @@ def write_weights(
             file: TensorWriter(stack.enter_context((folder / file).open("wb")), kinds)
             for file, kinds in files.items()
         }
-        for (file, name), rows in _in_whole_panels(_dealt(checkpoint.stream(), splits, spec.tp)):
-            stored = panels.pack(rows) if rows.ndim == 2 else rows.clone()
+        shares = _split_among_ranks(checkpoint.stream(), splits, spec.tp)
+        for (file, name), rows in _in_whole_panels(shares, in_panels):
+            stored = panels.pack(rows) if name in in_panels else _dense(rows)
             writers[file].append(name, stored.flatten().view(torch.uint8).numpy())
             bar.update(stored.nbytes)
         for writer in writers.values():
             writer.check_complete()
 
 
-def _dealt(stream: Iterable[tuple[str, Tensor]], splits: Mapping[str, Split], ranks: int) -> _Rows:
-    passed: Counter[str] = Counter()
+def _split_among_ranks(
+    stream: Iterable[tuple[str, Tensor]], splits: Mapping[str, Split], ranks: int
+) -> _Rows:
+    rows_seen: Counter[str] = Counter()
     for name, rows in stream:
         if (split := splits.get(name)) is None:
             yield (WEIGHTS, name), rows
             continue
         for rank in range(ranks):
             for span in split.ranges(rank, ranks):
-                first, end = (max(bound - passed[name], 0) for bound in (span.start, span.stop))
+                first, end = (max(bound - rows_seen[name], 0) for bound in (span.start, span.stop))
                 share = rows[:, span.start : span.stop] if split.axis else rows[first:end]
                 if len(share):
                     yield (rank_weights(rank), name), share
-        passed[name] += len(rows)
+        rows_seen[name] += len(rows)
 
 
-def _in_whole_panels(stream: _Rows) -> _Rows:
-    """Holds back the rows of a part-filled panel, which the next of a stack may complete."""
+def _dense(rows: Tensor) -> Tensor:
+    """`contiguous` would leave the stride of a broadcast scale with one element at 0."""
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def _in_whole_panels(stream: _Rows, in_panels: set[str]) -> _Rows:
+    """Holds back the rows of a partly filled panel, which the next projection may complete."""
     held: dict[tuple[str, str], Tensor] = {}
-    for name, rows in stream:
-        if name in held:
-            rows = torch.cat([held.pop(name), rows])
-        if rows.ndim == 2 and (extra := len(rows) % panels.WIDTH):
-            rows, held[name] = rows[:-extra], rows[-extra:].clone()
+    for key, rows in stream:
+        if key in held:
+            rows = torch.cat([held.pop(key), rows])
+        if key[1] in in_panels and (extra := len(rows) % panels.WIDTH):
+            rows, held[key] = rows[:-extra], rows[-extra:].clone()
         if len(rows):
-            yield name, rows
+            yield key, rows
     yield from held.items()

@@ -17,7 +17,7 @@ from mbuild_runtime.utils import host
 
 _MAX_WORKERS = 8  # each takes about 300 MiB
 _REGISTERS = 2**16
-_MIN_CUDA = (12, 3)  # from which a graph can hold programmatic dependent launches
+_MIN_CUDA = (12, 3)  # the first whose graphs can hold programmatic dependent launches
 # Line information would put this machine's paths into the cubins.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
@@ -30,7 +30,10 @@ def triton_version() -> str:
 
 
 def min_cuda_version(folder: Path) -> tuple[int, int]:
-    """A cubin runs on any driver of its compiler's major version. PTX 8 is CUDA 12, and 9 is 13."""
+    """Returns the oldest CUDA driver that can run the folder's cubins.
+
+    A cubin runs on any driver of its compiler's major version. PTX 8 is CUDA 12, and 9 is CUDA 13.
+    """
     header = next(folder.glob("*.ptx")).read_text()
     major = int(re.findall(r"^\.version (\d+)", header, re.MULTILINE)[0]) + 4
     return max((major, 0), _MIN_CUDA)
@@ -97,13 +100,13 @@ def _compile(kernel: Kernel, architecture: Architecture, folder: Path) -> Cubin:
     if blocks:
         options["maxnreg"] = min(_REGISTERS // (blocks * threads) // 8 * 8, 255)
     compiled = triton.compile(source, GPUTarget("cuda", architecture.sm, 32), options)
-    facts = compiled.metadata
-    assert not facts.global_scratch_size, f"{kernel.function} wants scratch memory"
-    assert facts.shared <= architecture.block_shared_bytes(blocks or 1), (
-        f"{kernel} needs {facts.shared} bytes of shared memory"
+    metadata = compiled.metadata
+    assert not metadata.global_scratch_size, f"{kernel.function} wants scratch memory"
+    assert metadata.shared <= architecture.block_shared_bytes(blocks or 1), (
+        f"{kernel} needs {metadata.shared} bytes of shared memory"
     )
-    # Just too much for one block more, so that a wave spreads evenly over the SMs.
-    least = architecture.block_shared_bytes(blocks + 1) + 1024 if blocks else 0
+    # Shared memory is padded until no extra block fits an SM, so that a wave spreads evenly.
+    padded = architecture.block_shared_bytes(blocks + 1) + 1024 if blocks else 0
     (folder / f"{kernel.key}.ptx").write_text(compiled.asm["ptx"])
     (folder / f"{kernel.key}.cubin").write_bytes(compiled.asm["cubin"])
-    return Cubin(facts.name, threads, max(facts.shared, least))
+    return Cubin(metadata.name, threads, max(metadata.shared, padded))

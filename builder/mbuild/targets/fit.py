@@ -1,4 +1,4 @@
-"""Whether a model's weights leave room for a useful KV cache on a GPU."""
+"""Estimates whether a model's weights leave room for a useful KV cache on a GPU."""
 
 import warnings
 from dataclasses import replace
@@ -12,19 +12,19 @@ from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 from mbuild_runtime.utils.units import format_bytes
 
 _MIN_CONTEXT = 4096
-_ROWS, _SEQUENCES = 512, 256  # an engine's defaults
+_BATCH_TOKENS, _SEQUENCES = 512, 256  # an engine's defaults
 _DRIVER_BYTES, _WORKSPACE_BYTES, _NCCL_BYTES = 2**29, 2**28, 2**31
 
 
 def working_bytes(spec: DecoderSpec) -> int:
-    """What either executor needs beside the weights and the KV cache."""
+    """Returns the memory that either executor needs beside the weights and the KV cache."""
 
     def activations(rows: int, hidden: int, mlp: int) -> int:
-        """With no fusion, as a TensorRT plan may hold them."""
+        """Assumes no fusion, since that is how a TensorRT plan may hold them."""
         return rows * (6 * mlp + 32 * hidden)
 
     size = _DRIVER_BYTES + RESERVE_BYTES + _WORKSPACE_BYTES + _NCCL_BYTES * (spec.tp > 1)
-    size += activations(_ROWS, spec.hidden_size, spec.mlp_size // spec.tp)
+    size += activations(_BATCH_TOKENS, spec.hidden_size, spec.mlp_size // spec.tp)
     size += (4 + 2 * (spec.tp > 1)) * 4 * _SEQUENCES * spec.vocab_size  # logits, and the sampler's
     if vision := spec.vision:
         patches = vision.max_cells * vision.cell_patches
@@ -36,20 +36,21 @@ def usable_bytes(spec: DecoderSpec, sku: Sku) -> int:
     return sku.memory_gib * 2**30 - working_bytes(spec)
 
 
-def _needed(spec: DecoderSpec) -> int:
+def _bytes_needed(spec: DecoderSpec) -> int:
     return weight_bytes(spec.one_rank()) + KvGeometry(spec).bytes_for(
         min(_MIN_CONTEXT, spec.max_positions)
     )
 
 
 def _fits(spec: DecoderSpec, sku: Sku) -> bool:
-    return _needed(spec) <= usable_bytes(spec, sku)
+    return _bytes_needed(spec) <= usable_bytes(spec, sku)
 
 
 def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
     if _fits(spec, sku):
         return
-    in_fp8 = replace(spec, layers=tuple(LayerSpec(la.window, *["fp8"] * 4) for la in spec.layers))  # type: ignore[arg-type]
+    fp8_layers = tuple(LayerSpec(layer.window, "fp8", "fp8", "fp8", "fp8") for layer in spec.layers)
+    in_fp8 = replace(spec, layers=fp8_layers)
     degree = next((n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None)
     advice = "Choose a GPU with more memory"
     if _fits(in_fp8, sku):
@@ -59,7 +60,7 @@ def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
         advice = f"It would fit on {degree} of them (--tp {degree})"
     warnings.warn(
         f"this model will not fit one {sku.name}: its weights are "
-        f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_needed(spec))} with "
+        f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_bytes_needed(spec))} with "
         f"{_MIN_CONTEXT:,} tokens of context, and that GPU's {sku.memory_gib} GiB leave "
         f"{format_bytes(usable_bytes(spec, sku))} for both. {advice}",
         stacklevel=1,

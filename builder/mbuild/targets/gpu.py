@@ -1,10 +1,10 @@
-"""Builds a GPU target: a step program, its launches and cubins, and often a TensorRT plan."""
+"""Builds a GPU target: its programs, launches and cubins, and often a TensorRT plan."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from mbuild.graph.lowering import lower
 from mbuild.targets.cubins import compile_cubins, min_cuda_version, triton_version
@@ -27,19 +27,21 @@ from mbuild_runtime.format.spec import DecoderSpec
 _MAX_LISTED_PAGES = 2**31 - 1
 
 
-def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -> dict[str, Any]:
-    """`folder` is named for its SKU. Returns the target's entry in the manifest."""
-    setup = target_config(spec, folder.name)
-    architecture, triton = setup.sku.architecture, triton_version()
-    warn_unless_it_fits(spec, setup.sku)
+def build(graphs: dict[str, ir.Model], spec: DecoderSpec, folder: Path) -> dict[str, Any]:
+    """Writes the target that `folder` is named for, and returns its entry in the manifest."""
+    config = target_config(spec, folder.name)
+    architecture, triton = config.sku.architecture, triton_version()
+    warn_unless_it_fits(spec, config.sku)
     library = plan_library(architecture.sm) if spec.tp == 1 else None
     w8a8 = architecture.fp8 and not spec.weight_only
-    collector, plans = LaunchCollector(setup, spec.vocab_size), {}
+    collector, plans = LaunchCollector(config, spec.vocab_size), {}
     with ThreadPoolExecutor(1) as pool:
         for name, graph in graphs.items():
             model = specialize(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
-            (program := lower(model.graph)).write(folder, name)
-            collector.add_graph(name, model.graph, program, step := layout(spec, name))
+            program = lower(model.graph)
+            program.write(folder, name)
+            step = layout(spec, name)
+            collector.add_graph(name, program, step)
             if library:
                 planned = plan_graph(graph, collector, step, architecture, w8a8=w8a8)
                 arguments = planned, architecture.sm, _profile(spec, name, program)
@@ -68,7 +70,7 @@ def build(graphs: dict[str, onnx.ModelProto], spec: DecoderSpec, folder: Path) -
 
 
 def layout(spec: DecoderSpec, graph: str, listed_pages: int = 1) -> Layout:
-    """With every bucket that an engine can be opened with."""
+    """Returns a layout that has every bucket that an engine could be opened with."""
     if spec.vision and graph != DECODER:
         return ImageLayout(0, spec.vision)
     return StepLayout(Arena(), LARGEST, len(spec.groups.windows), listed_pages)

@@ -1,117 +1,107 @@
-"""The plugin graph as a GPU runs it: narrower activations, and its own fusions."""
+"""Rewrites the plugin graph for a GPU: BF16 activations, and the fusions that its kernels have."""
 
-from collections.abc import Sequence
+import onnx_ir as ir
 
-import onnx
-from onnx import TensorProto
-
+from mbuild.graph.nodes import (
+    inputs_of,
+    plugin_node,
+    producer_of,
+    remove_unused_inputs,
+    set_inputs,
+    shape_of,
+)
 from mbuild.graph.trace import hidden_name
 from mbuild_plugins import panels, schemas
 from mbuild_plugins.gpu.launch import ceil_div
 from mbuild_runtime.executors.gpu.weights import SHARD
 
-_FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
-# The residual stream, the rotary table and the result stay float32. All else is BF16.
-_WIDE_OPS = (schemas.ROTARY_TABLE.name, schemas.GRID_ROTARY_TABLE.name, schemas.RESIDUAL_ADD.name)
+FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
+_FLOAT32_OPS = (schemas.ROTARY_TABLE, schemas.GRID_ROTARY_TABLE, schemas.RESIDUAL_ADD)
 
 
-def specialize(model: onnx.ModelProto, *, w8a8: bool, head_shards: int = 1) -> onnx.ModelProto:
-    """The graph that the direct executor runs."""
-    model = narrowed(model)
-    graph, nodes = model.graph, list[onnx.NodeProto]()
-    values = {value.name: value for value in graph.value_info}
+def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model:
+    """Returns the graph that the direct executor runs."""
+    model = with_bf16_activations(model)
+    graph = model.graph
     if not w8a8:
         drop_input_scales(graph)
-    for node in graph.node:
-        if node.op_type in _FP8_GEMMS and w8a8:
-            _quantize_input(graph, node, nodes, values)
-        if node.op_type == schemas.SWIGLU.name:
-            assert nodes[-1].output == node.input
-            nodes[-1].op_type = schemas.GATED[nodes[-1].op_type].name
-            nodes[-1].output[:] = node.output
-        else:
-            nodes.append(node)
+    for node in list(graph):
+        if node.op_type in FP8_GEMMS and w8a8:
+            _quantize_input(graph, node)
+        elif node.op_type == schemas.SWIGLU.name:
+            _fuse_swiglu(graph, node)
     if head_shards > 1:
-        nodes += _shard_head(graph, nodes[-1], head_shards)
-    return with_nodes(model, nodes)
+        _shard_head(graph, head_shards)
+    remove_unused_inputs(graph)
+    return model
 
 
-def narrowed(model: onnx.ModelProto) -> onnx.ModelProto:
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    values = {value.name: value for value in result.graph.value_info}
-    for node in result.graph.node:
-        wide = node.op_type in _WIDE_OPS or node.output[0] == hidden_name(0)
-        if not wide and node.output[0] in values:
-            values[node.output[0]].type.tensor_type.elem_type = TensorProto.BFLOAT16
-    return result
+def with_bf16_activations(model: ir.Model) -> ir.Model:
+    """Returns a copy. The residual stream, the rotary table and the outputs stay float32."""
+    model, float32_ops = model.clone(), [schema.name for schema in _FLOAT32_OPS]
+    for node in model.graph:
+        out = node.outputs[0]
+        if not (node.op_type in float32_ops or out.name == hidden_name(0) or out.is_graph_output()):
+            out.type = ir.TensorType(ir.DataType.BFLOAT16)
+    return model
 
 
-def drop_input_scales(graph: onnx.GraphProto) -> None:
-    """W8A16 has no use for them."""
-    for node in graph.node:
+def drop_input_scales(graph: ir.Graph) -> None:
+    """W8A16 leaves activations unquantized, and so has no use for a static input scale."""
+    for node in graph:
         if node.op_type == schemas.FP8_STATIC_GEMM.name:
             node.op_type = schemas.FP8_GEMM.name
-            del node.input[3:]
+            node.resize_inputs(len(schemas.FP8_GEMM.inputs))
 
 
-def with_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> onnx.ModelProto:
-    """The model with these nodes, and only the inputs and values that they use."""
-    graph, used = model.graph, {name for node in nodes for name in (*node.input, *node.output)}
-    inputs, values = (
-        [v for v in each if v.name in used] for each in (graph.input, graph.value_info)
-    )
-    new = onnx.helper.make_graph(nodes, graph.name, inputs, graph.output, value_info=values)
-    return onnx.helper.make_model(
-        new, opset_imports=model.opset_import, ir_version=model.ir_version
-    )
+def _fuse_swiglu(graph: ir.Graph, swiglu: ir.Node) -> None:
+    """Has the GEMM before the SwiGLU apply it, if that GEMM has such a variant."""
+    [gate_up], [result] = inputs_of(swiglu), swiglu.outputs
+    gemm = producer_of(gate_up)
+    if gemm.op_type in schemas.GATED:
+        gemm.op_type = schemas.GATED[gemm.op_type].name
+        result.replace_all_uses_with(gate_up)
+        graph.remove(swiglu, safe=True)
+        gate_up.name, gate_up.shape = result.name, result.shape
 
 
-def _shard_head(graph: onnx.GraphProto, head: onnx.NodeProto, ranks: int) -> list[onnx.NodeProto]:
-    """Has the head compute one rank's share of the logits. Returns the nodes that join them."""
-    [weight] = [value for value in graph.input if value.name == head.input[1]]
-    vocabulary, hidden = (dim.dim_value for dim in weight.type.tensor_type.shape.dim)
-    width, [logits] = ceil_div(vocabulary, ranks * panels.WIDTH) * head.output
-    head.input[1], head.output[0] = f"{weight.name}{SHARD}", f"{logits}{SHARD}"
-    shards, typed = f"{logits}.shards", onnx.helper.make_tensor_value_info
-    graph.input.append(typed(head.input[1], TensorProto.BFLOAT16, [width, hidden]))
-    for name, size in ((head.output[0], width), (shards, ranks * width)):
-        graph.value_info.append(typed(name, TensorProto.FLOAT, [schemas.SAMPLES, size]))
-    return [
-        onnx.helper.make_node(schemas.ALL_GATHER.name, head.output, [shards]),
-        onnx.helper.make_node(schemas.JOIN_SHARDS.name, [shards], [logits], ranks=ranks),
-    ]
+def _quantize_input(graph: ir.Graph, gemm: ir.Node) -> None:
+    """Makes the GEMM W8A8. The node before it then writes FP8, or a new node does."""
+    x, weight, scale, *input_scale = inputs_of(gemm)
+    static, writer, codes = bool(input_scale), producer_of(x), x
+    if (writer.op_type, static) not in schemas.QUANTIZING or x.index() != 0 or len(x.uses()) > 1:
+        codes = ir.val(x.name, x.dtype, x.shape)
+        writer = plugin_node(schemas.COPY, [x], [codes], f"{gemm.name}.quantize")
+        graph.insert_before(gemm, writer)
 
+    plain, operands = schemas.SCHEMAS[writer.op_type], inputs_of(writer)
+    end_of_weights = len(plain.activations) + len(plain.weights)
+    writer.op_type = schemas.QUANTIZING[plain.name, static].name
+    set_inputs(writer, [*operands[:end_of_weights], *input_scale, *operands[end_of_weights:]])
+    writer.resize_outputs(len(plain.outputs) + 1)
+    row_scale = writer.outputs[-1]
+    row_scale.name, row_scale.type = f"{x.name}.scale", ir.TensorType(ir.DataType.FLOAT)
+    row_scale.shape = ir.Shape([shape_of(x)[0], 1])
+    codes.name, codes.type = f"{x.name}.fp8", ir.TensorType(ir.DataType.FLOAT8E4M3FN)
 
-def _quantize_input(
-    graph: onnx.GraphProto,
-    gemm: onnx.NodeProto,
-    nodes: list[onnx.NodeProto],
-    values: dict[str, onnx.ValueInfoProto],
-) -> None:
-    """Has the node before the GEMM write FP8, or adds one that does."""
-    x, weight, scale, *input_scale = gemm.input
-    codes, row_scale = f"{x}.fp8", f"{x}.scale"
-    producer = nodes[-1]
-    fusable = (producer.op_type, bool(input_scale)) in schemas.QUANTIZING
-    if not fusable or producer.output[0] != x or sum(x in n.input for n in graph.node) > 1:
-        producer = onnx.helper.make_node(
-            schemas.COPY.name, [x], [codes], f"{gemm.name}.quantize", domain=schemas.DOMAIN
-        )
-        nodes.append(producer)
-    plain = schemas.SCHEMAS[producer.op_type]
-    producer.op_type = schemas.QUANTIZING[plain.name, bool(input_scale)].name
-    first_of_step = len(plain.inputs) - len(plain.step)
-    producer.input[first_of_step:first_of_step] = input_scale
-    producer.output[:] = [codes, *producer.output[1:], row_scale]
     gemm.op_type = schemas.W8A8_GEMM.name
-    gemm.input[:] = [codes, row_scale, weight, scale]
+    set_inputs(gemm, [codes, row_scale, weight, scale])
 
-    rows, width = values[x].type.tensor_type.shape.dim
-    for name, dtype, size in (
-        (codes, TensorProto.FLOAT8E4M3FN, width.dim_value),
-        (row_scale, TensorProto.FLOAT, 1),
-    ):
-        graph.value_info.append(
-            onnx.helper.make_tensor_value_info(name, dtype, [rows.dim_param, size])
-        )
+
+def _shard_head(graph: ir.Graph, ranks: int) -> None:
+    """Has each rank compute its share of the logits, and then join all of the shares."""
+    share = graph.outputs[0]
+    head = producer_of(share)
+    weight, float32 = inputs_of(head)[1], ir.DataType.FLOAT
+    vocabulary, hidden = shape_of(weight)
+    width = ceil_div(vocabulary, ranks * panels.WIDTH) * panels.WIDTH
+
+    own_weight = ir.val(f"{weight.name}{SHARD}", weight.dtype, [width, hidden])
+    graph.inputs.append(own_weight)
+    head.replace_input_with(1, own_weight)
+    logits = ir.val(share.name, float32, share.shape)
+    shares = ir.val(f"{share.name}.shards", float32, [schemas.SAMPLES, ranks * width])
+    share.name, share.shape = f"{share.name}{SHARD}", ir.Shape([schemas.SAMPLES, width])
+    graph.append(plugin_node(schemas.ALL_GATHER, [share], [shares]))
+    graph.append(plugin_node(schemas.JOIN_SHARDS, [shares], [logits], ranks=ranks))
+    graph.outputs[0] = logits

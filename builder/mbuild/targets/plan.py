@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from mbuild.targets.worker import in_worker
 from mbuild_plugins.gpu.tensorrt_plugins import register_plugins
@@ -17,11 +17,11 @@ from mbuild_runtime.executors.gpu.cuda import find_gpu
 
 _RTX_ARCHITECTURES = (80, 86, 89, 120)
 Profile = dict[str, list[tuple[int, ...]]]
-"""The least, usual and largest shape of each input that is not a weight."""
+"""The minimum, optimum and maximum shape of each input that is not a weight."""
 
 
 def build_plan(
-    library: str, model: onnx.ModelProto, sm: int, profile: Profile, path: Path
+    library: str, model: ir.Model, sm: int, profile: Profile, path: Path
 ) -> dict[str, Any]:
     """Returns the library, its version, and how many layers of each type the network had."""
     with tempfile.TemporaryDirectory() as links:
@@ -30,11 +30,12 @@ def build_plan(
             for versioned in Path(spec.origin).parent.glob("lib*.so.*"):
                 Path(links, versioned.name.partition(".so")[0] + ".so").symlink_to(versioned)
         search = os.pathsep.join(filter(None, [links, os.environ.get("LD_LIBRARY_PATH")]))
-        arguments = (library, model.SerializeToString(), sm, profile, path)
+        arguments = (library, ir.to_proto(model).SerializeToString(), sm, profile, path)
         return in_worker("TensorRT", {"LD_LIBRARY_PATH": search}, _build, *arguments)
 
 
 def plan_library(sm: int) -> str | None:
+    """Returns the TensorRT package that can build for this architecture here, if there is one."""
     try:
         if find_spec("tensorrt") and find_gpu(0).sm == sm:
             return "tensorrt"

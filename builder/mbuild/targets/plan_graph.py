@@ -1,61 +1,69 @@
-"""The plugin graph as TensorRT takes it.
+"""Rewrites the plugin graph for TensorRT.
 
-Paged attention and FP8 GEMMs stay plugins. Every other op becomes standard ONNX ops in BF16, which
-TensorRT fuses and tunes for itself.
+An op that standard_ops.py can write becomes standard ONNX in BF16, which TensorRT fuses and tunes.
+The others, such as paged attention and the FP8 GEMMs, stay plugins.
 """
 
 from dataclasses import replace
 
-import onnx
+import onnx_ir as ir
 
 from mbuild.graph.lowering import lower
-from mbuild.targets.gpu_graph import drop_input_scales, narrowed, with_nodes
-from mbuild.targets.standard_ops import StandardOps
+from mbuild.graph.nodes import remove_unused_inputs
+from mbuild.targets.gpu_graph import FP8_GEMMS, drop_input_scales, with_bf16_activations
+from mbuild.targets.standard_ops import EXPANSIONS, expand
 from mbuild.targets.stored_launches import LaunchCollector
 from mbuild_plugins import schemas
-from mbuild_plugins.gpu.tensorrt_plugins import FIELD, PLUGIN_OPS, Node
+from mbuild_plugins.gpu.tensorrt_plugins import FIELD, PluginConfig
 from mbuild_plugins.gpu.tiles import Architecture
 from mbuild_runtime.executors.gpu.buckets import Layout
 
 
 def plan_graph(
-    model: onnx.ModelProto,
+    model: ir.Model,
     collector: LaunchCollector,
     step: Layout,
     architecture: Architecture,
     *,
     w8a8: bool,
-) -> onnx.ModelProto:
-    """Adds the plugins' launches to `collector`."""
-    model = narrowed(model)
+) -> ir.Model:
+    """Returns the graph to build a plan from, and adds its plugins' launches to `collector`."""
+    model = with_bf16_activations(model)
+    graph = model.graph
     if not w8a8:
-        drop_input_scales(model.graph)
-    program, ops = lower(model.graph), StandardOps(model.graph)
-    for node, instruction in zip(model.graph.node, program.instructions, strict=True):
-        if node.op_type not in PLUGIN_OPS:
-            ops.expand(node)
+        drop_input_scales(graph)
+    program = lower(graph)
+    for node, instruction in zip(list(graph), program.instructions, strict=True):
+        if node.op_type in EXPANSIONS:
+            expand(graph, node)
             continue
         attributes = instruction.attributes
-        if w8a8 and node.op_type != schemas.PAGED_WINDOW_ATTENTION.name:
-            attributes = {"quantize_input": 1}
-        name = collector.add_op(program, replace(instruction, attributes=attributes), step)
+        if w8a8 and node.op_type in FP8_GEMMS:
+            instruction = replace(instruction, attributes={"quantize_input": 1})
+        name = collector.add_op(program, instruction, step)
         op = collector.launches.ops[name]
-        described = Node(
-            name,
-            {key: int(attributes[key]) for key in schemas.PLACE_ATTRIBUTES if key in attributes},
-            op.buffers["out"].width,
-            max(tactic.workspace for tactics in op.tactics.values() for tactic in tactics),
+        config = PluginConfig(
+            op=name,
+            cache_slot={k: int(v) for k, v in attributes.items() if k in schemas.PLACE_ATTRIBUTES},
+            width=op.buffers["out"].width,
+            workspace=max(each.workspace for tactics in op.tactics.values() for each in tactics),
         )
-        # TensorRT finds and makes the node's plugin by these attributes.
-        fields = {"plugin_namespace": schemas.DOMAIN, "plugin_version": str(schemas.VERSION)}
-        fields[FIELD] = described.to_json()
-        node.ClearField("attribute")
-        node.attribute.extend(onnx.helper.make_attribute(*field) for field in fields.items())
-        ops.nodes.append(node)
+        _set_plugin_fields(node, config)
 
-    result = with_nodes(model, ops.nodes)
+    remove_unused_inputs(graph)
     # TensorRT refuses the FP8 type before sm89, and only the plugins look inside such a weight.
-    for value in () if architecture.fp8 else result.graph.input:
-        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT8E4M3FN:
-            value.type.tensor_type.elem_type = onnx.TensorProto.INT8
-    return result
+    for value in graph.inputs:
+        if value.dtype == ir.DataType.FLOAT8E4M3FN and not architecture.fp8:
+            value.type = ir.TensorType(ir.DataType.INT8)
+    return model
+
+
+def _set_plugin_fields(node: ir.Node, config: PluginConfig) -> None:
+    """TensorRT finds and makes a node's plugin by these attributes."""
+    fields = {
+        "plugin_namespace": schemas.DOMAIN,
+        "plugin_version": str(schemas.VERSION),
+        FIELD: config.to_json(),
+    }
+    node.attributes.clear()
+    node.attributes.update({name: ir.AttrString(name, text) for name, text in fields.items()})

@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from importlib.resources import files
 
-import onnx
-
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor
@@ -19,7 +17,7 @@ from mbuild_runtime.format.program import Instruction, Program
 from mbuild_runtime.format.spec import DecoderSpec
 
 _COLLECTIVES = (schemas.ALL_REDUCE.name, schemas.ALL_GATHER.name)
-# The ops that can add up the splits of the GEMM before them, and which of their inputs it writes.
+# These ops can add up the splits of the GEMM before them. The value is the input that it writes.
 _ADDS_SPLITS = {schemas.ADD_RMS_NORM.name: 1, schemas.PAGED_WINDOW_ATTENTION.name: 0}
 _ADDS_SPLITS |= {
     fused.name: _ADDS_SPLITS[name]
@@ -33,27 +31,33 @@ def target_config(spec: DecoderSpec, target: str) -> TargetConfig:
     return TargetConfig(SKUS[target], cache, spec.groups.layers_per_group)
 
 
+def _adds_splits_of(instruction: Instruction, following: Instruction | None) -> bool:
+    if following is None or following.op not in _ADDS_SPLITS or len(instruction.outputs) > 1:
+        return False
+    return following.buffers[_ADDS_SPLITS[following.op]] == instruction.buffers[-1]
+
+
 class LaunchCollector:
-    def __init__(self, setup: TargetConfig, vocabulary: int) -> None:
-        self._setup = setup
-        self.launches = StoredLaunches({}, {}, sampling_launches(setup, vocabulary), {})
-        measured = files("mbuild_plugins.gpu") / "measured" / f"{setup.sku.name}.json"
+    """Gathers the tactics of each distinct op, at every step size."""
+
+    def __init__(self, config: TargetConfig, vocabulary: int) -> None:
+        self._config = config
+        self.launches = StoredLaunches({}, {}, sampling_launches(config, vocabulary), {})
+        measured = files("mbuild_plugins.gpu") / "measured" / f"{config.sku.name}.json"
         self._measured = json.loads(measured.read_bytes()) if measured.is_file() else {}
 
-    def add_graph(self, name: str, graph: onnx.GraphProto, program: Program, step: Layout) -> None:
-        """`program` is the graph, lowered."""
+    def add_graph(self, name: str, program: Program, step: Layout) -> None:
         uses = self.launches.graphs[name] = []
-        for instruction, reader in zip(program.instructions, [*graph.node[1:], None], strict=True):
+        instructions = program.instructions
+        for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
             if instruction.op in _COLLECTIVES:
                 uses.append(Use(None))
-                continue
-            adds = reader is not None and reader.op_type in _ADDS_SPLITS
-            adds = adds and [reader.input[_ADDS_SPLITS[reader.op_type]]] == instruction.outputs  # type: ignore[union-attr]
-            uses.append(Use(self.add_op(program, instruction, step), adds))
-        for weight in program.weights.values():
-            if len(weight.shape) == 2:
-                kind = weight.dtype, weight.shape[1]
-                self.launches.helpers[unpacker_name(*kind)] = unpack_panels(self._setup, *kind)
+            else:
+                op_name = self.add_op(program, instruction, step)
+                uses.append(Use(op_name, _adds_splits_of(instruction, following)))
+        for weight in map(program.weights.__getitem__, program.weights_in_panels()):
+            kind = weight.dtype, weight.shape[1]
+            self.launches.helpers[unpacker_name(*kind)] = unpack_panels(self._config, *kind)
 
     def add_op(self, program: Program, instruction: Instruction, step: Layout) -> str:
         """Returns the name under which the instruction's launches are stored."""
@@ -76,7 +80,7 @@ class LaunchCollector:
         return name
 
     def _name(self, op: Op) -> str:
-        """Such as `Bf16Gemm x=BF16[samples,5120] out=F32[samples,131072]`."""
+        """Returns a name such as `Bf16Gemm x=BF16[samples,5120] out=F32[samples,131072]`."""
         words = [op.kind]
         words += [
             f"{role}={b.dtype}[{schemas.SAMPLES if b.per_sample else schemas.TOKENS},{b.width}]"
@@ -85,7 +89,7 @@ class LaunchCollector:
         ]
         words += [f"scales={w.shape[0]}" for role, w in op.weights.items() if role == "input_scale"]
         words += [f"{key}={value:g}" for key, value in op.attributes.items() if value]
-        words += [f"cache={self._setup.kv_dtype}"] * ("kv_heads" in op.attributes)
+        words += [f"cache={self._config.kv_dtype}"] * ("kv_heads" in op.attributes)
         return " ".join(words)
 
     def _call(self, op: Op, bucket: Bucket, shape: str) -> OpCall:
@@ -93,4 +97,4 @@ class LaunchCollector:
         for role, buffer in op.buffers.items():
             rows = bucket.sequences if buffer.per_sample else bucket.rows
             tensors[role] = Tensor.named(role, buffer.dtype, rows, buffer.width)
-        return OpCall(self._setup, tensors, op.attributes, shape == shape_name(bucket.rows, True))
+        return OpCall(self._config, tensors, op.attributes, shape == shape_name(bucket.rows, True))

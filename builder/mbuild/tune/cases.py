@@ -1,8 +1,7 @@
-"""Random operands for one op at one shape, and the result that its torch reference gives."""
+"""Makes random operands for one op at one shape, with the result of its torch reference."""
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +19,9 @@ _SPLITS = 3
 @dataclass
 class Case:
     inputs: dict[str, Tensor]
-    """By their symbols in the launches."""
+    """The operands, by their symbols in the launches."""
     expected: dict[str, Tensor]
-    """In float32. Where the op quantizes, `out` is the value before that."""
+    """The reference's outputs in float32. If the op quantizes, `out` is the value before that."""
     counts: dict[str, int] = field(default_factory=dict)
     pool: Tensor | None = None
     """The KV cache, whose address is the input `kv_pool`."""
@@ -31,12 +30,12 @@ class Case:
 
 
 def noise(dtype: str, *shape: int) -> Tensor:
-    """Its values are about 1 in size."""
+    """Returns random values of about 1 in size."""
     return torch.randn(shape).to(to_torch(dtype))
 
 
 def add_scales_and_splits(op: Op, case: Case, product: str | None) -> Case:
-    """`product` names the input that a split GEMM would have left as partial sums."""
+    """Adds static scales, and splits the input `product` into partial sums as a GEMM would."""
     if stored := op.weights.get("input_scale"):
         largest = case.expected["out"].abs().max() / 448
         case.inputs["input_scale"] = largest * torch.linspace(0.5, 1, stored.shape[0] + 1)[1:]
@@ -51,6 +50,8 @@ def add_scales_and_splits(op: Op, case: Case, product: str | None) -> Case:
 
 
 def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
+    if schemas.SCHEMAS[op.kind] not in schemas.GEMMS:  # a weight format with a kernel of its own
+        return rowwise_case(op, rows)
     weight, x = op.weights["weight"], op.buffers["x"]
     outputs, inputs = weight.shape
     given = {"x": noise(x.dtype, rows, inputs), "weight": noise(weight.dtype, outputs, inputs)}
@@ -76,7 +77,7 @@ def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
 
 
 def image_attention_case(op: Op, rows: int, images: int) -> Case:
-    """A large image and a small one, then the empty images that pad the offsets."""
+    """The case has a large image, a small one, and the empty images that pad the offsets."""
     heads, dim = int(op.attributes["heads"]), op.buffers["rotary"].width
     qkv = noise("BF16", rows, 3 * heads * dim)
     rotary = reference.rotary_table(torch.rand(dim // 2), torch.arange(rows), 1)
@@ -104,31 +105,10 @@ def rowwise_case(op: Op, rows: int) -> Case:
     if "image_embeddings" in given:
         given["tokens"][::2] = schemas.IMAGE_TOKEN + torch.arange(0, rows, 2)
     wide = (x if x.dtype == torch.int32 else x.float() for x in given.values())
-    results = _REFERENCES[plain](*wide, **attributes)
+    assert schema.reference is not None, f"{plain} has no reference"
+    results = schema.reference(*wide, **attributes)
     expected = dict(
         zip(schema.outputs, results if isinstance(results, tuple) else [results], strict=True)
     )
     product = "x" if plain == schemas.ADD_RMS_NORM.name else None
     return add_scales_and_splits(op, Case(given, expected), product)
-
-
-def _join_shards(x: Tensor, ranks: int) -> Tensor:
-    return x.view(ranks, len(x), -1).transpose(0, 1).flatten(1)
-
-
-_BY_SCHEMA: list[tuple[schemas.Schema, Callable[..., Any]]] = [
-    (schemas.EMBEDDING, reference.embedding),
-    (schemas.EMBEDDING_WITH_IMAGES, reference.embedding_with_images),
-    (schemas.ROTARY_TABLE, reference.rotary_table),
-    (schemas.GRID_ROTARY_TABLE, reference.grid_rotary_table),
-    (schemas.RMS_NORM, reference.rms_norm),
-    (schemas.ADD_RMS_NORM, reference.add_rms_norm),
-    (schemas.BIAS_ADD, reference.bias_add),
-    (schemas.GATHER_ROWS, reference.gather_rows),
-    (schemas.MERGE_PATCHES, reference.merge_patches),
-    (schemas.GELU, reference.gelu),
-    (schemas.RESIDUAL_ADD, torch.add),
-    (schemas.COPY, torch.clone),
-    (schemas.JOIN_SHARDS, _join_shards),
-]
-_REFERENCES = {schema.name: function for schema, function in _BY_SCHEMA}

@@ -1,4 +1,4 @@
-"""Runs one prompt through an engine's own program, and keeps what passes between its layers."""
+"""Runs one prompt through an engine's kernels, and keeps what passes between its layers."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
+from mbuild.graph.lowering import lower
 from mbuild.graph.trace import hidden_name
 from mbuild_plugins.gpu.launch import Array
 from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE
@@ -23,7 +25,8 @@ from mbuild_runtime.executors.gpu.executor import GpuExecutor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
-from mbuild_runtime.format.program import Instruction, Program
+from mbuild_runtime.format.manifest import DECODER
+from mbuild_runtime.format.program import Instruction
 from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.arrays import Floats
@@ -32,14 +35,14 @@ from mbuild_runtime.utils.arrays import Floats
 @dataclass(frozen=True)
 class Activations:
     hidden: list[Floats]
-    """What enters each layer, then what leaves the last."""
+    """The residual stream as it enters each layer, and then as it leaves the last."""
     result: Floats
     w8a8: bool = False
-    """FP8 layers had their inputs rounded to FP8 too."""
+    """Whether the FP8 layers had their inputs quantized too."""
 
 
 _Rank = Generator[Floats, None, Activations]
-"""Yields what is to be summed over the ranks, in place."""
+"""One rank's run. It yields each array that must be summed over the ranks, in place."""
 
 
 def run_engine(
@@ -49,11 +52,11 @@ def run_engine(
     samples: int,
     executor: str | None,
 ) -> Activations:
-    """The logits are those of the last `samples` tokens."""
+    """Runs the prompt. The result is the logits of its last `samples` tokens."""
     _refuse_plans(executor)
     geometry = KvGeometry(engine.spec)
     pages = geometry.max_pages(len(tokens))
-    # Offered as a draft, the prompt's tail gets logits for each of its rows.
+    # The prompt's tail is given as draft tokens, so that each of those gets logits.
     scheduler = _core.Scheduler(pages, geometry.windows, len(tokens), 1, False)
     known = len(tokens) - samples + 1
     scheduler.add(0, tokens[:known], len(tokens) + 1)
@@ -68,7 +71,7 @@ def run_engine(
 
 
 def _in_lockstep(ranks: list[_Rank]) -> Activations:
-    """All ranks run in this process, which does their sums."""
+    """Runs all of the ranks in this process, and does their all-reduces."""
     with ExitStack() as stack:
         for rank in ranks:
             stack.callback(rank.close)
@@ -109,11 +112,11 @@ def to_the_end(slices: Generator[int, None, Floats]) -> Floats:
 
 def _refuse_plans(executor: str | None) -> None:
     if executor == "tensorrt":
-        raise InputError("a plan hides its layers: verify its kernels with --executor direct")
+        raise InputError("verify cannot see a TensorRT plan's layers: use --executor direct")
 
 
 def _taps(engine: EngineFolder, instruction: Instruction) -> list[int]:
-    """The buffers in which the instruction leaves the residual stream between two layers."""
+    """Returns the buffers to which the instruction writes the residual stream between layers."""
     names = {hidden_name(layer) for layer in range(len(engine.spec.layers) + 1)}
     return [buffer for name, buffer in instruction.written() if name in names]
 
@@ -126,7 +129,9 @@ def _on_cpu(
     images: Floats | None,
     pages: int,
 ) -> _Rank:
-    program = Program.read(engine.target(cpu.TARGET, cpu.TARGET_VERSION))
+    engine.target(cpu.TARGET, cpu.TARGET_VERSION)  # checks the target's files
+    # The target's own program leaves out the last layer's other tokens, which are compared here.
+    program = lower(ir.load(engine.path / f"{DECODER}.onnx").graph)
     tapped = []
     for instruction in program.instructions:
         tapped.append(instruction)
@@ -146,7 +151,7 @@ def _on_cpu(
             yield values
         elif rank == 0:
             hidden.append(values.copy())
-    return Activations(hidden, executor.core.buffer(program.result).copy())
+    return Activations(hidden, executor.output("logits").copy())
 
 
 def _on_gpu(

@@ -1,14 +1,17 @@
-"""The standard graph under ONNX Runtime, in float32, holding one part's weights at a time."""
+"""Runs the standard graph under ONNX Runtime in float32, with one part's weights at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.graph.nodes import inputs_of, producer_of
 from mbuild.graph.trace import Part
 from mbuild_runtime.utils.arrays import Floats
 
@@ -21,7 +24,7 @@ class OnnxOracle:
         self._sessions: dict[int, Any] = {}
 
     def load(self, part: Part, step: dict[str, Any]) -> Callable[..., list[Floats]]:
-        """A function of the part's other inputs. `step` holds arrays that any part may take."""
+        """Returns the part as a function of those of its inputs that are not in `step`."""
         if id(part.model) not in self._sessions:
             model = part.model if self._w8a8 else _weight_only_fp8(part.model)
             self._sessions[id(part.model)] = _session(model)
@@ -61,13 +64,11 @@ def _ort_value(weight: torch.Tensor, element_type: int) -> Any:
 
 
 def _weight_only_fp8(traced: onnx.ModelProto) -> onnx.ModelProto:
-    """Without the rounding of activations to FP8, which a W8A16 target does not do."""
-    model = onnx.ModelProto()
-    model.CopyFrom(traced)
-    model.graph.ClearField("value_info")
-    producers = {node.output[0]: node for node in model.graph.node}
-    for node in model.graph.node:
-        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT8E4M3FN:
-            node.input[0] = producers[node.input[0]].input[0]  # from before the clip
-            node.attribute[0].i = onnx.TensorProto.FLOAT
-    return model
+    """Returns the graph without the quantization of activations, as a W8A16 target runs it."""
+    model = ir.serde.deserialize_model(traced)
+    for node in model.graph:
+        if node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN:
+            unclipped = inputs_of(producer_of(inputs_of(node)[0]))[0]
+            node.outputs[0].replace_all_uses_with(unclipped)
+    RemoveUnusedNodesPass()(model)
+    return ir.serde.serialize_model(model)

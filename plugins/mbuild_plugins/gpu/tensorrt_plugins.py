@@ -1,4 +1,4 @@
-"""An IPluginV3 for each op that TensorRT lacks. Its `enqueue` submits the op's stored launches.
+"""Wraps each op as a TensorRT IPluginV3, whose `enqueue` submits the op's stored launches.
 
 Full TensorRT and TensorRT-RTX share an API but no classes, so these are made for a given module.
 """
@@ -13,30 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from mbuild_plugins.schemas import (
-    DOMAIN,
-    FP8_GEMM,
-    FP8_STATIC_GEMM,
-    PAGED_WINDOW_ATTENTION,
-    SCHEMAS,
-    VERSION,
-    Schema,
-)
+from mbuild_plugins.schema import Schema
+from mbuild_plugins.schemas import DOMAIN, SCHEMAS, VERSION
 
 FIELD = "node"
-PLUGIN_OPS = (PAGED_WINDOW_ATTENTION.name, FP8_GEMM.name, FP8_STATIC_GEMM.name)
 
 
 @dataclass(frozen=True)
-class Node:
+class PluginConfig:
     """All that a plugin knows of its node. It is the plugin's one field, as JSON."""
 
     op: str
-    """Its name among the target's stored launches."""
-    place: dict[str, int]
-    """In the KV cache."""
+    """The op's name among the target's stored launches."""
+    cache_slot: dict[str, int]
+    """The layer's group and slot in the KV cache, if the op uses that."""
     width: int
-    """Of its output, which is BF16."""
+    """The width of the op's output, which is BF16."""
     workspace: int
 
     def to_json(self) -> str:
@@ -50,7 +42,7 @@ _binding: ContextVar[Binding | None] = ContextVar("binding", default=None)
 
 @contextmanager
 def bound_to(binding: Binding) -> Iterator[None]:
-    """For the plugins made inside the block. Creators are global, and engines are not."""
+    """Binds the plugins that are made inside the block to one engine, as creators are global."""
     token = _binding.set(binding)
     try:
         yield
@@ -71,10 +63,10 @@ def register_plugins(trt: Any) -> dict[str, Any]:
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
             [text] = [field.data.tobytes() for field in fields if field.name == FIELD]
-            node = Node(**json.loads(text.rstrip(b"\0")))
-            return plugin(SCHEMAS[self.name], node, _binding.get())
+            config = PluginConfig(**json.loads(text.rstrip(b"\0")))
+            return plugin(SCHEMAS[self.name], config, _binding.get())
 
-    creators = {op: Creator(op) for op in PLUGIN_OPS}
+    creators = {op: Creator(op) for op in SCHEMAS}
     for creator in creators.values():
         trt.get_plugin_registry().register_creator(creator, DOMAIN)
     return creators
@@ -95,10 +87,10 @@ def _plugin_class(trt: Any) -> Any:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Plugin(*bases):  # type: ignore[misc]
-        def __init__(self, schema: Schema, node: Node, binding: Binding | None) -> None:
+        def __init__(self, schema: Schema, config: PluginConfig, binding: Binding | None) -> None:
             for base in bases:
                 base.__init__(self)
-            self.schema, self.node, self.binding = schema, node, binding
+            self.schema, self.config, self.binding = schema, config, binding
             self.plugin_name, self.plugin_namespace = schema.name, DOMAIN
             self.plugin_version, self.num_outputs = str(VERSION), len(schema.outputs)
 
@@ -106,13 +98,13 @@ def _plugin_class(trt: Any) -> Any:
             return self
 
         def clone(self) -> Any:
-            return Plugin(self.schema, self.node, self.binding)
+            return Plugin(self.schema, self.config, self.binding)
 
         def attach_to_context(self, context: Any) -> Any:
             return self.clone()
 
         def get_fields_to_serialize(self) -> Any:
-            self.fields = node_fields(trt, self.node.to_json())  # TensorRT only borrows them
+            self.fields = node_fields(trt, self.config.to_json())  # TensorRT only borrows them
             return self.fields
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
@@ -120,7 +112,7 @@ def _plugin_class(trt: Any) -> Any:
 
         def get_output_shapes(self, inputs: list[Any], _: list[Any], builder: Any) -> list[Any]:
             shape = trt.DimsExprs(2)
-            shape[0], shape[1] = inputs[0][0], builder.constant(self.node.width)
+            shape[0], shape[1] = inputs[0][0], builder.constant(self.config.width)
             return [shape]
 
         def supports_format_combination(self, position: int, tensors: list[Any], _: int) -> bool:
@@ -128,7 +120,7 @@ def _plugin_class(trt: Any) -> Any:
             return bool(tensors[position].desc.format == trt.TensorFormat.LINEAR)
 
         def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
-            return self.node.workspace
+            return self.config.workspace
 
         def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
             """Launches are looked up by the shapes that `enqueue` is given."""
@@ -150,9 +142,9 @@ def _plugin_class(trt: Any) -> Any:
             assert self.binding is not None, "the plan was loaded outside an engine"
             names = (*self.schema.inputs, *self.schema.outputs)
             values = dict(zip(names, [*inputs, *outputs], strict=True))
-            values |= self.node.place | {"workspace": workspace}
+            values |= self.config.cache_slot | {"workspace": workspace}
             if "sequence_offsets" in names:
                 values["sequences"] = input_desc[names.index("sequence_offsets")].dims[0] - 1
-            self.binding(self.node.op, input_desc[0].dims[0], values, stream)
+            self.binding(self.config.op, input_desc[0].dims[0], values, stream)
 
     return Plugin

@@ -32,13 +32,14 @@ class EngineFolder:
             self.check(name)
 
     def durable_files(self) -> list[str]:
+        """Returns the files outside targets/, which every later release must be able to open."""
         return [name for name in self.manifest.files if not name.startswith(f"{TARGETS}/")]
 
     def target_files(self, target: str) -> list[str]:
         return [name for name in self.manifest.files if name.startswith(f"{TARGETS}/{target}/")]
 
     def target(self, target: str, version: int) -> Path:
-        """The folder of a target, whose files must be of the version that its executor reads."""
+        """Returns a target's folder, after checking its files and that they are of `version`."""
         if target not in self.manifest.targets:
             raise MbuildError(
                 f"{self.path} was built for {', '.join(self.manifest.targets)}, not for {target}: "
@@ -61,11 +62,11 @@ class EngineFolder:
         return [MANIFEST, *self.manifest.files, *(f"{DRAFT}/{name}" for name in inner)]
 
     def step_bytes(self) -> int:
-        """About what one rank reads in a step."""
+        """Returns about how many bytes of weights one rank reads in a step."""
         return sum(weight.nbytes for weight in self.weights().values())
 
     def weights(self, rank: int = 0) -> dict[str, NDArray[np.uint8]]:
-        """Maps what all ranks share, and this one's part of the rest."""
+        """Maps the weights that all ranks share, and this rank's part of the others."""
         if self.manifest.weights_layout is None:
             raise MbuildError(
                 f"{self.path} was compiled with --no-weights, so it cannot run: "
@@ -75,16 +76,17 @@ class EngineFolder:
         return TensorFile(self.path / WEIGHTS).map() | own
 
     def check(self, name: str, *, thorough: bool = False) -> None:
-        """Only a thorough check reads weights past their header."""
-        if fault := _fault(self.path / name, self.manifest.files[name], thorough):
+        """Raises if a file is damaged. Only a thorough check reads weights past their header."""
+        if damage := _damage(self.path / name, self.manifest.files[name], thorough):
             match name.split("/"):
                 case ["targets", target, *_]:
                     command = self.retarget_command(target)
                 case _:
                     command = self.compile_command()
-            raise MbuildError(f"{self.path / name} {fault}: rebuild it with `{command}`")
+            raise MbuildError(f"{self.path / name} {damage}: rebuild it with `{command}`")
 
     def compile_command(self) -> str:
+        """Returns the command that would compile this engine again from its checkpoint."""
         source = self.manifest.source
         flags = ["--quantize", source.quantize] if source.quantize else []
         flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []
@@ -100,7 +102,7 @@ class EngineFolder:
         return shlex.join(["mbuild", "compile", str(self.path), "--target", target])
 
 
-def _fault(path: Path, record: FileRecord, thorough: bool) -> str | None:
+def _damage(path: Path, record: FileRecord, thorough: bool) -> str | None:
     if not path.is_file():
         return "is missing"
     if (size := path.stat().st_size) != record.size:

@@ -1,25 +1,27 @@
-"""launches.json: a GPU target's kernels, and every launch that its executor can make."""
+"""launches.json, which lists a GPU target's kernels and every launch that its executor can make."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from mbuild_plugins import gpu
-from mbuild_plugins.gpu.launch import Kernel, Launch, Symbol, Tactic
+from mbuild_plugins.gpu.launch import Kernel, Launch, Tactic
 from mbuild_runtime.format.program import Buffer
 from mbuild_runtime.format.tensor_file import TensorType
 
 LAUNCHES = "launches.json"
 GPU_TARGET_VERSION = 2
-"""Raised when this file's format changes, or the meaning of a symbol."""
+"""Increase this when the format of launches.json changes, or the meaning of a symbol."""
 
 
 @cache
 def kernel_fingerprint() -> str:
-    """A hash of the kernels and launchers, so that a target from before a fix is never run."""
+    """Hashes the kernels and launchers, so that a target from before a fix is never run."""
     root = Path(gpu.__file__).parent
     sources = sorted([*root.glob("kernels/*.py"), *root.glob("launchers/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
@@ -31,6 +33,8 @@ def shape_name(rows: int, decoding: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Cubin:
+    """What launching a compiled kernel needs to know about it."""
+
     entry: str
     threads: int
     shared_bytes: int
@@ -43,25 +47,26 @@ class Op:
     kind: str
     buffers: dict[str, Buffer]
     weights: dict[str, TensorType]
-    """Both by their names in the schema."""
-    attributes: dict[str, float]
+    """The buffers and the weights are keyed by their names in the schema."""
+    attributes: dict[str, int | float]
     tactics: dict[str, list[Tactic]]
-    """By shape name."""
+    """The candidate tactics, by shape name."""
     measured: dict[str, str]
-    """By shape name, the tactic that was fastest on the target's SKU, where that is known."""
+    """The tactic that was fastest on the target's SKU, by shape name, where that is known."""
 
     def shape(self, rows: int, sequences: int) -> str:
-        """The name of its shape in a step of this size."""
+        """Returns the name of the op's shape in a step of this size."""
         if self.buffers["out"].per_sample:
             return shape_name(sequences)
         return shape_name(rows, rows == sequences and "kv_heads" in self.attributes)
 
 
 class Use(NamedTuple):
-    """One instruction's op. A collective has none."""
+    """The name of one instruction's op, which is None for a collective."""
 
     op: str | None
     next_adds_splits: bool = False
+    """Whether the next instruction adds up the partial sums if this one is a split GEMM."""
 
 
 @dataclass(frozen=True)
@@ -78,53 +83,28 @@ class StoredLaunches:
         return list({launch.kernel.key: launch.kernel for launch in launches}.values())
 
     def write(self, folder: Path) -> None:
-        def launch(each: Launch) -> list[Any]:
-            return [each.kernel.key, each.grid, each.arguments]
-
-        content = {
-            "kernels": {k.key: [asdict(k), asdict(cubin)] for k, cubin in self.cubins.items()},
-            "ops": self.ops,
-            "graphs": self.graphs,
-            "helpers": self.helpers,
-        }
+        """Each kernel is written once, and a launch refers to it by its key."""
+        kernels = {k.key: [asdict(k), asdict(cubin)] for k, cubin in self.cubins.items()}
+        content = {**vars(self), "cubins": kernels}
         text = json.dumps(
             content,
             separators=(",", ":"),
-            default=lambda value: launch(value) if isinstance(value, Launch) else vars(value),
+            default=lambda value: value.key if isinstance(value, Kernel) else vars(value),
         )
         (folder / LAUNCHES).write_text(text)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        content = json.loads((folder / LAUNCHES).read_bytes())
-        kernels = {key: _kernel(**kernel) for key, (kernel, _) in content["kernels"].items()}
-
-        def launch(key: str, grid: list[Any], arguments: list[Any]) -> Launch:
-            return Launch(kernels[key], _with_symbols(grid), _with_symbols(arguments))
-
-        def tactic(launches: list[Any], **rest: Any) -> Tactic:
-            return Tactic(launches=tuple(launch(*each) for each in launches), **rest)
-
-        def op(buffers: Any, weights: Any, tactics: Any, **rest: Any) -> Op:
-            return Op(
-                buffers={role: Buffer(**buffer) for role, buffer in buffers.items()},
-                weights={r: TensorType(w["dtype"], tuple(w["shape"])) for r, w in weights.items()},
-                tactics={shape: [tactic(**t) for t in each] for shape, each in tactics.items()},
-                **rest,
-            )
-
-        return cls(
-            {name: op(**fields) for name, fields in content["ops"].items()},
-            {graph: [Use(*use) for use in uses] for graph, uses in content["graphs"].items()},
-            {name: launch(*each) for name, each in content["helpers"].items()},
-            {kernels[key]: Cubin(**cubin) for key, (_, cubin) in content["kernels"].items()},
-        )
+        stored = msgspec.json.decode((folder / LAUNCHES).read_bytes())
+        cubins = {k: (_kernel(**a), Cubin(**b)) for k, (a, b) in stored["cubins"].items()}
+        by_shape = (each for op in stored["ops"].values() for each in op["tactics"].values())
+        launches = (each for tactics in by_shape for t in tactics for each in t["launches"])
+        for launch in (*launches, *stored["helpers"].values()):
+            launch["kernel"] = cubins[launch["kernel"]][0]
+        return replace(msgspec.convert(stored | {"cubins": {}}, cls), cubins=dict(cubins.values()))
 
 
 def _kernel(parameters: Any, constants: Any, **rest: Any) -> Kernel:
-    pairs: Any = (tuple(map(tuple, each)) for each in (parameters, constants))
-    return Kernel(parameters=next(pairs), constants=next(pairs), **rest)
-
-
-def _with_symbols(stored: list[Any]) -> tuple[Any, ...]:
-    return tuple(Symbol(*each) if isinstance(each, list) else each for each in stored)
+    return Kernel(
+        parameters=tuple(map(tuple, parameters)), constants=tuple(map(tuple, constants)), **rest
+    )

@@ -1,4 +1,4 @@
-"""manifest.json: what an engine folder holds, and how to tell that it is whole."""
+"""manifest.json, which lists what an engine folder holds, with a checksum for each file."""
 
 import hashlib
 import json
@@ -7,6 +7,8 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
+
+import msgspec
 
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.spec import DecoderSpec
@@ -20,7 +22,7 @@ WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer"
 TARGETS = "targets"
 DRAFT = "draft"
-"""An engine folder of its own."""
+"""The subfolder of the draft model, which is an engine folder of its own."""
 _ENTRY = re.compile(
     rf"{MANIFEST}|({DECODER}|{ENCODER})\.onnx|weights(\.\d+)?\.safetensors|{TOKENIZER}|{TARGETS}|{DRAFT}"
 )
@@ -34,6 +36,7 @@ def rank_weights(rank: int) -> str:
 
 
 def is_entry(name: str) -> bool:
+    """Returns whether an engine folder may hold a file or subfolder of this name."""
     return name == _NEW_MANIFEST or bool(_ENTRY.fullmatch(name))
 
 
@@ -47,12 +50,12 @@ class FileRecord:
     size: int
     sha256: str
     header_sha256: str | None = None
-    """Set for weights, which are too large to hash at every start."""
+    """The hash of a weights file's header, since the whole is too large to hash at each start."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """The checkpoint, for `verify` and for the command that rebuilds a damaged folder."""
+    """The engine's checkpoint, for `verify` and for the command that rebuilds a damaged folder."""
 
     model: str
     revision: str | None
@@ -67,7 +70,7 @@ class Manifest:
     source: Source
     tools: dict[str, str]
     weights_layout: str | None
-    """None in an engine that was compiled without weights."""
+    """The layout of the weights, or None if the engine was compiled without them."""
     targets: dict[str, dict[str, Any]]
     files: dict[str, FileRecord]
     has_draft: bool = False
@@ -102,19 +105,11 @@ class Manifest:
             )
         if content.pop("checksum", None) != _checksum(content):
             raise MbuildError(f"{folder / MANIFEST} was edited or damaged: {advice}")
-        return cls(
-            spec=DecoderSpec.from_json(content["spec"]),
-            source=Source(**content["source"]),
-            tools=content["tools"],
-            weights_layout=content["weights_layout"],
-            targets=content["targets"],
-            has_draft=content["has_draft"],
-            files={name: FileRecord(**record) for name, record in content["files"].items()},
-        )
+        return msgspec.convert(content, cls)
 
 
 def is_engine(folder: Path) -> bool:
-    """True of damaged engines and of other format versions too, so that they can be replaced."""
+    """Also accepts a damaged engine or another format version, so that those can be replaced."""
     manifest = folder / MANIFEST
     return manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()
 

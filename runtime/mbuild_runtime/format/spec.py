@@ -3,20 +3,19 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
-
-Precision = Literal["bf16", "fp8", "fp8_static"]
-"""Of a projection's weights. `fp8` scales activations per token, `fp8_static` by a stored scale."""
+from typing import Literal, Self
 
 
 @dataclass(frozen=True)
 class Yarn:
+    """The settings of YaRN, which stretches RoPE to a longer context."""
+
     factor: float
     original_length: int
     beta_fast: float
     beta_slow: float
     amplitude: float
-    """Multiplies cos and sin."""
+    """The factor by which RoPE's cosines and sines are multiplied."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +28,24 @@ class QueryScaling:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """What may differ between one decoder layer and the next."""
+
     window: int
-    """How many keys a query sees, its own included. 0 is full attention."""
-    qkv: Precision = "bf16"
-    out: Precision = "bf16"
-    gate_up: Precision = "bf16"
-    down: Precision = "bf16"
+    """How many keys a query attends to, its own included. 0 is full attention."""
+    qkv: str = "bf16"
+    out: str = "bf16"
+    gate_up: str = "bf16"
+    down: str = "bf16"
+
+    @property
+    def weight_formats(self) -> dict[str, str]:
+        """The name of each linear layer's weight format, by that layer's name."""
+        return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
 
 
 @dataclass(frozen=True)
 class LayerGroups:
-    """Layers in equal groups of one window each, so that a page fits any group."""
+    """The KV cache groups. Each has one window and equally many layers, so a page fits any."""
 
     windows: list[int]
     layers_per_group: int
@@ -71,7 +77,7 @@ class VisionSpec:
     max_image_size: int
     merger: bool
     projector_norm_epsilon: float | None
-    """None if the projector has no norm."""
+    """The epsilon of the projector's norm, or None if it has no norm."""
     projector_bias: bool
 
     @property
@@ -88,7 +94,7 @@ class VisionSpec:
 
     @property
     def max_cells(self) -> int:
-        """Of one image."""
+        """The number of cells in the largest image."""
         return math.ceil(self.max_image_size / (self.patch_size * self.merge_size)) ** 2
 
 
@@ -110,14 +116,15 @@ class DecoderSpec:
     eos_token_ids: tuple[int, ...]
     layers: tuple[LayerSpec, ...]
     kv_dtype: Literal["bf16", "fp8"] = "bf16"
-    """Of the KV cache. FP8 is e4m3 with no scale, and saturates."""
+    """The type of the KV cache. FP8 is e4m3 with no scale, and saturates."""
     vision: VisionSpec | None = None
     tp: int = 1
     """How many ranks share each layer's heads and MLP channels."""
     weight_only: bool = False
-    """The checkpoint says that its FP8 layers take unquantized activations."""
+    """Whether the checkpoint says that its FP8 layers take unquantized activations."""
 
     def one_rank(self) -> Self:
+        """Returns the decoder that one rank runs: its share of the heads and MLP channels."""
         heads, kv_heads = self.heads // self.tp, max(self.kv_heads // self.tp, 1)
         return replace(
             self, heads=heads, kv_heads=kv_heads, mlp_size=self.mlp_size // self.tp, tp=1
@@ -129,17 +136,6 @@ class DecoderSpec:
 
     @property
     def flops_per_token(self) -> int:
-        """Of the layers' GEMMs."""
+        """The arithmetic of the layers' GEMMs for one token."""
         outputs = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
         return 2 * len(self.layers) * self.hidden_size * outputs
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {
-            "yarn": fields["yarn"] and Yarn(**fields["yarn"]),
-            "query_scaling": fields["query_scaling"] and QueryScaling(**fields["query_scaling"]),
-            "vision": fields["vision"] and VisionSpec(**fields["vision"]),
-            "eos_token_ids": tuple(fields["eos_token_ids"]),
-            "layers": tuple(LayerSpec(**layer) for layer in fields["layers"]),
-        }
-        return cls(**fields | nested)

@@ -1,7 +1,8 @@
 """Safetensors files, read and written a piece at a time.
 
-The safetensors library can do neither without mapping or holding whole files, which would put a
-checkpoint's size into the compiler's memory.
+The safetensors library cannot read a slab of rows in bounded memory. Its `mmap` back end fails on a
+file that is larger than the machine's memory, and its `pread` back end reads a whole tensor for
+each slice of it.
 """
 
 import hashlib
@@ -47,7 +48,7 @@ class StoredTensor(TensorType):
 
 
 class TensorFile:
-    """Opening reads the header, and checks it against the file's size."""
+    """A safetensors file. Opening it reads the header, and checks that against its size."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -77,13 +78,13 @@ class TensorFile:
         begin, end = entry["data_offsets"]
         shape = tuple(entry["shape"])
         tensor = StoredTensor(entry["dtype"], shape, name, self.path, data_start + begin)
-        # A dtype that we lack is refused by whoever wants that tensor, who can say more.
+        # An unknown dtype is refused only where the tensor is used, which gives a better error.
         if begin < 0 or (tensor.dtype in DTYPES and tensor.nbytes != end - begin):
             raise ValueError(name)
         return tensor
 
     def map(self) -> dict[str, NDArray[np.uint8]]:
-        """Every tensor's bytes. The mapping lasts as long as any of the arrays."""
+        """Returns every tensor's bytes. The mapping lasts as long as any of the arrays."""
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         return {

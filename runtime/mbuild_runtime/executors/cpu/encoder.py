@@ -1,4 +1,4 @@
-"""The encoder's program on the CPU, in slices of a fraction of a second.
+"""Runs the image encoder on the CPU, in slices of a fraction of a second.
 
 Between two attentions every op treats rows alone, so such a stage runs a block of rows at a time.
 The MLP's wide activations then never exist for a whole image.
@@ -18,8 +18,8 @@ from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils.arrays import Floats
 
 _BLOCK_ROWS = 512
-# Each part lays its head's keys out again, which costs as much as about 40 queries.
-_PART_QUERIES = 3072
+# Each call of attention lays out its head's keys again, which costs as much as about 40 queries.
+_QUERIES_PER_CALL = 3072
 
 
 class CpuEncoder:
@@ -36,20 +36,20 @@ class CpuEncoder:
         stages = itertools.groupby(program.instructions, lambda i: i.op == IMAGE_ATTENTION.name)
         self._stages = [(attends, list(stage)) for attends, stage in stages]
 
-        self._whole = {program.result}
-        """The buffers that carry something from one stage to another."""
+        self._whole_buffers = set(program.outputs.values())
+        """The buffers that pass from one stage to another, and so hold every row at once."""
         for attends, stage in self._stages:
             written: set[int] = set()
             for instruction in stage:
                 reads = instruction.buffers[: -len(instruction.outputs)]
-                self._whole |= {*instruction.buffers} if attends else {*reads} - written
+                self._whole_buffers |= {*instruction.buffers} if attends else {*reads} - written
                 written |= {*instruction.buffers[len(reads) :]}
 
     def encode(self, patches: Patches, tap: Tap | None = None) -> Generator[int, None, Floats]:
         total = patches.offsets[-1]
         arrays = [
             np.empty(
-                (self._rows(n, total if n in self._whole else self._block_rows), b.width),
+                (self._rows(n, total if n in self._whole_buffers else self._block_rows), b.width),
                 np.float32,
             )
             for n, b in enumerate(self._program.buffers)
@@ -76,7 +76,7 @@ class CpuEncoder:
         )
 
     def _block(self, number: int, array: Floats, start: int, rows: int) -> Floats:
-        first = self._rows(number, start) if number in self._whole else 0
+        first = self._rows(number, start) if number in self._whole_buffers else 0
         return array[first : first + self._rows(number, rows)]
 
     def _run(self, instruction: Instruction, block: list[Floats], tap: Tap | None) -> int:
@@ -93,7 +93,7 @@ class CpuEncoder:
 
     def _attend(self, instruction: Instruction, arrays: list[Floats]) -> Iterator[int]:
         keys, dim = arrays[1].shape
-        parts = -(-keys // _PART_QUERIES)
+        parts = -(-keys // _QUERIES_PER_CALL)
         bounds = [keys * part // parts for part in range(parts + 1)]
         for head in range(int(instruction.attributes["heads"])):
             for first, end in itertools.pairwise(bounds):

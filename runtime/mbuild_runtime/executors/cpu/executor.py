@@ -1,4 +1,4 @@
-"""The CPU target: a step program, run by the C++ kernels over memory-mapped weights."""
+"""The CPU executor, which runs a program on the C++ kernels over memory-mapped weights."""
 
 import secrets
 import warnings
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from mbuild_plugins.schemas import ALL_REDUCE
 from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError
-from mbuild_runtime.executors.cpu.early_gather import gather_early
 from mbuild_runtime.executors.cpu.encoder import CpuEncoder
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
@@ -25,7 +24,7 @@ from mbuild_runtime.utils.units import format_bytes
 
 TARGET = "cpu"
 TARGET_VERSION = 1
-"""Raised when a step program of the previous version would no longer run."""
+"""Increase this when a program of the previous version would no longer run."""
 _MEMORY_BOUND_TOKENS = {"avx512_bf16": 12, "avx512": 8}
 
 
@@ -41,15 +40,17 @@ def open_cpu_executor(
 ) -> "CpuExecutor":
     files = folder.target(TARGET, TARGET_VERSION)
     weights, geometry = folder.weights(rank), KvGeometry(folder.spec)
-    free = _memory_beside(sum(weight.nbytes for weight in weights.values()), folder.spec.tp, limits)
+    free = _memory_left_by_weights(
+        sum(weight.nbytes for weight in weights.values()), folder.spec.tp, limits
+    )
     free = max(free - limits.later_bytes, free // 8)  # weights that do not fit are read from disk
-    # A quarter of the free memory, or up to 80% where one whole context needs it. The prefix cache
-    # fills whatever it is given in time, and a host has other tenants.
+    # The pool takes a quarter of the free memory, or up to 80% if one whole context needs it. In
+    # time the prefix cache fills whatever it is given, and a host has other tenants.
     spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
     pages = geometry.pages(limits, spare)
     return CpuExecutor(
         folder.spec,
-        step_program(folder),
+        Program.read(files),
         weights,
         encoder=Program.read(files, ENCODER) if folder.spec.vision and rank == 0 else None,
         kernels=kernels,
@@ -59,13 +60,7 @@ def open_cpu_executor(
     )
 
 
-def step_program(folder: EngineFolder) -> Program:
-    program = Program.read(folder.target(TARGET, TARGET_VERSION))
-    # Other ranks are not told which rows are sampled, and their sums must match in shape.
-    return gather_early(program) if folder.spec.tp == 1 else program
-
-
-def _memory_beside(weights: int, ranks: int, limits: Limits) -> int:
+def _memory_left_by_weights(weights: int, ranks: int, limits: Limits) -> int:
     memory = host.available_memory()
     # The prefix cache would fill such a pool in time, and the system would then kill the process.
     if (asked := limits.kv_cache_bytes or 0) * ranks > memory:
@@ -103,7 +98,7 @@ class CpuExecutor:
         self.pages, self.max_batch_tokens = pages, max_batch_tokens
         self.memory_bound_tokens = _MEMORY_BOUND_TOKENS.get(kernels, 6)
         self._samples: list[_core.Sample] = []
-        self._logits = program.result
+        self._outputs, self._logits = program.outputs, program.result
         self._vocab_size = spec.vocab_size
         self.core = _core.CpuExecutor(
             kernels=kernels,
@@ -120,7 +115,7 @@ class CpuExecutor:
             self.core.add_buffer(buffer.width, buffer.per_sample)
         self._images = program.inputs.get("image_embeddings")
         if self._images is not None:
-            self.core.append("Yield", [self._images], [], {})  # for forward() to fill it
+            self.core.append("Yield", [self._images], [], {})  # so that forward() can fill it
         self.encoder = None
         if encoder and spec.vision:
             self.encoder = CpuEncoder(self.core, encoder, weights, spec.vision.cell_patches)
@@ -145,10 +140,11 @@ class CpuExecutor:
         )
 
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
-        """The layers are one C++ call, with the GIL released."""
+        """Runs all of the layers in one C++ call, with the GIL released."""
         next(self.forward_in_parts(step, images), None)
 
     def forward_in_parts(self, step: _core.Step, images: Floats | None) -> Iterator[Floats]:
+        """Runs the step, and yields the buffer of each all-reduce for the caller to sum."""
         paused = self.core.run(step)
         if self._images is not None:
             if images is not None:
@@ -157,6 +153,10 @@ class CpuExecutor:
         while paused is not None:
             yield self.core.buffer(paused)
             paused = self.core.resume()
+
+    def output(self, name: str) -> Floats:
+        """Returns one of the last step's outputs, which stays valid until the next step."""
+        return self.core.buffer(self._outputs[name])
 
     def sample(
         self,

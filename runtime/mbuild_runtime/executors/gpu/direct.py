@@ -1,4 +1,4 @@
-"""The direct forward pass: the target's stored launches, in the order of the step program."""
+"""The direct forward pass, which submits the target's stored launches in the program's order."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +16,9 @@ from mbuild_runtime.format.program import Instruction, Program
 def place_activations(
     arena: Arena, program: Program, launches: StoredLaunches, graph: str, step: Layout
 ) -> tuple[list[int], list[int]]:
-    """The address of each buffer, and of two workspaces.
+    """Returns the address of each buffer, and of two workspaces.
 
-    Instructions take the workspaces in turn, so that one can read the partial sums of the last.
+    Instructions take the workspaces in turn, so that one can read the previous one's partial sums.
     """
     largest = step.largest
     buffers = [
@@ -46,12 +46,13 @@ class DirectForward:
         self._device, self._target, self.program, self._step = device, target, program, step
         self._uses = target.launches.graphs[graph]
         self.communicator: Communicator | None = None
-        """With none, collectives are left to the caller of `in_slices`."""
+        """If this is None, collectives are left to the caller of `in_slices`."""
 
         place_activations(measure := Arena(), program, target.launches, graph, step)
         arena = Arena(device.allocate(measure.used, "a step's activations"))
         self._buffers, workspaces = place_activations(arena, program, target.launches, graph, step)
         self.result = self._buffers[program.result]
+        self.outputs = {name: self._buffers[number] for name, number in program.outputs.items()}
         self.inputs = {name: self._buffers[number] for name, number in program.inputs.items()}
 
         arrays = {name: array.address for name, array in step.arrays(step.largest).items()}
@@ -105,4 +106,4 @@ class DirectForward:
             yield [instruction]
 
     def close(self) -> None:
-        """The device owns all of its memory."""
+        """Does nothing, since the device owns and frees all of this pass's memory."""

@@ -1,4 +1,4 @@
-"""The encoder on a GPU. It runs in slices between steps, and so has no CUDA graph."""
+"""Runs the image encoder on a GPU, in slices between steps, and so with no CUDA graph."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -17,16 +17,19 @@ from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils.arrays import Floats
 
-# Cells are padded by a quarter at most, once there are enough for that to cost time.
-_CELLS = (16, 32, *(size << shift for shift in range(4, 24) for size in (4, 5, 6, 7)))
+# The bucket sizes, in cells. From 64 on, padding adds at most a quarter.
+_BUCKET_CELLS = (16, 32, *(size << shift for shift in range(4, 24) for size in (4, 5, 6, 7)))
 
 
 class ImageLayout:
-    """A bucket's rows are patches, and its sequences cells. The offsets end in empty images."""
+    """The encoder's buckets, whose `rows` count patches and whose `sequences` count cells.
+
+    The image offsets are padded with empty images.
+    """
 
     def __init__(self, address: int, vision: VisionSpec) -> None:
         self.offsets = Array(address, "I32", (MAX_PACKED_IMAGES + 1,))
-        sizes = [*(cells for cells in _CELLS if cells < vision.max_cells), vision.max_cells]
+        sizes = [*(cells for cells in _BUCKET_CELLS if cells < vision.max_cells), vision.max_cells]
         self._buckets = [Bucket(cells * vision.cell_patches, cells) for cells in sizes]
         self.largest = self._buckets[-1]
 

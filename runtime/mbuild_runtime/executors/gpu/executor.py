@@ -28,11 +28,11 @@ from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.utils.arrays import Floats, Mask
 
 RESERVE_BYTES = 2**30
-"""Left free beside the pool, for the graphs and sampling buffers that are made later."""
+"""The memory left free beside the KV cache, for graphs and buffers that are made later."""
 
 
 class GpuExecutor:
-    """A sharded one is ready only after `connect`, and has no pool until then."""
+    """Runs the decoder on one GPU. Under tensor parallelism it is ready only after `connect`."""
 
     runs_ahead = True
 
@@ -49,7 +49,7 @@ class GpuExecutor:
         trt = import_plan_library(target.folder, target.sku.name) if tensorrt else None
         spec, helpers = target.folder.spec, target.launches.helpers
         self.max_batch_tokens = min(limits.max_batch_tokens, MAX_BATCH_TOKENS)
-        # Real GEMMs reach about half of the stated arithmetic where it starts to bind.
+        # This assumes that GEMMs reach half of the stated peak when they become compute bound.
         self.memory_bound_tokens = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
         self._vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
@@ -90,7 +90,7 @@ class GpuExecutor:
         # before the pool takes the rest.
         for bucket in (Bucket(1, 1), self._largest):
             self._inputs.upload(_EMPTY_STEP, bucket, self._pool)
-            self._with_tokens_shared(bucket, self.model.prepare(bucket))
+            self._broadcast_tokens_then(bucket, self.model.prepare(bucket))
         self.device.wait()
         self._start()
 
@@ -108,13 +108,13 @@ class GpuExecutor:
         self._pool = self.device.allocate(self.pages * self._geometry.page_bytes, "the KV cache")
 
     def _capture(self, bucket: Bucket) -> None:
-        enqueue = self.model.prepare(bucket)  # running a step twice writes the same cache twice
+        enqueue = self.model.prepare(bucket)  # it may run the step, which is safe to repeat
         self._graphs[bucket] = self.device.capture(
-            partial(self._with_tokens_shared, bucket, enqueue)
+            partial(self._broadcast_tokens_then, bucket, enqueue)
         )
 
-    def _with_tokens_shared(self, bucket: Bucket, enqueue: Callable[[], None]) -> None:
-        """Only rank 0 has the tokens that were sampled while this step was being planned."""
+    def _broadcast_tokens_then(self, bucket: Bucket, enqueue: Callable[[], None]) -> None:
+        """Only rank 0 has the tokens that were sampled while this step was planned."""
         if self._communicator:
             self._communicator.broadcast(self._inputs.layout.arrays(bucket)["tokens"])
         enqueue()
@@ -166,4 +166,4 @@ class GpuExecutor:
 
 
 _EMPTY_STEP = _core.Step([0, 0], [], [], [0], [], [])
-"""One sequence with no rows. It reads and writes no page."""
+"""A step of one sequence with no tokens, which reads and writes no page."""

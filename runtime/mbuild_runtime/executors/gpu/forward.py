@@ -1,4 +1,4 @@
-"""What the direct and the TensorRT forward pass have in common."""
+"""The interface that the direct and the TensorRT forward pass share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -9,13 +9,15 @@ from mbuild_runtime.format.program import Instruction
 
 class Forward(Protocol):
     inputs: dict[str, int]
+    outputs: dict[str, int]
+    """The addresses of the program's inputs and outputs, by their names in the graph."""
     result: int
-    """These are addresses."""
+    """The address of the first output."""
 
     def prepare(self, bucket: Bucket) -> Callable[[], None]:
         """Returns a function that queues the pass, for capture. This may run the pass once."""
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
-        """Queues the pass, pausing after each slice to say what it has queued."""
+        """Queues the pass a slice at a time, and yields the instructions of each slice."""
 
     def close(self) -> None: ...

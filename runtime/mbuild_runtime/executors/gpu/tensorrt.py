@@ -21,7 +21,7 @@ from mbuild_runtime.utils.host import cache_folder
 
 
 def import_plan_library(folder: EngineFolder, target: str) -> Any:
-    """The TensorRT that built the target's plan. No other kind or version can load it."""
+    """Imports the TensorRT that built the target's plan, as no other kind or version loads it."""
     rebuild = f"`{folder.retarget_command(target)}`"
     if folder.spec.tp > 1:
         raise MbuildError(f"{folder.path} is sharded, and so runs only on the direct executor")
@@ -50,7 +50,7 @@ def import_plan_library(folder: EngineFolder, target: str) -> Any:
 
 
 def input_shapes(program: Program, step: Layout, bucket: Bucket) -> dict[str, tuple[int, ...]]:
-    """Of a plan's inputs, weights aside. The encoder's plan takes one image, and so no offsets."""
+    """Returns the shapes of a plan's inputs other than weights. An encoder's has no offsets."""
     shapes = {n: array.shape for n, array in step.arrays(bucket).items() if n != "image_offsets"}
     return shapes | {
         name: (bucket.rows, program.buffers[n].width) for name, n in program.inputs.items()
@@ -60,7 +60,7 @@ def input_shapes(program: Program, step: Layout, bucket: Bucket) -> dict[str, tu
 def run_plugin(
     device: Device, target: GpuTarget, op: str, rows: int, values: dict[str, int], stream: int
 ) -> None:
-    """What a plugin's `enqueue` does: it submits the op's stored launches."""
+    """Submits an op's stored launches, on behalf of its plugin's `enqueue`."""
     shape = target.launches.ops[op].shape(rows, values.get("sequences", 0))
     for launch in target.tactic(op, shape).launches:
         device.launch(launch, values | {"splits": 1, "partial_sums": 0}, stream)
@@ -86,12 +86,12 @@ class TensorRtForward:
             rows = largest.sequences if buffer.per_sample else largest.rows
             return device.allocate(4 * rows * buffer.width, f"the {name}")
 
-        [output] = program.instructions[-1].outputs
-        self.result = allocate(program.result, output)
+        self.outputs = {name: allocate(number, name) for name, number in program.outputs.items()}
+        self.result = next(iter(self.outputs.values()))
         self.inputs = {name: allocate(number, name) for name, number in program.inputs.items()}
         arrays = {**weights, **step.arrays(step.largest)}
         self._addresses = {name: array.address for name, array in arrays.items()}
-        self._addresses |= self.inputs | {output: self.result}
+        self._addresses |= self.inputs | self.outputs
 
         register_plugins(trt)
         plan, self._logger = target.files / f"{graph}.plan", trt.Logger(trt.Logger.WARNING)
@@ -107,12 +107,12 @@ class TensorRtForward:
             # TensorRT-RTX would otherwise compile a shape's kernels after its graph is captured.
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._config.dynamic_shapes_kernel_specialization_strategy = eager
-        # The plan's own figure is for the largest step of any engine, which is gigabytes.
-        size = self._shape(self._context(None), step.largest)
+        # The plan's own scratch size is for the largest step of any engine, which is gigabytes.
+        size = self._set_shapes(self._context(None), step.largest)
         self._scratch = device.allocate(size, "TensorRT's scratch memory"), size
 
     def _context(self, key: Bucket | None) -> Any:
-        """A captured graph refers to its context's state, so each bucket has a context."""
+        """Returns a bucket's own context, since a captured graph refers to its context's state."""
         if key not in self._contexts:
             with bound_to(self._binding):
                 context = self._engine.create_execution_context(self._config)
@@ -125,25 +125,25 @@ class TensorRtForward:
     def _enqueue(self, context: Any) -> None:
         _require(context.execute_async_v3(self._device.stream), "run a step")
 
-    def _shape(self, context: Any, bucket: Bucket) -> int:
-        """Returns the scratch memory that the bucket needs."""
+    def _set_shapes(self, context: Any, bucket: Bucket) -> int:
+        """Gives the context the bucket's shapes, and returns the scratch memory that they need."""
         for name, shape in input_shapes(self._program, self._step, bucket).items():
             _require(context.set_input_shape(name, shape), f"take the shape of {name}")
         return int(context.update_device_memory_size_for_shapes())
 
     def _run(self, context: Any, bucket: Bucket) -> None:
-        if (size := self._shape(context, bucket)) > self._scratch[1]:
+        if (size := self._set_shapes(context, bucket)) > self._scratch[1]:
             self._scratch = self._device.allocate(size, "TensorRT's scratch memory"), size
         context.set_device_memory(*self._scratch)
         self._enqueue(context)
 
     def prepare(self, bucket: Bucket) -> Callable[[], None]:
-        """TensorRT must run a shape once before that can be captured."""
+        """Runs the bucket once, which TensorRT requires before a shape can be captured."""
         self._run(context := self._context(bucket), bucket)
         return partial(self._enqueue, context)
 
     def in_slices(self, bucket: Bucket) -> Iterator[Sequence[Instruction]]:
-        """A plan runs whole."""
+        """Runs the plan as one slice, since it cannot be paused."""
         self._run(self._context(None), bucket)
         yield self._program.instructions
 
@@ -162,7 +162,7 @@ class _RuntimeCache:
         if hasattr(config, "create_runtime_cache"):
             self._cache = config.create_runtime_cache()
             if self._path.is_file():
-                self._cache.deserialize(self._path.read_bytes())  # it passes over a stale one
+                self._cache.deserialize(self._path.read_bytes())  # it ignores a stale cache
             config.set_runtime_cache(self._cache)
 
     def save(self) -> None:

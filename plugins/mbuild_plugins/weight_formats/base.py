@@ -1,0 +1,71 @@
+"""The type that describes how a linear layer's weight is stored.
+
+The runtime imports every format, so a format's module imports torch only inside its functions.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from mbuild_plugins.schema import Schema
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Axis = Literal["outputs", "inputs", "projections"]
+"""A linear layer may stack several projections of one input, such as Q, K and V."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightTensor:
+    """One of a format's tensors. Under tensor parallelism it is split along the layer's axis."""
+
+    dtype: str
+    axes: tuple[Axis, ...]
+    checkpoint_names: tuple[str, ...]
+    """The suffixes under which checkpoints store it."""
+    in_panels: bool = False
+    """Whether the engine stores it in the layout of panels.py."""
+    group_size: int = 1
+    """How many inputs share one of its elements."""
+
+    def shape(self, outputs: Sequence[int], inputs: int) -> tuple[int, ...]:
+        """`outputs` has the number of outputs of each stacked projection."""
+        sizes = {
+            "outputs": sum(outputs),
+            "inputs": math.ceil(inputs / self.group_size),
+            "projections": len(outputs),
+        }
+        return tuple(sizes[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat:
+    name: str
+    """The name that manifests and `--quantize` use."""
+    op_name: str
+    """The name of the plugin op that multiplies by such a weight."""
+    tensors: dict[str, WeightTensor]
+    """By their names in the engine, in the order in which the op takes them. "weight" is first."""
+    dequantize: Callable[..., "Tensor"]
+    """Given the tensors, returns the float32 weight [outputs, inputs]."""
+    quantize: Callable[["Tensor"], dict[str, "Tensor"]] | None = None
+    """Given some rows of a weight, returns those rows of each tensor. `--quantize` needs it."""
+
+    @cached_property
+    def gemm(self) -> Schema:
+        in_panels = tuple(name for name, tensor in self.tensors.items() if tensor.in_panels)
+        return Schema(
+            self.op_name, ("x",), tuple(self.tensors), in_panels=in_panels, reference=self.multiply
+        )
+
+    @property
+    def input_multiple(self) -> int:
+        """A rank's share of the inputs must be a multiple of this, so that no group is split."""
+        return math.lcm(*(tensor.group_size for tensor in self.tensors.values()))
+
+    def multiply(self, x: "Tensor", *tensors: "Tensor", **named: "Tensor") -> "Tensor":
+        """The reference for the format's GEMM, with activations left unquantized."""
+        return x @ self.dequantize(*tensors, **named).T
