@@ -30,7 +30,7 @@ def cut_off(size):
     return cut
 
 
-FAULTS = {
+PROBLEMS = {
     "MixtralForCausalLM": config(model_type="mixtral", architectures=["MixtralForCausalLM"]),
     "mlp_bias is true": config(mlp_bias=True),
     "model.safetensors is cut off: it has": cut_off(-1),
@@ -55,9 +55,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("message", FAULTS)
-def test_a_fault_is_named_and_the_old_engine_stays(message, checkpoint_copy, engine_copy, tmp_path):
-    FAULTS[message](checkpoint_copy)
+@pytest.mark.parametrize("message", PROBLEMS)
+def test_a_problem_is_named_and_the_old_engine_stays(message, checkpoint_copy, engine_copy, tmp_path):
+    PROBLEMS[message](checkpoint_copy)
     before = contents(tmp_path)
     assert message in refusal("compile", checkpoint_copy, "-o", engine_copy)
     assert contents(tmp_path) == before

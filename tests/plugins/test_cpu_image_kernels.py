@@ -36,7 +36,7 @@ def test_image_attention_in_any_parts(call, rows, dim):
                 call("ImageAttention", [qkv, rotary], out, heads=2, **part)
         return out
 
-    # One version rounds queries, keys, values and weights to BF16.
+    # One instruction set rounds queries, keys, values and weights to BF16.
     expected = reference.image_attention(qkv, rotary, 2)
     torch.testing.assert_close(attend(rows), expected, atol=0.02, rtol=0.02)
     assert torch.equal(attend(7), attend(rows))

@@ -66,7 +66,7 @@ GEMM_SHAPES += [
 @pytest.mark.parametrize("fp8", [False, True])
 def test_gemm(kernels, fp8):
     for rows, outputs, inputs in GEMM_SHAPES:
-        x = noise(rows, inputs).bfloat16().float()  # exact in every version's operands
+        x = noise(rows, inputs).bfloat16().float()  # exact in every instruction set's operands
         weight = noise(outputs, inputs, seed=1) / inputs**0.5
         if fp8:
             weights = [(weight * 64).to(torch.float8_e4m3fn), noise(outputs).abs() / 64]
@@ -152,7 +152,7 @@ def test_attention_over_ragged_chunks(kernels, head_dim, group, window, fp8):
     expected = torch.cat(
         [reference.window_attention(x, rotary[: len(x)], **shape, fp8_cache=fp8) for x in qkv]
     )
-    # One version rounds queries and softmax weights to BF16, and a key may round the other way.
+    # One instruction set rounds queries and softmax weights to BF16, and a key may round the other way.
     assert_close(ours, expected, 0.03 if "bf16" in kernels else 0.003)
     assert torch.equal(ours, attend(1))
 

@@ -1,4 +1,4 @@
-"""A damaged or newer folder gets a message with the command that mends it."""
+"""A damaged or newer folder gets a message with the command that rebuilds it."""
 
 import shlex
 import shutil

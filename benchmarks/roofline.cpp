@@ -1,4 +1,4 @@
-// The machine's limits, for cpu_roofs.py: loops that do nothing but read, or nothing but multiply.
+// The machine's limits, for cpu_roofline.py: loops that do nothing but read, or nothing but multiply.
 #include <immintrin.h>
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""This machine's bandwidth and FLOP roofs, and each kernel's share of the one that binds it.
+"""Measures this machine's peak bandwidth and FLOP rate, and each kernel's share of its roofline.
 
 Kernels are timed in place, inside real steps of the engine in FOLDER.
 """
@@ -37,10 +37,10 @@ STEPS = {
 ATTENTION = "PagedWindowAttention"
 
 
-def roofs(kernels: str, threads: int) -> tuple[float, float]:
-    """Bytes and operations per second, each the best of several tries."""
+def peak_rates(kernels: str, threads: int) -> tuple[float, float]:
+    """Returns bytes and operations per second, each the best of several tries."""
     with tempfile.TemporaryDirectory() as work:
-        source, library = Path(__file__).with_name("roofs.cpp"), f"{work}/roofs.so"
+        source, library = Path(__file__).with_name("roofline.cpp"), f"{work}/roofline.so"
         compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-mfma"]
         subprocess.run([*compiler, FLAGS[kernels], source, "-o", library], check=True)
         loops = ctypes.CDLL(library)
@@ -86,7 +86,7 @@ class TimedEngine:
         )
 
     def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:
-        """The seconds of each instruction, in each step of that shape."""
+        """Yields the seconds of each instruction, in each step of that shape."""
         scheduler = _core.Scheduler(self.executor.pages, self.geometry.windows, 512, 16, False)
         for request in range(sequences if rows == 1 else 5):
             prompt = np.random.randint(100, 40000, behind or rows).tolist()
@@ -100,7 +100,7 @@ class TimedEngine:
                 yield [end - start for start, end in pairwise(times)]
 
     def work(self, each: Instruction, sequences: int, behind: int, rows: int) -> tuple[int, int]:
-        """The bytes that it must read from memory, and the operations that it must do."""
+        """Returns the bytes that the instruction must read from memory, and its operations."""
         spec = self.folder.spec
         if each.op == ATTENTION:
             keys = min(behind + rows // 2, int(each.attributes["window"]) or 2**62)
@@ -124,11 +124,11 @@ class TimedEngine:
 def main(folder: Path, executor: str | None) -> None:
     kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
-    # A shared machine's limits drift, so a roof is the best that is seen between the steps.
-    seen, steps = [roofs(kernels, threads)], {}
+    # A shared machine's limits drift, so a peak is the best that is seen between the steps.
+    seen, steps = [peak_rates(kernels, threads)], {}
     for shape in STEPS.values():
         steps[shape] = list(engine.steps(*shape))
-        seen.append(roofs(kernels, threads))
+        seen.append(peak_rates(kernels, threads))
     bandwidth, flops = map(max, zip(*seen, strict=True))
     print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     for shape in STEPS.values():
@@ -143,7 +143,7 @@ def main(folder: Path, executor: str | None) -> None:
         for name in taken:
             share = f" ({least[name] / taken[name]:.0%})" if least[name] else ""
             cells[name].append(f"{taken[name] * 1e3:.1f}{share}")
-    print(f"| Milliseconds (share of the roof) | {' | '.join(STEPS)} |\n{'|---' * 5}|")
+    print(f"| Milliseconds (share of the roofline) | {' | '.join(STEPS)} |\n{'|---' * 5}|")
     for name in sorted(cells, key=str.islower):
         print(f"| {name} | {' | '.join(cells[name])} |")
 
