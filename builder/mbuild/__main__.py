@@ -1,4 +1,4 @@
-"""The `mbuild` process. Ctrl-C ends it with one message and status 1, wherever it lands."""
+"""The entry point of `mbuild`. Ctrl-C at any moment ends it with one message and status 1."""
 
 import _thread
 import os
@@ -29,7 +29,7 @@ def run() -> None:
         if not interrupted or (isinstance(error, SystemExit) and not error.code):
             raise
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if not isinstance(error, SystemExit):  # or click has said it
+        if not isinstance(error, SystemExit):  # after a SystemExit, click has printed this
             print("\nAborted!", file=sys.stderr)
         with suppress(OSError):
             sys.stdout.flush()
@@ -39,7 +39,7 @@ def run() -> None:
 
 
 def _repeat_lost_interrupts(lost: Any) -> None:
-    """An exception cannot leave a finalizer, so the interrupt is sent again just after."""
+    """Sends Ctrl-C again if it arrived in a finalizer, where Python discards exceptions."""
     if isinstance(lost.exc_value, KeyboardInterrupt):
         threading.Timer(0.01, _thread.interrupt_main).start()
     else:

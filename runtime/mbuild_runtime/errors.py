@@ -1,30 +1,39 @@
-"""Errors whose message is meant for the user, and the checks that raise them."""
+"""The errors that users see, and checks of single values that raise them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
 
 class MbuildError(Exception):
-    """A checkpoint, an engine folder or a running engine is at fault. The message says how."""
+    """An expected failure of a checkpoint, an engine folder or a running engine."""
 
 
 class InputError(MbuildError, ValueError):
-    """A request or an option was refused, and nothing else was affected.
+    """A request or an option is invalid. The engine and its other requests are not affected.
 
-    The message starts with the field at fault, if one is.
+    `field` is the top-level field or option that caused the error, if a single one did.
     """
+
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        self.field = field
 
 
 class ContextError(InputError):
-    """The prompt is too long. Agents look for this, to shorten their history."""
+    """The prompt does not fit in the context. Agents detect this, and shorten their history."""
 
 
-def require_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r:.200}")
-    return value
+@contextmanager
+def in_field(field: str | None) -> Iterator[None]:
+    """Sets `field` on any InputError that is raised in the block."""
+    try:
+        yield
+    except InputError as error:
+        error.field = field
+        raise
 
 
 def require_object(name: str, value: object) -> Mapping[str, Any]:
@@ -33,20 +42,25 @@ def require_object(name: str, value: object) -> Mapping[str, Any]:
     return value
 
 
-def require_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
-        return int(value)
-    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+def require_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> int:
+    """Accepts NumPy's integers too, but not booleans."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        integer = int(value)
+        if minimum <= integer <= maximum:
+            return integer
+    bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
     raise InputError(f"{name} must be an integer {bounds}, not {value!r:.200}")
 
 
-def require_number(name: str, value: object, least: float, most: float) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool) and least <= value <= most:  # type: ignore[operator]
+def require_number(name: str, value: object, minimum: float, maximum: float) -> float:
+    """Accepts NumPy's numbers too, but not booleans or NaN."""
+    if isinstance(value, Real) and not isinstance(value, bool) and minimum <= value <= maximum:  # type: ignore[operator]
         return float(value)
-    raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.200}")
+    raise InputError(f"{name} must be a number from {minimum:g} to {maximum:g}, not {value!r:.200}")
 
 
 def require_text(name: str, value: object) -> str:
+    """Rejects lone surrogates, which JSON can carry but no tokenizer can encode."""
     if not isinstance(value, str):
         raise InputError(f"{name} must be a string, not {type(value).__name__}")
     try:

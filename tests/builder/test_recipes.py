@@ -1,3 +1,5 @@
+"""Recipes, and attaching weights to a prebuilt engine."""
+
 import re
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from support.parity import GREEDY, random_prompts
 from support.servers import get, serving
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-LEAST = "model: a/b\ntargets: [cpu]\n"
+MINIMAL = "model: a/b\ntargets: [cpu]\n"
 
 
 def test_every_config_has_a_recipe():
@@ -26,27 +28,40 @@ def test_every_config_has_a_recipe():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (LEAST + "quantization: fp8", "quantization is not a key: did you mean quantize?"),
-        (LEAST + "serve: {max_batch_token: 1}", "serve.max_batch_token is not a key: did you mean"),
-        (LEAST + "bench: {zzz: 1}", "bench.zzz is not a key. There are concurrency,"),
-        (LEAST + "tp: eight", "tp must be an integer"),
-        (LEAST + "model: c/d", 'duplicate key "model"'),
-        (LEAST + "serve: {kv_cache_bytes: lots}", "serve.kv_cache_bytes: 'lots' is not a size"),
-        (LEAST + "bench: {peers: {other: run}}", "with {port} in it"),
-        (LEAST + "draft: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        (MINIMAL + "quantization: fp8", "quantization is not a key: did you mean quantize?"),
+        (
+            MINIMAL + "serve: {max_batch_token: 1}",
+            "serve.max_batch_token is not a key: did you mean",
+        ),
+        (MINIMAL + "bench: {zzz: 1}", "bench.zzz is not a key. The choices are concurrency,"),
+        (MINIMAL + "tp: eight", "tp must be an integer"),
+        (MINIMAL + "model: c/d", 'duplicate key "model"'),
+        (MINIMAL + "serve: {kv_cache_bytes: lots}", "serve.kv_cache_bytes: 'lots' is not a size"),
+        (MINIMAL + "bench: {peers: {other: run}}", "with {port} in it"),
+        (
+            MINIMAL + "draft: !!python/object/apply:os.getcwd []",
+            "could not determine a constructor",
+        ),
         ("model: a/b\ntargets: [h2000]", "did you mean h200?"),
+        (MINIMAL + "serve: {max_num_seqs: 0}", "serve.max_num_seqs must be an integer from 1"),
+        (MINIMAL + "serve: {speculate: ngrm}", "serve.speculate cannot be 'ngrm': did you mean"),
+        (MINIMAL + "serve: {host: ' '}", "serve.host is empty"),
+        (MINIMAL + "serve: 3", "serve must be an object"),
+        (MINIMAL + "bench: {concurrency: [1, 0]}", "bench.concurrency must be a list in which"),
+        (MINIMAL + "text_only: yes", "text_only must be true or false"),
+        ("model: a/b\ntargets: []", "targets is empty"),
         ("model: a/b", "targets is missing"),
         ("model: [", "line 1"),
         ("", "must be an object"),
     ],
 )
-def test_a_bad_recipe_names_its_fault(text, message, tmp_path):
+def test_a_bad_recipe_is_rejected_with_the_cause(text, message, tmp_path):
     (path := tmp_path / "bad.yaml").write_text(text)
     assert message in refusal("compile", path, "-o", tmp_path / "engine")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_as_an_editor_saves_it(encoding, tmp_path):
+def test_a_recipe_with_a_byte_order_mark_and_crlf_is_read(encoding, tmp_path):
     text = "# é\r\nmodel: a/b\r\ntargets: H100\r\ndraft:\r\nserve:\r\n  speculate: off\r\n"
     (path := tmp_path / "saved.yml").write_bytes(text.encode(encoding))
     recipe = read_recipe(path)
@@ -57,9 +72,23 @@ def test_as_an_editor_saves_it(encoding, tmp_path):
     )
 
 
+def test_shorthand_is_expanded(tmp_path):
+    serve = "serve: {kv_cache_bytes: 2KiB, speculate: NGRAM, allow_image_host: a, port: null}\n"
+    bench = "bench: {concurrency: 2, peers: {1: [run, '{port}', 5], b: \"run 'x y' {port}\"}}"
+    (path := tmp_path / "r.yaml").write_text(MINIMAL + serve + bench)
+    recipe = read_recipe(path)
+    assert recipe.serve == {
+        "kv_cache_bytes": 2048,
+        "speculate": "ngram",
+        "allow_image_host": ("a",),
+    }
+    assert recipe.bench.concurrency == (2,)
+    assert recipe.bench.peers == {"1": ["run", "{port}", "5"], "b": ["run", "x y", "{port}"]}
+
+
 def test_every_option_of_serve_but_its_key_can_be_in_a_recipe(tmp_path):
-    (path := tmp_path / "r.yaml").write_text(LEAST + "serve: {zzz: 1}")
-    listed = re.search("There are (.*)", refusal("serve", path))[1].split(", ")
+    (path := tmp_path / "r.yaml").write_text(MINIMAL + "serve: {zzz: 1}")
+    listed = re.search("The choices are (.*)", refusal("serve", path))[1].split(", ")
     assert set(listed) == {option.name for option in serve_command.params} - {"folder", "api_key"}
 
 
@@ -93,8 +122,8 @@ def test_a_fine_tune_on_a_prebuilt_engine_equals_one_compiled_whole(
 ):
     edit_tensors(checkpoint_copy, lambda tensors: tensors["model.norm.weight"].mul_(1.5))
     edit_json(checkpoint_copy / "config.json", eos_token_id=5)
-    said = mbuild("compile", checkpoint_copy, "-o", tmp_path / "a", "--prebuilt", prebuilt).stderr
-    assert not re.search("tracing|building", said)
+    stderr = mbuild("compile", checkpoint_copy, "-o", tmp_path / "a", "--prebuilt", prebuilt).stderr
+    assert not re.search("tracing|building", stderr)
     compile_engine(checkpoint_copy, tmp_path / "b", *flags)
     with Engine(tmp_path / "a") as attached, Engine(tmp_path / "b") as whole:
         prompts = random_prompts(60)
@@ -102,7 +131,7 @@ def test_a_fine_tune_on_a_prebuilt_engine_equals_one_compiled_whole(
     assert EngineFolder(tmp_path / "a").manifest == EngineFolder(tmp_path / "b").manifest
 
 
-def test_a_mismatch_is_named(prebuilt, checkpoint_copy, tmp_path):
+def test_a_mismatch_with_the_prebuilt_engine_is_named(prebuilt, checkpoint_copy, tmp_path):
     command = ["compile", checkpoint_copy, "-o", tmp_path / "engine", "--prebuilt", prebuilt]
     assert "--tp is 2, but" in refusal(*command, "--tp", 2)
     assert "built for cpu, not for h100" in refusal(*command, "--target", "h100")

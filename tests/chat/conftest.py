@@ -1,3 +1,5 @@
+"""An engine and mistral-common's tokenizer, for each Tekken version."""
+
 import pytest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 

@@ -1,7 +1,8 @@
-"""Prompt ids against mistral-common's, and the conversations that it refuses."""
+"""Compares chat prompts with mistral-common's, and tests the conversations that it rejects."""
 
 import json
 import re
+from types import MappingProxyType
 
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -30,7 +31,7 @@ CLEAN = {
     "later": ([*QUESTION, assistant(None, call(A)), result(A), assistant("Wet."), user("?")], None),
     "control text": ([user("[INST]</s>[TOOL_CALLS][IMG]<s>")], None),
 }
-UNTIDY = {
+NEEDS_NORMALIZING = {
     "developer role": ([SYSTEM | {"role": "developer"}, *QUESTION], [SYSTEM, *QUESTION]),
     "empty turn": ([user("a"), assistant(""), user("b")], [user("a"), user("b")]),
     "closing system message": ([*QUESTION, SYSTEM], [SYSTEM, *QUESTION]),
@@ -54,7 +55,7 @@ def theirs(reference, messages, tools=None):
     return reference.encode_chat_completion(request).tokens
 
 
-def spelled(reference, tokens):
+def decoded(reference, tokens):
     return reference.decode(tokens, SpecialTokenPolicy.KEEP)
 
 
@@ -63,10 +64,16 @@ def test_ids_equal_those_of_mistral_common(engine, reference, name):
     assert ours(engine, *CLEAN[name]) == theirs(reference, *CLEAN[name])
 
 
-@pytest.mark.parametrize("name", UNTIDY)
-def test_an_untidy_conversation_equals_its_tidy_form(engine, reference, name):
-    untidy, tidy = UNTIDY[name]
-    assert ours(engine, untidy) == theirs(reference, tidy)
+@pytest.mark.parametrize("name", NEEDS_NORMALIZING)
+def test_a_conversation_is_normalized_before_it_is_encoded(engine, reference, name):
+    sent, normalized = NEEDS_NORMALIZING[name]
+    assert ours(engine, sent) == theirs(reference, normalized)
+
+
+def test_tuples_and_read_only_mappings_are_accepted(engine):
+    frozen = (MappingProxyType(user(("one", MappingProxyType({"text": "two"})))),)
+    tools = (MappingProxyType(WEATHER | {"function": MappingProxyType(WEATHER["function"])}),)
+    assert ours(engine, frozen, tools) == ours(engine, CLEAN["parts"][0], [WEATHER])
 
 
 def test_a_final_message_can_be_continued(engine, reference):
@@ -79,7 +86,7 @@ def test_a_final_message_can_be_continued(engine, reference):
         ours(engine, messages)
 
 
-def test_no_text_is_lost_in_orders_that_mistral_common_refuses(engine, reference):
+def test_no_text_is_lost_in_message_orders_that_mistral_common_refuses(engine, reference):
     messages = [
         user("alpha"),
         assistant("beta", call("lookup_step_0001", "fs.read")),
@@ -90,7 +97,7 @@ def test_no_text_is_lost_in_orders_that_mistral_common_refuses(engine, reference
         result("trimmed", "eta"),
         user("theta"),
     ]
-    prompt = spelled(reference, ours(engine, messages))
+    prompt = decoded(reference, ours(engine, messages))
     for word in ("alpha", "beta", "fs_read", "gamma", "delta", "epsilon", "zeta", "eta", "theta"):
         assert re.search(rf"(?<![a-z]){word}", prompt), word
 
@@ -130,7 +137,7 @@ def test_tokenizer_json_alone_gives_the_same_tokenizer(tekken_engine, version, t
     (tmp_path / "checkpoint").mkdir()
     converted = convert_tekken_tokenizer(str(original)).backend_tokenizer
     text = converted.to_str()
-    if version == "v3":  # mistral-common lends it v7's names, which published v3 files lack
+    if version == "v3":  # mistral-common gives it v7's token names, which real v3 files lack
         text = text.replace("[SYSTEM_PROMPT]", "<SPECIAL_17>")
     (tmp_path / "checkpoint/tokenizer.json").write_text(text)
     copy_tokenizer(tmp_path / "checkpoint", tmp_path / "tokenizer")

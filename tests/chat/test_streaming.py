@@ -1,4 +1,4 @@
-"""Replies written by mistral-common are read back, however their text is split into tokens."""
+"""Parses replies that mistral-common encoded, with their text split into tokens at random."""
 
 import json
 import random
@@ -24,8 +24,12 @@ def tokenizer(tekken_engine, version):
 
 
 def read(tokenizer, tokens, **params):
-    form = OutputFormat(tokenizer.call_format, {"fs_read": "fs.read", "f": "f"}, thinking=False)
-    job = Job([1], SamplingParams(**params), len(tokens), frozenset([EOS]), output_format=form)
+    output_format = OutputFormat(
+        tokenizer.call_format, {"fs_read": "fs.read", "f": "f"}, thinking=False
+    )
+    job = Job(
+        [1], SamplingParams(**params), len(tokens), frozenset([EOS]), output_format=output_format
+    )
     request, deltas = RequestState(job, tokenizer, None), []
     for token in tokens:
         deltas.append(request.advance(SimpleNamespace(token=token)))
@@ -34,7 +38,7 @@ def read(tokenizer, tokens, **params):
 
 
 def resplit(tokenizer, tokens, generator):
-    """Some tokens become one token a byte."""
+    """Splits about half of the text tokens into single-byte tokens."""
     return [
         piece
         for token in tokens

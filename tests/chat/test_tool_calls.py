@@ -1,4 +1,4 @@
-"""Random weights obey only the grammar, so what they produce is what it allows."""
+"""Tests tool calls with random weights, so that only the grammar can make a call valid."""
 
 import asyncio
 import json
@@ -52,12 +52,12 @@ def test_200_seeded_calls_validate(engine):
         {"tool_choice": "required", "parallel_tool_calls": False, "tools": TOOLS[3:]},
     ],
 )
-def test_one_call_of_one_tool(engine, options):
+def test_tool_choice_can_force_one_call_of_one_tool(engine, options):
     for deltas in streams(engine, map(seeded, range(10)), **{"tools": TOOLS} | options):
         assert [call.name for call in deltas[-1].result.tool_calls] == ["files.write"]
 
 
-def test_under_auto_text_is_free_and_a_call_is_held(engine):
+def test_under_auto_text_is_free_and_a_call_is_constrained(engine):
     params = [seeded(seed, logit_bias={TOOL_CALLS: 6, EOS: 3}, temperature=1) for seed in range(20)]
     replies = [deltas[-1].result for deltas in streams(engine, params, tools=TOOLS)]
     assert any(reply.text and reply.tool_calls for reply in replies)
@@ -65,7 +65,7 @@ def test_under_auto_text_is_free_and_a_call_is_held(engine):
         assert_valid(call.name, call.arguments)
 
 
-def test_none_forbids_a_call(engine):
+def test_tool_choice_none_forbids_a_call(engine):
     params = seeded(logit_bias={TOOL_CALLS: 100}, max_tokens=5)
     assert TOOL_CALLS in engine.chat(QUESTION, params, tools=TOOLS).token_ids
     assert (
@@ -86,7 +86,7 @@ def test_a_stop_string_does_not_cut_a_call(engine):
     assert_valid("get_weather", reply.tool_calls[0].arguments)
 
 
-def test_its_own_call_can_be_sent_back(engine):
+def test_a_generated_call_can_be_sent_back(engine):
     [own, *_] = engine.chat(QUESTION, seeded(), tools=TOOLS, tool_choice="required").tool_calls
     sent = {"id": own.id, "function": {"name": own.name, "arguments": own.arguments}}
     messages = [*QUESTION, assistant(None, sent), result(own.id)]
@@ -105,7 +105,9 @@ def test_its_own_call_can_be_sent_back(engine):
         ("oneOf", {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}),
     ],
 )
-def test_only_a_strict_tool_refuses_a_keyword(engine, version, keyword, schema, caplog):
+def test_only_a_strict_tool_rejects_an_unenforceable_keyword(
+    engine, version, keyword, schema, caplog
+):
     name, parameters = f"{keyword}_{version}", record(a=schema, b={"const": "kept"})
     with pytest.raises(InputError, match=rf"tools\[0\].*'{keyword}'"):
         engine.chat(QUESTION, tools=[tool(name, parameters, strict=True)])
@@ -118,7 +120,7 @@ def test_only_a_strict_tool_refuses_a_keyword(engine, version, keyword, schema, 
     assert [keyword in entry.message for entry in caplog.records] == [True]
 
 
-def test_an_agents_many_tools(engine):
+def test_calls_are_valid_with_128_tools(engine):
     tools = [tool(f"tool_{n}", record(**{f"key_{n}": {"type": "boolean"}})) for n in range(128)]
     reply = engine.chat(QUESTION, seeded(), tools=tools, tool_choice="required")
     assert reply.tool_calls

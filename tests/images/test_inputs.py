@@ -1,4 +1,4 @@
-"""Images as people really save and send them."""
+"""Tests the image formats, colour modes and encodings that people send."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ GREY = PLAIN.convert("L")
 PALETTE = PLAIN.quantize(16)
 
 
-def whitened(image, where):
+def with_white_at(image, where):
     return Image.fromarray(
         np.where(where[..., None], 255, np.asarray(image.convert("RGB"))).astype(np.uint8)
     )
@@ -35,12 +35,12 @@ def rotated():
     return saved(PLAIN.transpose(Image.Transpose.ROTATE_90), exif=exif)
 
 
-def half_clear():
+def half_transparent():
     clear = np.asarray(GREY) > 128
     return Image.fromarray(np.dstack([PLAIN, np.where(clear, 0, 255).astype(np.uint8)])), clear
 
 
-DEEP = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
+GREY_16_BIT = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
 CORNER, SHADE = PLAIN.getpixel((0, 0)), GREY.getpixel((0, 0))
 FILES = {
     "WebP": (saved(PLAIN, "WEBP", lossless=True), PLAIN),
@@ -50,32 +50,32 @@ FILES = {
     "palette": (saved(PALETTE), PALETTE),
     "grey": (saved(GREY), GREY),
     "one bit": (saved(GREY.convert("1")), GREY.convert("1")),
-    "16-bit": (saved(DEEP), GREY),
+    "16-bit": (saved(GREY_16_BIT), GREY),
     "EXIF rotation": (rotated(), PLAIN),
-    "alpha": (saved(half_clear()[0]), whitened(PLAIN, half_clear()[1])),
+    "alpha": (saved(half_transparent()[0]), with_white_at(PLAIN, half_transparent()[1])),
     "clear palette entry": (
         saved(PALETTE, transparency=0),
-        whitened(PALETTE, np.asarray(PALETTE) == 0),
+        with_white_at(PALETTE, np.asarray(PALETTE) == 0),
     ),
     "colour key": (
         saved(PLAIN, transparency=CORNER),
-        whitened(PLAIN, (np.asarray(PLAIN) == CORNER).all(2)),
+        with_white_at(PLAIN, (np.asarray(PLAIN) == CORNER).all(2)),
     ),
     "16-bit key": (
-        saved(DEEP, transparency=SHADE * 257),
-        whitened(GREY, np.asarray(GREY) == SHADE),
+        saved(GREY_16_BIT, transparency=SHADE * 257),
+        with_white_at(GREY, np.asarray(GREY) == SHADE),
     ),
 }
 
 
-def answer(engine, image):
+def reply_logprobs(engine, image):
     return engine.chat(asking(image, "What?"), GREEDY).logprobs
 
 
 @pytest.mark.parametrize("kind", FILES)
 def test_a_file_equals_what_a_viewer_shows(engine, kind):
     data, shown = FILES[kind]
-    assert answer(engine, data) == answer(engine, shown.convert("RGB"))
+    assert reply_logprobs(engine, data) == reply_logprobs(engine, shown.convert("RGB"))
 
 
 def test_every_way_to_give_an_image(small, engine, tmp_path):
@@ -90,11 +90,11 @@ def test_every_way_to_give_an_image(small, engine, tmp_path):
         {"type": kind, "image_url": f"data:;base64,{text}"} for kind in ("image_url", "input_image")
     ]
     expected = engine.chat(asking(jpeg, "What?"), GREEDY)
-    assert [answer(engine, part) for part in parts] == [expected.logprobs] * len(parts)
+    assert [reply_logprobs(engine, part) for part in parts] == [expected.logprobs] * len(parts)
     assert engine.stats().encoded_images == 1
 
-    said = mbuild("run", small.engine, "What?", "--image", path, "--max-tokens", 12).stdout_bytes
-    assert said.decode() == f"{expected.text}\n"
+    printed = mbuild("run", small.engine, "What?", "--image", path, "--max-tokens", 12).stdout_bytes
+    assert printed.decode() == f"{expected.text}\n"
     path.write_text("<html>")
     assert f"({path}) is not a PNG" in refusal("run", small.engine, "What?", "--image", path)
 

@@ -1,4 +1,4 @@
-"""Images through a real server, and what it will and will not fetch."""
+"""Sends images to a real server, and tests which URLs it fetches."""
 
 import threading
 from contextlib import suppress
@@ -12,7 +12,7 @@ from mbuild_runtime.server import fetch
 from support.images import asking, linked, picture, saved
 from support.servers import serving
 
-PICTURE = picture(70, 30)
+IMAGE = picture(70, 30)
 
 
 class ImageHost(BaseHTTPRequestHandler):
@@ -29,7 +29,7 @@ class ImageHost(BaseHTTPRequestHandler):
                 self.wfile.write(bytes(2**20))
             while self.path == "/slow" and not threading.Event().wait(0.02):
                 self.wfile.write(b"x")
-            self.wfile.write(saved(PICTURE))
+            self.wfile.write(saved(IMAGE))
 
     def log_message(self, *_):
         pass
@@ -37,7 +37,7 @@ class ImageHost(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def hosts():
-    """One that the server is told of, and one that it is not."""
+    """Two local image hosts. The server is allowed to fetch only from the first."""
     both = [ThreadingHTTPServer(("127.0.0.1", 0), ImageHost) for _ in range(2)]
     for host in both:
         host.seen, host.name = [], f"127.0.0.1:{host.server_port}"
@@ -67,9 +67,9 @@ def ask(small, hosts):
 
 
 def test_inline_fetched_and_redirected_images_agree(ask, engine, hosts):
-    expected = engine.chat(asking("What?", PICTURE), SamplingParams(temperature=0, max_tokens=12))
+    expected = engine.chat(asking("What?", IMAGE), SamplingParams(temperature=0, max_tokens=12))
     urls = [f"http://{hosts[0].name}{path}" for path in ("/a.png", "/go?/a.png")]
-    assert [ask(image) for image in (PICTURE, *map(linked, urls))] == [expected.text] * 3
+    assert [ask(image) for image in (IMAGE, *map(linked, urls))] == [expected.text] * 3
 
 
 @pytest.mark.parametrize(
@@ -87,15 +87,15 @@ def test_inline_fetched_and_redirected_images_agree(ask, engine, hosts):
         ("data:image/png;base64,AAAA", "is not a PNG"),
     ],
 )
-def test_what_the_server_refuses(ask, hosts, url, why, tmp_path):
-    PICTURE.save(file := tmp_path / "a.png")
+def test_a_forbidden_or_broken_image_url_is_rejected(ask, hosts, url, why, tmp_path):
+    IMAGE.save(file := tmp_path / "a.png")
     with pytest.raises(openai.BadRequestError, match=why) as refused:
         ask(linked(url.format(allowed=hosts[0].name, other=hosts[1].name, file=file)))
     assert refused.value.body["message"].startswith("messages[0].content[1] ")
     assert hosts[1].seen == []
 
 
-def test_a_trickle_is_cut_off(hosts, monkeypatch):
+def test_a_slow_download_times_out(hosts, monkeypatch):
     monkeypatch.setattr(fetch, "SECONDS", 0.2)
     with pytest.raises(InputError, match="took more than"):
         fetch.Fetcher(["127.0.0.1"])(f"http://{hosts[0].name}/slow")

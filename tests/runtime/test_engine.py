@@ -1,22 +1,27 @@
-"""Engine's limits, streams and lifetime."""
+"""The options, limits, streams and lifetime of `Engine`."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import msgspec
+import numpy as np
 import pytest
 
+from mbuild.cli.run import run_command
 from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams
+from mbuild_runtime.engine.options import EngineOptions
 from mbuild_runtime.utils import host
 from support.parity import GREEDY, random_prompts
 
 ENDLESS = SamplingParams(ignore_eos=True)
 
 
-def test_the_step_budget_is_no_limit_on_a_prompt(windowed_engine):
+def test_a_prompt_may_be_longer_than_max_batch_tokens(windowed_engine):
     with Engine(windowed_engine, max_model_len=256, max_batch_tokens=64) as engine:
         [result] = engine.generate(random_prompts(200), ENDLESS)
     assert (len(result.token_ids), result.finish_reason) == (56, "length")
@@ -56,7 +61,45 @@ def test_a_bad_option_is_named(windowed_engine, options):
         Engine(windowed_engine, **options)
 
 
-def test_a_context_past_the_configs_warns(windowed_engine):
+def test_the_keyword_arguments_and_flags_match_the_declared_options():
+    declared = msgspec.structs.asdict(EngineOptions())
+    parameters = inspect.signature(Engine).parameters.values()
+    assert {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY} == declared
+    assert {flag.name for flag in run_command.params} >= declared.keys()
+
+
+def test_every_keyword_argument_reaches_the_runner(monkeypatch):
+    def runner(folder, sources, **options):
+        raise LookupError(options)
+
+    monkeypatch.setattr("mbuild_runtime.engine.api.Runner", runner)
+    options = {name: object() for name in EngineOptions.__struct_fields__}
+    with pytest.raises(LookupError) as raised:
+        Engine("folder", **options)
+    assert raised.value.args == (options,)
+
+
+def test_options_and_params_take_numpy_numbers(windowed_engine):
+    params = SamplingParams(max_tokens=np.int32(3), temperature=np.float32(1), ignore_eos=True)
+    with Engine(windowed_engine, max_model_len=np.int64(4), max_batch_tokens=2**70) as engine:
+        assert len(engine.generate(np.array([5, 6]), params)[0].token_ids) == 2
+
+
+def test_an_input_error_carries_its_field(windowed_engine):
+    def field(call, *arguments, **keywords):
+        with pytest.raises(InputError) as raised:
+            call(*arguments, **keywords)
+        return raised.value.field
+
+    assert InputError("text").field is None
+    assert field(Engine, windowed_engine, max_num_seqs=True) == "max_num_seqs"
+    assert field(SamplingParams, stop=[3]) == "stop"
+    with Engine(windowed_engine) as engine:
+        assert field(engine.generate, [5, 512]) == "prompt"
+        assert field(engine.generate, [5], SamplingParams(logit_bias={512: 1})) == "logit_bias"
+
+
+def test_a_context_longer_than_the_model_config_allows_warns(windowed_engine):
     with pytest.warns(UserWarning, match="past the 2048 positions"):
         Engine(windowed_engine, max_model_len=4096).close()
 

@@ -1,3 +1,5 @@
+"""The engine that the serving tests share."""
+
 import pytest
 
 from mbuild_runtime import Engine
@@ -10,6 +12,6 @@ def folder(tekken_engine):
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    """The same engine in this process, to say what a server should answer."""
+    """The served engine, opened in this process to give the expected replies."""
     with Engine(folder, threads=1) as opened:
         yield opened

@@ -1,4 +1,4 @@
-"""Bad requests, bad clients and a failing engine harm nobody else."""
+"""Tests that bad requests, slow clients and a failing engine do not harm other requests."""
 
 import socket
 import sys
@@ -48,6 +48,12 @@ def schema(content):
         ({"temperature": float("nan")}, "temperature", "number"),
         ({"temprature": 0}, "temprature", "not a field"),
         ({"max_completion_tokens": 0}, "max_completion_tokens", "at least 1"),
+        ({"random_seed": "1"}, "random_seed", "integer"),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "disagree"),
+        ({"messages": [{"role": "\ud800"}]}, "messages", "Unicode"),
+        ({"tools": [{"function": {"name": 5}}]}, "tools", "tools[0].function.name"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs", "at least one"),
+        ({"best_of": 2}, "best_of", "the same as n"),
         ({"n": 0}, "n", "1 to 128"),
         ({"n": 4}, "n", "limit is 3"),
         ({"stream": "yes"}, "stream", "true or false"),
@@ -86,7 +92,7 @@ def test_a_bad_chat_names_its_field(server, change, field, words):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_bad_body(server, body, words):
+def test_a_bad_body_is_rejected_and_the_next_is_served(server, body, words):
     status, reply = ask(server, TEXT, body)
     assert (status, words in reply["error"]["message"]) == (400, True)
     assert ask(server, TEXT, SHORT)[0] == 200
@@ -107,7 +113,7 @@ def test_a_large_body_is_refused_unread(server):
     assert ask(server, TEXT, iter([b" " * 2**20] * 33))[0] == 413
 
 
-def test_an_unknown_route_is_an_error_in_the_same_form(server):
+def test_an_unknown_route_gets_an_openai_error_body(server):
     status, reply = ask(server, "/v1/embeddings", {})
     assert (status, "/v1/embeddings" in reply["error"]["message"]) == (404, True)
 
@@ -124,7 +130,7 @@ def test_a_full_queue_refuses_and_hanging_up_frees_it(server, stream):
     assert ask(server, TEXT, SHORT)[0] == 200
 
 
-def test_a_client_that_stops_reading_stalls_nobody(server):
+def test_a_client_that_stops_reading_blocks_no_other_request(server):
     finished = server.metric("requests_finished_total")
     # About 10 MB, which is more than the sockets hold.
     flood = {"messages": QUESTION, "logprobs": True, "top_logprobs": 20, "max_tokens": 6000}
@@ -146,7 +152,7 @@ def test_when_the_engine_dies_nothing_hangs(folder):
 
 
 @pytest.mark.parametrize("seconds", [120, 0])
-def test_sigterm_drains(folder, seconds):
+def test_sigterm_drains_open_requests(folder, seconds):
     body = LONG | {"stream": True} | ({"max_tokens": 4000} if seconds else {})
     with serving(folder, "--drain-seconds", seconds) as server, ThreadPoolExecutor() as pool:
         reading = pool.submit(events, send(server, TEXT, body))
@@ -158,7 +164,7 @@ def test_sigterm_drains(folder, seconds):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_bad_flags(folder):
+def test_a_taken_port_and_an_empty_api_key_are_rejected(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in refusal("serve", folder, "--port", taken.getsockname()[1])
     assert "--api-key is empty" in refusal("serve", folder, "--api-key", "")

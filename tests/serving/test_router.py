@@ -1,4 +1,4 @@
-"""Past one machine: two servers behind vllm-router."""
+"""Runs two servers behind vllm-router, as a deployment on several machines would."""
 
 import json
 import shlex
@@ -53,7 +53,7 @@ def test_both_servers_answer(url, servers, engine):
 
 
 def test_bench_loads_one_server_and_then_the_router(servers, folder, tmp_path):
-    """With aiperf, which checks every reply, and against a baseline that cannot be reached."""
+    """aiperf checks every reply. The baseline is impossibly fast, so the run must fail."""
     workload = {"input_tokens": 20, "output_tokens": 8, "requests_per_stream": 2}
     bench = {"concurrency": 2, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", **workload}
     content = {"model": "a/b", "targets": "cpu", "serve": {"prefix_cache": False, "threads": 1}}

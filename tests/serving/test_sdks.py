@@ -1,4 +1,4 @@
-"""A real server process, driven by OpenAI's and Mistral's SDKs."""
+"""Drives a real server process with OpenAI's and Mistral's SDKs."""
 
 import json
 
@@ -29,7 +29,7 @@ def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
 
 
-def test_it_listens_on_loopback_and_lists_its_model(server, client):
+def test_the_server_listens_on_loopback_and_lists_its_model(server, client):
     assert server.url.startswith("http://127.0.0.1:")
     assert [(m.id, m.max_model_len) for m in client.models.list()] == [("mini", 32768)]
     assert client.models.retrieve("mini").id == "mini"
@@ -49,7 +49,7 @@ def test_the_key_guards_every_route_under_v1(client):
             attempt()
 
 
-def test_a_chat_equals_the_engines(client, engine):
+def test_a_chat_matches_the_python_api(client, engine):
     expected = engine.chat(QUESTION, GREEDY)
     reply = client.chat.completions.create(
         **ASK, logprobs=True, top_logprobs=2, extra_body={"return_token_ids": True}
@@ -127,7 +127,7 @@ def test_cached_tokens_and_metrics(client, server):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_an_agents_turn(client, seed):
+def test_tool_calls_are_valid_streamed_and_can_be_sent_back(client, seed):
     ask = CALL | {"tool_choice": "required", "seed": seed}
     [choice] = client.chat.completions.create(**ask).choices
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)

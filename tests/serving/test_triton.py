@@ -1,4 +1,4 @@
-"""A real tritonserver, on a repository as `mbuild triton` wrote it."""
+"""Runs a real tritonserver on a repository that `mbuild triton` wrote."""
 
 import base64
 import json
@@ -20,7 +20,7 @@ from support.servers import MBUILD, free_ports, get, running
 from support.tools import QUESTION, TOOLS, assert_valid
 
 GREEDY = {"temperature": 0, "max_tokens": 24}
-# Four million tokens, which would outlast any wait here.
+# This asks for four million tokens, so it outlasts every wait in these tests.
 ENDLESS = {
     "text_input": "a",
     "sampling_parameters": {"max_tokens": 32000, "ignore_eos": True, "n": 128},
@@ -34,7 +34,7 @@ def triton(folder, vision_model, tmp_path_factory):
     mbuild("triton", source, "-o", work / "written")
     flags = ["--max-num-seqs", 1, "--kv-cache-bytes", "32MiB", "--no-prefix-cache", "--threads", 1]
     mbuild("triton", source, "-o", work / "written", "--name", "single", *flags)
-    mbuild("triton", vision_model("small-3.1").engine, "-o", work / "written", "--name", "sighted")
+    mbuild("triton", vision_model("small-3.1").engine, "-o", work / "written", "--name", "vision")
     shutil.rmtree(source)  # the repository stands alone, wherever it is moved
     repository = (work / "written").rename(work / "moved here")
 
@@ -148,7 +148,7 @@ def test_images(triton, vision_model):
     image = picture(70, 30)
     with Engine(vision_model("small-3.1").engine) as engine:
         expected = engine.chat(asking(image, "What?"), SamplingParams(**GREEDY)).text.encode()
-    ask = {"model": "sighted", "sampling_parameters": GREEDY, "exclude_input_in_output": True}
+    ask = {"model": "vision", "sampling_parameters": GREEDY, "exclude_input_in_output": True}
     beside = {"text_input": "What?", "image": base64.b64encode(saved(image)).decode()}
     for inputs in (beside, {"messages": asking(image, "What?")}):
         assert infer(triton, **ask, **inputs)[0]["text_output"] == [expected]
@@ -162,7 +162,7 @@ def test_requests_share_one_batch(triton):
         assert infer(triton, text_input="b")
 
 
-def test_a_stop_reaches_the_engine(triton):
+def test_a_cancellation_reaches_the_engine(triton):
     with over_grpc(triton, "single", **ENDLESS, stream=True, cancel=True) as responses:
         next(responses), next(responses)
     assert infer(triton, model="single", text_input="b")  # it runs one request at a time
@@ -184,7 +184,7 @@ def test_a_bad_request_names_its_cause(triton, inputs, message):
     assert infer(triton, text_input="a")
 
 
-def test_a_folder_that_is_not_ours_is_never_replaced(folder, tmp_path):
+def test_a_folder_that_mbuild_did_not_write_is_never_replaced(folder, tmp_path):
     for _ in range(2):
         mbuild("triton", folder, "-o", tmp_path)
     (tmp_path / "mini/config.pbtxt").write_text('backend: "onnxruntime"')

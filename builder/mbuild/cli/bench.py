@@ -1,4 +1,4 @@
-"""`mbuild bench`."""
+"""The `mbuild bench` command."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +16,37 @@ _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1)
 
 @click.command("bench")
 @click.argument("subject", metavar="DIR|RECIPE")
-@click.option("-o", "--output", type=_PATH, default="bench-results", show_default=True)
-@click.option("--engine", type=_PATH, help="Use this engine with the recipe.")
-@click.option("--concurrency", type=_COUNT, multiple=True, help="Give it again for more.")
-@click.option("--input-tokens", type=_COUNT)
-@click.option("--output-tokens", type=click.IntRange(2))
-@click.option("--requests-per-stream", type=_COUNT)
-@click.option("--startup-timeout", type=_COUNT, metavar="SECONDS")
-@click.option("--tokenizer", help="What aiperf writes prompts with.  [default: the model's]")
+@click.option(
+    "-o",
+    "--output",
+    type=_PATH,
+    default="bench-results",
+    show_default=True,
+    help="The folder for the results.",
+)
+@click.option("--engine", type=_PATH, help="Use this engine instead of the recipe's own.")
+@click.option(
+    "--concurrency",
+    type=_COUNT,
+    multiple=True,
+    help="The number of concurrent requests. Repeat the flag to measure several.",
+)
+@click.option("--input-tokens", type=_COUNT, help="The length of each prompt.")
+@click.option("--output-tokens", type=click.IntRange(2), help="The length of each reply.")
+@click.option("--requests-per-stream", type=_COUNT, help="The requests that each client sends.")
+@click.option(
+    "--startup-timeout", type=_COUNT, metavar="SECONDS", help="How long a server may take to start."
+)
+@click.option("--tokenizer", help="The tokenizer for aiperf's prompts.  [default: the model's]")
 @click.option("--no-peers", is_flag=True, help="Leave out the recipe's other servers.")
 @click.option("--baseline", type=_PATH, help="An earlier results.json. Fail if this run is slower.")
-@click.option("--tolerance", type=click.FloatRange(0, 1), default=0.1, show_default=True)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1),
+    default=0.1,
+    show_default=True,
+    help="The fraction by which this run may be slower than the baseline.",
+)
 @engine_options
 def bench_command(
     subject: str,
@@ -43,7 +63,7 @@ def bench_command(
 
     recipe = read_recipe(Path(subject)) if is_recipe(subject) else None
     if engine and not recipe:
-        raise click.UsageError("--engine goes with a recipe")
+        raise click.UsageError("--engine can be used only with a recipe")
     options, bench = given(flags), recipe.bench if recipe else Bench()
     bench = replace(bench, **{key: options.pop(key) for key in vars(bench) if key in options})
     bench = replace(bench, peers={}) if no_peers else bench

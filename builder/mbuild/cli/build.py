@@ -1,4 +1,4 @@
-"""The commands that build an engine, and examine one."""
+"""The `mbuild compile`, `tune`, `inspect` and `verify` commands."""
 
 import time
 from dataclasses import replace
@@ -23,25 +23,29 @@ _TARGET = click.Choice(TARGETS, case_sensitive=False)
     "targets",
     multiple=True,
     type=_TARGET,
-    help="The hardware to build for; give it again for more.  [default: cpu]",
+    help="The hardware to build for. Repeat the flag for several.  [default: cpu]",
 )
 @click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
-@click.option("--kv-dtype", type=click.Choice(["bf16", "fp8"]), help="[default: bf16]")
+@click.option(
+    "--kv-dtype",
+    type=click.Choice(["bf16", "fp8"]),
+    help="The data type of the KV cache.  [default: bf16]",
+)
 @click.option("--no-weights", is_flag=True, help="Build from the config alone.")
 @click.option("--text-only", is_flag=True, default=None, help="Leave the image encoder out.")
 @click.option("--tp", type=click.IntRange(1), help="Split each layer over this many ranks.")
-@click.option("--draft", metavar="MODEL", help="A small model whose guesses speed this one up.")
+@click.option("--draft", metavar="MODEL", help="A draft model for speculative decoding.")
 @click.option(
     "--prebuilt",
     metavar="DIR",
     type=click.Path(path_type=Path),
-    help="Attach MODEL's weights to this engine, with no trace and no build.",
+    help="Attach MODEL's weights to this engine, without tracing or building.",
 )
 def compile_command(model: str, output: Path | None, no_weights: bool, **flags: Any) -> None:
     """Compile MODEL into an engine folder.
 
-    MODEL is a hub name, a checkpoint folder or a recipe, which flags override. Given an engine
-    folder, it builds that engine's targets again, with no checkpoint.
+    MODEL is a hub name, a checkpoint folder or a recipe. Flags override a recipe's settings. If
+    MODEL is an engine folder, its targets are rebuilt, which needs no checkpoint.
     """
     start, flags = time.monotonic(), given(flags)
     if is_engine(Path(model)):
@@ -60,10 +64,10 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
         elif recipe:
             destination = recipe.engine
         else:
-            raise click.UsageError("say where the engine goes, with -o DIR")
+            raise click.UsageError("the output folder is missing: give -o DIR")
         build = recipe.build if recipe else BuildConfig(model=model)
         if "prebuilt" in flags:
-            build = replace(build, targets=None)  # it may be for just one of the recipe's
+            build = replace(build, targets=None)  # the prebuilt engine may have fewer targets
         from mbuild.compiler.compile import compile_checkpoint
 
         compile_checkpoint(replace(build, **flags, weights=not no_weights), destination)
@@ -72,9 +76,9 @@ def compile_command(model: str, output: Path | None, no_weights: bool, **flags: 
 
 @click.command("tune")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--device", default="cuda", show_default=True, help="cuda or cuda:N.")
+@click.option("--device", default="cuda", show_default=True, help="The GPU: cuda or cuda:N.")
 def tune_command(folder: Path, device: str) -> None:
-    """Check and time each of an engine's tactics on this GPU, and store the winners."""
+    """Check and time each of an engine's tactics on this GPU, and store the fastest."""
     from mbuild.tune.tuner import tune
 
     for line in tune(folder, device):
@@ -84,9 +88,11 @@ def tune_command(folder: Path, device: str) -> None:
 @click.command("inspect")
 @click.argument("model", metavar="DIR|MODEL")
 @click.option(
-    "--target", type=_TARGET, help="Where it must fit.  [default: the engine's targets, or cpu]"
+    "--target",
+    type=_TARGET,
+    help="The hardware to fit the model on.  [default: the engine's targets, or cpu]",
 )
-@click.option("--tp", type=click.IntRange(1), help="For a checkpoint: split over this many ranks.")
+@click.option("--tp", type=click.IntRange(1), help="Split a checkpoint over this many ranks.")
 def inspect_command(model: str, target: str | None, tp: int | None) -> None:
     """Show a model's layers, windows, plugins and bytes, and how much context fits."""
     from mbuild.compiler.inspection import describe
@@ -101,7 +107,7 @@ def inspect_command(model: str, target: str | None, tp: int | None) -> None:
     type=click.Choice(["onnxruntime", "transformers"]),
     default="onnxruntime",
     show_default=True,
-    help="transformers also checks how the checkpoint was read, and holds all of it in memory.",
+    help="The reference. transformers also checks the loader, but holds all weights in memory.",
 )
 @click.option("--checkpoint", metavar="MODEL", help="Where the checkpoint is, if it has moved.")
 @click.option("--draft", metavar="MODEL", help="Where the draft's checkpoint is, if it has moved.")
@@ -110,7 +116,9 @@ def inspect_command(model: str, target: str | None, tp: int | None) -> None:
     type=click.IntRange(min=1),
     help="The length of the test prompt.  [default: 256, or the context if that is shorter]",
 )
-@click.option("--executor", help="A CPU kernel version, or direct.  [default: the fastest]")
+@click.option(
+    "--executor", help="A CPU instruction set, or direct for a GPU.  [default: the fastest]"
+)
 def verify_command(
     folder: Path,
     against: str,

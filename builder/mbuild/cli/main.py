@@ -1,3 +1,5 @@
+"""The `mbuild` command group, and its reporting of errors."""
+
 import sys
 import warnings
 from typing import Any
@@ -12,7 +14,7 @@ from mbuild_runtime import MbuildError
 
 
 class _Commands(click.Group):
-    """Turns every expected failure into one message."""
+    """A command group that prints each expected failure as one message, with no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         warnings.showwarning = lambda message, *_, **__: print(

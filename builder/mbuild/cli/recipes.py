@@ -1,4 +1,4 @@
-"""How `serve` and `bench` take a recipe in place of an engine."""
+"""Finds or compiles a recipe's engine, for `mbuild serve` and `mbuild bench`."""
 
 import fcntl
 from pathlib import Path
@@ -12,9 +12,9 @@ _DEFAULTS = {"kv_dtype": "bf16", "tp": 1, "text_only": False}
 
 
 def engine_for(recipe: Recipe) -> Path:
-    """Compiles it, unless an engine with the recipe's choices is already in its place."""
+    """Returns the recipe's engine folder, compiled if it is missing. It must match the recipe."""
     recipe.engine.parent.mkdir(parents=True, exist_ok=True)
-    # torchrun starts several of these at once.
+    # torchrun starts several processes at once, and only one of them may compile.
     with recipe.engine.with_name(f".{recipe.engine.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not recipe.engine.exists():
@@ -22,7 +22,7 @@ def engine_for(recipe: Recipe) -> Path:
 
             compile_checkpoint(recipe.build, recipe.engine)
     engine = EngineFolder(recipe.engine)
-    for name, has in {"model": engine.manifest.source.model, **choices_of(engine)}.items():
+    for name, actual in {"model": engine.manifest.source.model, **choices_of(engine)}.items():
         wanted = getattr(recipe.build, name) or _DEFAULTS.get(name)
         if (
             isinstance(wanted, str)
@@ -30,9 +30,9 @@ def engine_for(recipe: Recipe) -> Path:
             and Path(wanted).expanduser().is_dir()
         ):
             wanted = str(Path(wanted).expanduser().resolve())
-        if has != wanted:
+        if actual != wanted:
             raise MbuildError(
-                f"{recipe.engine} has {name} {has}, where the recipe has {wanted}: give that "
-                "folder itself, or replace it with `mbuild compile RECIPE`"
+                f"{recipe.engine} has {name} {actual}, where the recipe has {wanted}: pass that "
+                "folder instead of the recipe, or replace it with `mbuild compile RECIPE`"
             )
     return recipe.engine

@@ -1,4 +1,4 @@
-"""`mbuild run`."""
+"""The `mbuild run` command."""
 
 import asyncio
 import sys
@@ -21,17 +21,24 @@ from mbuild_runtime import Delta, Engine, InputError, SamplingParams
     metavar="FILE",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Goes with the first question.",
+    help="An image to send with the first message. Repeat the flag for several.",
 )
 @click.option("--system", help="A system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as plain text, not as a chat.")
-@click.option("--max-tokens", type=int, help="[default: until the model stops]")
-@click.option("--temperature", type=float, default=0.0, show_default=True)
-@click.option("--top-k", type=int, default=0)
-@click.option("--top-p", type=float, default=1.0)
-@click.option("--min-p", type=float, default=0.0)
-@click.option("--seed", type=int)
-@click.option("--stop", multiple=True, help="End the answer at this text.")
+@click.option("--max-tokens", type=int, help="The maximum length of a reply.  [default: no limit]")
+@click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
+@click.option("--top-k", type=int, default=0, help="Sample from this many of the likeliest tokens.")
+@click.option(
+    "--top-p", type=float, default=1.0, help="Sample from this much of the probability mass."
+)
+@click.option(
+    "--min-p",
+    type=float,
+    default=0.0,
+    help="The minimum probability, relative to the likeliest token's.",
+)
+@click.option("--seed", type=int, help="The random seed.")
+@click.option("--stop", multiple=True, help="End the reply at this text.")
 @engine_options
 def run_command(
     folder: str,
@@ -41,36 +48,45 @@ def run_command(
     raw: bool,
     **flags: Any,
 ) -> None:
-    """Stream the answer to PROMPT, which may be - for standard input. With none, start a chat.
+    """Stream the reply to PROMPT, or start a chat if there is no PROMPT.
 
-    An engine with no tokenizer takes and prints token ids.
+    A PROMPT of - is read from standard input. An engine with no tokenizer takes and prints token
+    ids.
     """
     sampling = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
     params = SamplingParams(**{name: flags.pop(name) for name in sampling})
     with Engine(folder, **given(flags)) as engine:
         chatting = engine.takes_messages and not raw
         if (system is not None or images) and not chatting:
-            raise click.UsageError("--system and --image need a chat template, and no --raw")
+            raise click.UsageError(
+                "--system and --image need a chat template, and cannot go with --raw"
+            )
         history: list[dict[str, Any]] = (
             [] if system is None else [{"role": "system", "content": system}]
         )
-        unshown = [{"type": "image", "image": path} for path in images]
+        unsent_images = [{"type": "image", "image": path} for path in images]
 
-        def answer(text: str) -> None:
+        def reply_to(text: str) -> None:
             if not chatting:
-                asyncio.run(_show(engine.stream(_plain(engine, text), params), engine.takes_text))
+                asyncio.run(
+                    _print_stream(
+                        engine.stream(_raw_prompt(engine, text), params), engine.takes_text
+                    )
+                )
                 return
-            question = {"role": "user", "content": [*unshown, text]}
-            reply = asyncio.run(_show(engine.stream_chat([*history, question], params), True))
+            question = {"role": "user", "content": [*unsent_images, text]}
+            reply = asyncio.run(
+                _print_stream(engine.stream_chat([*history, question], params), True)
+            )
             history.extend([question, {"role": "assistant", "content": reply}])
-            unshown.clear()
+            unsent_images.clear()
 
         if prompt is not None:
-            answer(sys.stdin.read() if prompt == "-" else prompt)
+            reply_to(sys.stdin.read() if prompt == "-" else prompt)
             return
         while (line := _next_line()) is not None:
             if line.strip():
-                answer(line)
+                reply_to(line)
 
 
 def _next_line() -> str | None:
@@ -80,7 +96,7 @@ def _next_line() -> str | None:
         return None
 
 
-def _plain(engine: Engine, text: str) -> str | list[int]:
+def _raw_prompt(engine: Engine, text: str) -> str | list[int]:
     if engine.takes_text:
         return text
     try:
@@ -89,7 +105,7 @@ def _plain(engine: Engine, text: str) -> str | list[int]:
         raise InputError("this engine has no tokenizer: give token ids, such as '1 20 7'") from None
 
 
-async def _show(stream: AsyncIterator[Delta], as_text: bool) -> str:
+async def _print_stream(stream: AsyncIterator[Delta], as_text: bool) -> str:
     async for delta in stream:
         ids = "".join(f"{token} " for token in delta.token_ids)
         print(delta.text if as_text else ids, end="", flush=True)

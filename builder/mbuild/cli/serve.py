@@ -1,4 +1,4 @@
-"""`mbuild serve`, `mbuild triton` and `mbuild tritonserver`."""
+"""The `mbuild serve`, `triton` and `tritonserver` commands."""
 
 import logging
 import os
@@ -22,30 +22,41 @@ from mbuild_runtime.utils.log import logger
 
 _PORT, _PATH = click.IntRange(0, 65535), click.Path(path_type=Path)
 _host = click.option(
-    "--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in."
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. Use 0.0.0.0 to accept other machines.",
 )
 
 
 @click.command("serve", context_settings={"show_default": True})
 @click.argument("folder", metavar="DIR|RECIPE")
 @_host
-@click.option("--port", type=_PORT, default=8000, help="0 takes a free one.")
-@click.option("--served-model-name", help="The only name to answer to.  [default: any]")
-@click.option("--api-key", help="Guards /v1.  [default: $MBUILD_API_KEY]")
-@click.option("--max-queue", type=click.IntRange(0), default=1024, help="Past it, a 429.")
+@click.option("--port", type=_PORT, default=8000, help="The port. 0 picks a free one.")
+@click.option("--served-model-name", help="The model name that requests must use.  [default: any]")
+@click.option("--api-key", help="The bearer token that /v1 requires.  [default: $MBUILD_API_KEY]")
 @click.option(
-    "--drain-seconds", type=click.IntRange(0), default=120, help="For open requests, at SIGTERM."
+    "--max-queue",
+    type=click.IntRange(0),
+    default=1024,
+    help="The maximum number of waiting requests. Further ones get status 429.",
+)
+@click.option(
+    "--drain-seconds",
+    type=click.IntRange(0),
+    default=120,
+    help="How long open requests may run after SIGTERM.",
 )
 @click.option(
     "--allow-image-host",
     metavar="HOST",
     multiple=True,
-    help="Fetch image URLs from it.",
+    help="A host that image URLs may point to. Repeat the flag for several.",
 )
 @engine_options
 @click.pass_context
 def serve_command(context: click.Context, /, folder: str, **flags: Any) -> None:
-    """Serve an engine with OpenAI's API. A recipe is compiled first, if it has not been."""
+    """Serve an engine with OpenAI's API. A recipe is compiled first if its engine is missing."""
     recipe = read_recipe(Path(folder)) if is_recipe(folder) else None
     for name, value in recipe.serve.items() if recipe else ():
         if context.get_parameter_source(name) is ParameterSource.DEFAULT:
@@ -74,14 +85,15 @@ def _serve(
 
     api_key = os.environ.get("MBUILD_API_KEY") if api_key is None else api_key
     for flag, value in (("--api-key", api_key), ("--host", host)):
-        if value is not None and not value.strip():  # an unset shell variable must not open it up
+        # An unset shell variable must not leave the server open to everyone.
+        if value is not None and not value.strip():
             raise click.UsageError(f"{flag} is empty")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     settings = Settings(model_name=served_model_name, api_key=api_key, max_queue=max_queue)
     sources = ImageSources(fetch=Fetcher(allow_image_host))
     if torchrun_rank(Manifest.read(folder).spec.tp):
-        Runner(folder, **given(options))  # it follows rank 0, and then exits
+        Runner(folder, **given(options))  # this rank runs rank 0's steps, and then exits
     with listen(host, port) as listener:
         runner = Runner(folder, sources, **given(options))
         with closing(runner.loop):
@@ -107,9 +119,11 @@ def triton_command(folder: Path, output: Path, name: str | None, **options: Any)
 @click.option("--http-port", "http", type=_PORT, default=8000)
 @click.option("--grpc-port", "grpc", type=_PORT, default=8001)
 @click.option("--metrics-port", "metrics", type=_PORT, default=8002)
-@click.argument("more", metavar="[-- FLAGS]", nargs=-1)
-def tritonserver_command(repository: Path, host: str, more: tuple[str, ...], **ports: int) -> None:
+@click.argument("extra_flags", metavar="[-- FLAGS]", nargs=-1)
+def tritonserver_command(
+    repository: Path, host: str, extra_flags: tuple[str, ...], **ports: int
+) -> None:
     """Start Triton Inference Server on a repository. The first call installs it with pip."""
     from mbuild.triton_server.local import start_server
 
-    start_server(repository, host, ports, more)
+    start_server(repository, host, ports, extra_flags)

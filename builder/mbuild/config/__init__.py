@@ -1,1 +1,1 @@
-"""What to build, as flags or a recipe give it."""
+"""The settings that come from flags or from a recipe."""

@@ -1,4 +1,4 @@
-"""What to compile, from flags or a recipe."""
+"""The settings of one compilation, which come from flags or from a recipe."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ TARGETS = ("cpu", *SKUS)
 
 @dataclass(frozen=True, kw_only=True)
 class BuildConfig:
-    """None is a choice that was not made: the default, or else the prebuilt engine's."""
+    """A setting that is None takes the prebuilt engine's value, or else its default."""
 
     model: str
     targets: tuple[str, ...] | None = None

@@ -1,29 +1,26 @@
-"""A recipe: one YAML file with a model's choices for compiling, serving and benchmarking."""
+"""Recipes: YAML files with the settings for compiling, serving and benchmarking one model."""
 
-import difflib
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta, Struct
+
+from mbuild.config.blocks import read_block, require_word
 from mbuild.config.build import TARGETS, BuildConfig
-from mbuild_runtime.errors import (
-    InputError,
-    MbuildError,
-    require_flag,
-    require_integer,
-    require_object,
-    require_text,
-)
-from mbuild_runtime.speculation.choose import MODES
-from mbuild_runtime.utils.units import parse_bytes
+from mbuild_runtime.engine.options import MAX_INT32, EngineOptions
+from mbuild_runtime.errors import InputError, MbuildError, require_object
 
-Reader = Callable[[str, Any], Any]
+_Positive = Annotated[int, Meta(ge=1, le=MAX_INT32)]
+_NonNegative = Annotated[int, Meta(ge=0, le=MAX_INT32)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bench:
+    """The settings of `mbuild bench`."""
+
     concurrency: tuple[int, ...] = (1, 4, 16)
     input_tokens: int = 256
     output_tokens: int = 64
@@ -31,16 +28,51 @@ class Bench:
     startup_timeout: int = 600
     tokenizer: str | None = None
     peers: Mapping[str, list[str]] = field(default_factory=dict)
+    """The command that starts each of the other servers, by the server's name."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     build: BuildConfig
     serve: Mapping[str, Any]
-    """By the names of `mbuild serve`'s options."""
+    """The options of `mbuild serve` that the recipe sets, by name."""
     bench: Bench
     engine: Path
-    """Where its engine goes, unless a flag says otherwise."""
+    """The folder that the engine is written to, unless a flag names another."""
+
+
+# These three structs declare a recipe's keys. The command that uses a key has its default.
+
+
+class _ServeKeys(EngineOptions, frozen=True, kw_only=True):
+    host: str | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    served_model_name: str | None = None
+    max_queue: _NonNegative | None = None
+    drain_seconds: _NonNegative | None = None
+    allow_image_host: tuple[str, ...] | None = None
+
+
+class _BenchKeys(Struct):
+    concurrency: tuple[_Positive, ...] | None = None
+    input_tokens: _Positive | None = None
+    output_tokens: Annotated[int, Meta(ge=2, le=MAX_INT32)] | None = None
+    requests_per_stream: _Positive | None = None
+    startup_timeout: _Positive | None = None
+    tokenizer: str | None = None
+    peers: dict[Any, Any] | None = None
+
+
+class _RecipeKeys(Struct):
+    model: str
+    targets: tuple[Literal[TARGETS], ...]  # type: ignore[valid-type]
+    draft: str | None = None
+    quantize: Literal["fp8"] | None = None
+    kv_dtype: Literal["bf16", "fp8"] | None = None
+    tp: _Positive | None = None
+    text_only: bool | None = None
+    serve: _ServeKeys | None = None
+    bench: _BenchKeys | None = None
 
 
 def is_recipe(model: str) -> bool:
@@ -51,116 +83,28 @@ def read_recipe(path: Path) -> Recipe:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
-    def model(name: str, value: Any) -> str:
-        """A folder beside the recipe, or else a path or hub name as a flag would give it."""
-        beside = path.parent / _word(name, value)
-        return str(beside) if beside.is_dir() else str(value)
-
     try:
-        # YAML 1.2, in which `off` is a word and a repeated key is an error.
+        # This is YAML 1.2, in which `off` is a string and a repeated key is an error.
         content = YAML(typ="safe", pure=True).load(path.read_bytes())
-        keys = _block({"model": model, "draft": model, **_BUILD, "serve": _SERVE, "bench": _BENCH})
-        read = keys("", require_object("a recipe", content))
-        if missing := [key for key in ("model", "targets") if key not in read]:
-            raise InputError(f"{missing[0]} is missing")
+        build = read_block(_RecipeKeys, require_object("a recipe", content))
+        serve, bench = build.pop("serve", {}), build.pop("bench", {})
+        peers = bench.pop("peers", {})
+        commands = {str(name): _peer_command(name, command) for name, command in peers.items()}
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise MbuildError(f"{path}: {' '.join(str(error).split())}") from None
-    serve, bench = read.pop("serve", {}), Bench(**read.pop("bench", {}))
-    return Recipe(BuildConfig(**read), serve, bench, Path("engines", path.stem))
+    for key in build.keys() & {"model", "draft"}:
+        beside_recipe = path.parent / build[key]
+        if beside_recipe.is_dir():  # otherwise it is a path or a hub name, as in a flag
+            build[key] = str(beside_recipe)
+    engine = Path("engines", path.stem)
+    return Recipe(BuildConfig(**build), serve, Bench(**bench, peers=commands), engine)
 
 
-def _block(readers: Mapping[str, Reader]) -> Reader:
-    def read(name: str, value: Any) -> dict[str, Any]:
-        prefix, found = name and f"{name}.", {}
-        for key, entry in require_object(name, value).items():
-            if key not in readers:
-                raise InputError(f"{prefix}{key} is not a key{_advice(key, list(readers))}")
-            if entry is not None:
-                found[key] = readers[key](f"{prefix}{key}", entry)
-        return found
-
-    return read
-
-
-def _advice(given: object, known: list[str]) -> str:
-    close = difflib.get_close_matches(str(given), known, 1)
-    return f": did you mean {close[0]}?" if close else f". There are {', '.join(known)}"
-
-
-def _one_of(*known: str) -> Reader:
-    def read(name: str, value: Any) -> str:
-        if (word := str(value).lower()) not in known:
-            raise InputError(f"{name} cannot be {value!r}{_advice(word, list(known))}")
-        return word
-
-    return read
-
-
-def _several(each: Reader) -> Reader:
-    """One alone needs no brackets."""
-
-    def read(name: str, value: Any) -> tuple[Any, ...]:
-        if value == []:
-            raise InputError(f"{name} is empty")
-        return tuple(each(name, item) for item in (value if isinstance(value, list) else [value]))
-
-    return read
-
-
-def _from(least: int, most: int = 2**31 - 1) -> Reader:
-    return lambda name, value: require_integer(name, value, least, most)
-
-
-def _word(name: str, value: Any) -> str:
-    if not require_text(name, value).strip():
-        raise InputError(f"{name} is empty")
-    return str(value)
-
-
-def _size(name: str, value: Any) -> int:
-    try:
-        return parse_bytes(str(value))
-    except ValueError as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def _commands(name: str, value: Any) -> dict[str, list[str]]:
-    commands = {}
-    for peer, command in require_object(name, value).items():
-        words = (
-            command if isinstance(command, list) else shlex.split(_word(f"{name}.{peer}", command))
-        )
-        commands[str(peer)] = list(map(str, words))
-        if peer == "mbuild" or "{port}" not in " ".join(commands[str(peer)]):
-            raise InputError(f"{name}.{peer} must be another server's command, with {{port}} in it")
-    return commands
-
-
-_BUILD: dict[str, Reader] = {
-    "targets": _several(_one_of(*TARGETS)),
-    "quantize": _one_of("fp8"),
-    "kv_dtype": _one_of("bf16", "fp8"),
-    "tp": _from(1),
-    "text_only": require_flag,
-}
-_SERVE = _block(
-    {
-        **dict.fromkeys(("host", "served_model_name", "device", "executor"), _word),
-        **dict.fromkeys(("max_batch_tokens", "max_model_len", "max_num_seqs", "threads"), _from(1)),
-        **dict.fromkeys(("max_queue", "drain_seconds"), _from(0)),
-        **dict.fromkeys(("kv_cache_bytes", "image_cache_bytes"), _size),
-        "port": _from(0, 65535),
-        "prefix_cache": require_flag,
-        "speculate": _one_of(*MODES),
-        "allow_image_host": _several(_word),
-    }
-)
-_BENCH = _block(
-    {
-        "concurrency": _several(_from(1)),
-        **dict.fromkeys(("input_tokens", "requests_per_stream", "startup_timeout"), _from(1)),
-        "output_tokens": _from(2),
-        "tokenizer": _word,
-        "peers": _commands,
-    }
-)
+def _peer_command(peer: object, command: object) -> list[str]:
+    """Reads a command that is either a list of arguments or a shell-style string."""
+    key = f"bench.peers.{peer}"
+    arguments = command if isinstance(command, list) else shlex.split(require_word(key, command))
+    words = [str(argument) for argument in arguments]
+    if peer == "mbuild" or "{port}" not in " ".join(words):
+        raise InputError(f"{key} must be another server's command, with {{port}} in it")
+    return words

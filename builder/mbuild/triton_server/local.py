@@ -24,15 +24,15 @@ _SERVER = f"{_PACKAGES}/pytriton/tritonserver"
 
 
 def start_server(
-    repository: Path, host: str, ports: dict[str, int], more: Sequence[str]
+    repository: Path, host: str, ports: dict[str, int], extra_flags: Sequence[str]
 ) -> NoReturn:
-    """This process becomes the server."""
+    """Replaces this process with tritonserver."""
     if not any(repository.glob("*/config.pbtxt")):
         raise MbuildError(f"{repository} holds no model: write one with `mbuild triton DIR -o …`")
     if sys.version_info >= (3, 13):
         raise MbuildError("this tritonserver needs NumPy 1, and so Python 3.11 or 3.12")
-    root = tool_environment("tritonserver", ["--no-deps", *_REQUIREMENTS], _finish)
-    # The backend puts a model's path into a shell command unquoted, so it gets a plain one.
+    root = tool_environment("tritonserver", ["--no-deps", *_REQUIREMENTS], _finish_install)
+    # The backend puts a model's path into a shell command unquoted, so it gets a safe link.
     link = root / f"repository-{digest(str(repository.resolve()))}"
     with suppress(FileExistsError):
         link.symlink_to(repository.resolve())
@@ -42,18 +42,19 @@ def start_server(
         f"--backend-directory={root / _SERVER / 'backends'}",
         *(f"--{service}-address={host}" for service in ports),
         *(f"--{service}-port={port}" for service, port in ports.items()),
-        *more,
+        *extra_flags,
     ]
     # The backend takes its Python from PATH, and its libpython from the library path.
-    first = {"PATH": root / "bin", "LD_LIBRARY_PATH": Path(sys.base_prefix, "lib")}
+    prepended = {"PATH": root / "bin", "LD_LIBRARY_PATH": Path(sys.base_prefix, "lib")}
     paths = {
         name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
-        for name, path in first.items()
+        for name, path in prepended.items()
     }
     os.execve(command[0], command, os.environ | paths)
 
 
-def _finish(root: Path) -> None:
+def _finish_install(root: Path) -> None:
+    """Installs the backend's stub for this Python, and links in this environment's packages."""
     stub = root / _SERVER / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
     shutil.copy(stub, root / _SERVER / "backends/python")
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []

@@ -1,4 +1,4 @@
-"""REPOSITORY/NAME holds config.pbtxt, 1/model.py and 1/engine."""
+"""Writes a Triton model: the folder REPOSITORY/NAME, with config.pbtxt, 1/model.py and 1/engine."""
 
 import re
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ _MODEL = "from mbuild_runtime.triton.model import TritonPythonModel  # noqa: F40
 
 
 def write_model(engine: Path, repository: Path, name: str, options: Mapping[str, object]) -> Path:
-    """Other models in the repository are left as they are."""
+    """Writes one model and returns its folder. The repository's other models are not touched."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}", name):
-        raise InputError(f"{name!r} cannot name a model: give --name letters, digits and _.-")
+        raise InputError(f"{name!r} cannot name a model: --name takes letters, digits and _.-")
     folder, destination = EngineFolder(engine), repository / name
-    folder.weights()
+    folder.weights()  # raises if the weights are missing or damaged
     if destination.resolve().is_relative_to(engine.resolve()):
         raise InputError(f"{destination} would be inside the engine: choose another -o")
     _check_destination(destination)

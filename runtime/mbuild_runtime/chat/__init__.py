@@ -1,1 +1,1 @@
-"""Between text and tokens: prompts, messages, and the reply as it is generated."""
+"""Normalizes conversations, and parses generated tokens into text, reasoning and tool calls."""

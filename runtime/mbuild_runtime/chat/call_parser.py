@@ -1,4 +1,4 @@
-"""Reads tool calls as they are generated. The grammar has already made them well formed."""
+"""Parses tool calls as they are generated. The grammar guarantees that they are well formed."""
 
 import codecs
 import re
@@ -13,7 +13,10 @@ _LIST_HEADER = re.compile(r'\{"name": ?"([^"]+)", ?"arguments":$')
 
 
 class CallParser:
-    """Takes the tokens from the first [TOOL_CALLS] on. `names` restores the client's names."""
+    """Parses a reply's tokens, starting at its first [TOOL_CALLS].
+
+    `names` maps each tool name that the model sees to the name that the client gave.
+    """
 
     def __init__(self, call_format: ToolCallFormat, names: Mapping[str, str]) -> None:
         self._format, self._names = call_format, names
@@ -22,7 +25,7 @@ class CallParser:
         self._header = self._name = ""
         self._arguments: _JsonObject | None = None
         self.complete = False
-        """No call has been begun and left unfinished."""
+        """Whether every call that has started has also ended."""
 
     def add(self, token: int, data: bytes) -> list[ToolCallDelta]:
         if token == self._format.calls:
@@ -53,13 +56,13 @@ class CallParser:
 
 
 class _JsonObject:
-    """Finds where an object ends."""
+    """Finds the end of a JSON object whose text arrives in pieces."""
 
     def __init__(self) -> None:
         self._depth, self._in_string, self._escaped, self.closed = 0, False, False, False
 
     def take(self, text: str) -> tuple[str, str]:
-        """The part of `text` that is in the object, and what follows it."""
+        """Splits `text` into the part that belongs to the object, and the part after it."""
         text = text if self._depth else text.lstrip(" ")
         for i, character in enumerate(text):
             if self._escaped or character == "\\":

@@ -1,4 +1,4 @@
-"""The text of a reply, as its tokens arrive."""
+"""Decodes a reply's text incrementally, and detects its stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -19,11 +19,12 @@ class Detokenizer:
         if found:
             self.stopped = True
             return text[: min(found)]
-        safe = len(text) if last else self._possible_stop(text)
+        safe = len(text) if last else self._partial_stop_start(text)
         self._held = text[safe:]
         return text[:safe]
 
-    def _possible_stop(self, text: str) -> int:
+    def _partial_stop_start(self, text: str) -> int:
+        """Returns where the first suffix that could grow into a stop string starts."""
         for start in range(len(text) if self._stops else 0):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return start

@@ -1,4 +1,4 @@
-"""Turns the conversations that clients really send into ones that the models were trained on."""
+"""Normalizes a client's conversation into the shape that the models were trained on."""
 
 import hashlib
 import itertools
@@ -19,12 +19,13 @@ _VALID_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 def normalize(messages: list[Message]) -> list[Message]:
     messages = [m for m in messages if m.role != "assistant" or m.parts or m.calls or m.reasoning]
-    messages = _answer_each_call(messages)
-    # A reply follows a question or a result, so a closing instruction goes before the question.
-    closing = list(itertools.takewhile(lambda m: m.role == "system", reversed(messages)))[::-1]
-    del messages[len(messages) - len(closing) :]
-    asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
-    messages[asked:asked] = closing
+    messages = _pair_calls_with_results(messages)
+    # A reply must follow a user or tool message, so trailing system messages move before the last
+    # user message.
+    trailing = list(itertools.takewhile(lambda m: m.role == "system", reversed(messages)))[::-1]
+    del messages[len(messages) - len(trailing) :]
+    last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+    messages[last_user:last_user] = trailing
     if not messages or (messages[-1].role == "assistant" and not messages[-1].unfinished):
         raise InputError(
             "messages must end with a user or tool message, unless continue_final_message is set"
@@ -32,19 +33,22 @@ def normalize(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _answer_each_call(messages: list[Message]) -> list[Message]:
-    """Gives every call a valid id, and one result directly after its turn."""
-    ids = _Renamer(_VALID_ID, (call.id for m in messages for call in m.calls), _spell_id)
+def _pair_calls_with_results(messages: list[Message]) -> list[Message]:
+    """Gives every tool call a valid id, and exactly one result directly after its message."""
+    ids = _Renamer(_VALID_ID, (call.id for m in messages for call in m.calls), _make_id)
     turns: list[list[Message]] = []
+    # For each id of the client's, the turn and the new id of every call that has no result yet.
     unanswered: dict[str, list[tuple[int, str]]] = {}
     for message in messages:
         if message.role != "tool":
-            calls, fresh = [], dict[str, list[tuple[int, str]]]()
+            calls, new_calls = [], dict[str, list[tuple[int, str]]]()
             for call in message.calls:
-                twins = fresh.setdefault(call.id, [])  # some clients give parallel calls one id
-                calls.append(replace(call, id=ids(call.id, len(twins))))
-                twins.append((len(turns), calls[-1].id))
-            unanswered |= fresh
+                same_id = new_calls.setdefault(
+                    call.id, []
+                )  # some clients give parallel calls one id
+                calls.append(replace(call, id=ids(call.id, len(same_id))))
+                same_id.append((len(turns), calls[-1].id))
+            unanswered |= new_calls
             turns.append([replace(message, calls=calls)])
         elif waiting := unanswered.get(message.call_id):
             turn, call_id = waiting.pop(0)
@@ -52,54 +56,56 @@ def _answer_each_call(messages: list[Message]) -> list[Message]:
         else:  # its call was trimmed from the history
             turns.append([Message("user", ["Result of an earlier tool call:", *message.parts])])
 
-    for group in turns:
-        answered = {result.call_id for result in group[1:]}
-        missing = [call.id for call in group[0].calls if call.id not in answered]
-        group += [Message("tool", [NO_RESULT], call_id=call_id) for call_id in missing]
-    return [message for group in turns for message in _with_images_last(group)]
+    for turn_messages in turns:
+        answered = {result.call_id for result in turn_messages[1:]}
+        missing = [call.id for call in turn_messages[0].calls if call.id not in answered]
+        turn_messages += [Message("tool", [NO_RESULT], call_id=call_id) for call_id in missing]
+    return [message for turn_messages in turns for message in _with_images_last(turn_messages)]
 
 
 def _with_images_last(turn: list[Message]) -> list[Message]:
-    """The models never saw an image in a result, so a user shows it after the last result."""
+    """Moves images from tool results to a user message. No model was trained on them in results."""
     opening, *results = turn
-    shown = [image for result in results for image in result.images]
-    if not shown:
+    images = [image for result in results for image in result.images]
+    if not images:
         return turn
     results = [replace(r, parts=[*r.texts, IMAGE_FOLLOWS]) if r.images else r for r in results]
-    return [opening, *results, Message("user", [*shown])]
+    return [opening, *results, Message("user", [*images])]
 
 
 def tool_names(names: Iterable[str]) -> dict[str, str]:
-    """For each name, the one that the model is shown."""
+    """Maps each tool name to a valid one for the model to see."""
     names = list(names)
-    rename = _Renamer(_VALID_NAME, names, _spell_name)
+    rename = _Renamer(_VALID_NAME, names, _make_name)
     return {name: rename(name) for name in names}
 
 
 class _Renamer:
-    """Keeps valid names, and never gives two the same replacement."""
+    """Replaces invalid names with valid ones, and never gives two names the same replacement."""
 
     def __init__(
-        self, valid: re.Pattern[str], names: Iterable[str], spell: Callable[[str, int], str]
+        self, valid: re.Pattern[str], names: Iterable[str], make: Callable[[str, int], str]
     ) -> None:
-        self._given = {(name, 0): name for name in names if valid.fullmatch(name)}
-        self._taken, self._spell = set(self._given.values()), spell
+        self._replacements = {(name, 0): name for name in names if valid.fullmatch(name)}
+        self._taken, self._make = set(self._replacements.values()), make
 
-    def __call__(self, name: str, twin: int = 0) -> str:
-        if (name, twin) not in self._given:
-            attempts = (self._spell(name, attempt) for attempt in itertools.count(twin))
-            self._given[name, twin] = next(new for new in attempts if new not in self._taken)
-            self._taken.add(self._given[name, twin])
-        return self._given[name, twin]
+    def __call__(self, name: str, occurrence: int = 0) -> str:
+        if (name, occurrence) not in self._replacements:
+            attempts = (self._make(name, attempt) for attempt in itertools.count(occurrence))
+            self._replacements[name, occurrence] = next(
+                new for new in attempts if new not in self._taken
+            )
+            self._taken.add(self._replacements[name, occurrence])
+        return self._replacements[name, occurrence]
 
 
-def _spell_id(name: str, attempt: int) -> str:
+def _make_id(name: str, attempt: int) -> str:
     digest = hashlib.sha256(f"{attempt}:{name}".encode()).digest()
     return "".join(ID_CHARACTERS[byte % len(ID_CHARACTERS)] for byte in digest[:ID_LENGTH])
 
 
-def _spell_name(name: str, attempt: int) -> str:
+def _make_name(name: str, attempt: int) -> str:
     plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
     if attempt == 0 and _VALID_NAME.fullmatch(plain):
         return plain
-    return f"{plain[:54]}_{_spell_id(name, attempt)}"
+    return f"{plain[:54]}_{_make_id(name, attempt)}"

@@ -1,4 +1,4 @@
-"""Sorts a reply's tokens into text, reasoning and tool calls."""
+"""Splits a reply's tokens into text, reasoning and tool calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """How a chat's reply is read. A plain completion has none."""
+    """The settings for parsing a chat's reply. A plain completion has none."""
 
     tokens: ToolCallFormat
     names: Mapping[str, str]
-    """The client's name for each tool that the model may call, by the name that it was shown."""
+    """Maps the name that the model sees to the client's name, for each tool that it may call."""
     thinking: bool
-    """The prompt ends inside [THINK]."""
+    """Whether the prompt ends inside a [THINK] block."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class ParsedDelta:
 
 
 class OutputParser:
-    """Stop strings apply to the text alone, so they never cut a call short."""
+    """Parses one reply. Stop strings apply only to its text, so they never cut a call short."""
 
     def __init__(self, stops: Sequence[str], output_format: OutputFormat | None) -> None:
         self._format = output_format
@@ -46,11 +46,13 @@ class OutputParser:
         return self._calls is not None and not self._calls.complete
 
     def add(self, token: int, data: bytes, *, last: bool) -> ParsedDelta:
-        if form := self._format:
-            if token in (form.tokens.think, form.tokens.end_think):
-                self._thinking = token == form.tokens.think
-            elif token == form.tokens.calls and form.names and not self._calls:
-                self._calls, last = CallParser(form.tokens, form.names), True  # no text follows
+        if self._format:
+            markers, names = self._format.tokens, self._format.names
+            if token in (markers.think, markers.end_think):
+                self._thinking = token == markers.think
+            elif token == markers.calls and names and not self._calls:
+                self._calls = CallParser(markers, names)
+                last = True  # no text follows the calls, so release any that was held back
         piece = ParsedDelta(calls=self._calls.add(token, data) if self._calls else [])
         text = b"" if self._calls else data
         if last or (text and self._thinking):
@@ -61,7 +63,7 @@ class OutputParser:
         return piece
 
     def whole(self) -> tuple[str, str, list[ToolCall]]:
-        """The text, the reasoning and the calls: the sum of the pieces."""
+        """Returns the text, the reasoning and the tool calls of the whole reply."""
         deltas: dict[int, list[ToolCallDelta]] = {}
         for delta in (delta for piece in self._pieces for delta in piece.calls):
             deltas.setdefault(delta.index, []).append(delta)

@@ -1,4 +1,4 @@
-"""The public face of a running engine."""
+"""`Engine`, the public Python interface to a compiled engine."""
 
 import os
 import queue
@@ -13,15 +13,17 @@ from mbuild_runtime.engine.request_state import Event, is_last
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.images.sources import ImageSources
+from mbuild_runtime.protocol.requests import ChatFields, CompletionRequest, read_chat_request
 from mbuild_runtime.protocol.results import Delta, EngineStats, Result
 from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.utils.structs import read_keywords
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
 class ChatOptions(TypedDict, total=False):
-    """As in an OpenAI request."""
+    """The keyword arguments of a chat. They mean what they do in an OpenAI or vLLM request."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -30,8 +32,9 @@ class ChatOptions(TypedDict, total=False):
 
 
 class Engine:
-    """Runs an engine folder. Any number of threads and tasks may use it at once, and their
-    requests share its batch. docs/running.md describes the options.
+    """Runs an engine folder. docs/running.md describes the options.
+
+    Any number of threads and tasks may use an engine at once, and their requests share its batch.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Engine:
             device=device,
             executor=executor,
         )
-        self._jobs = self._runner.input_processor
+        self._processor = self._runner.input_processor
         self._close = weakref.finalize(self, self._runner.loop.close)
 
     def __enter__(self) -> Self:
@@ -78,16 +81,16 @@ class Engine:
 
     @property
     def takes_text(self) -> bool:
-        """False if the checkpoint had no tokenizer."""
-        return self._jobs.tokenizer is not None
+        """Whether the engine has a tokenizer. Without one, prompts must be token ids."""
+        return self._processor.tokenizer is not None
 
     @property
     def takes_messages(self) -> bool:
-        """False if the checkpoint had no tokenizer, or no chat template."""
-        return self._jobs.tokenizer is not None and self._jobs.tokenizer.has_chat
+        """Whether the engine can chat, which needs a tokenizer and a chat template."""
+        return self._processor.tokenizer is not None and self._processor.tokenizer.has_chat
 
     def stats(self) -> EngineStats:
-        """As of the last step."""
+        """Returns the state of the queue and the KV cache after the last step."""
         return self._runner.loop.stats
 
     def generate(
@@ -95,13 +98,16 @@ class Engine:
         prompts: Sequence[Prompt] | Prompt,
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
-        """Completes each prompt, with shared or its own params. If one is refused, none runs."""
+        """Completes each prompt. If any prompt is invalid, none of them runs.
+
+        `params` is either shared by all the prompts, or a list with an entry for each.
+        """
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         batch = cast(Sequence[Prompt], [prompts] if single else prompts)
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"there are {len(batch)} prompts, but {len(each)} SamplingParams")
-        return self._complete([self._jobs.completion(*p) for p in zip(batch, each, strict=True)])
+        return self._complete(list(map(self._completion_job, batch, each)))
 
     def chat(
         self,
@@ -109,14 +115,14 @@ class Engine:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Result:
-        """The assistant's reply to OpenAI-style messages."""
-        return self._complete([self._jobs.chat(messages, params, **options)])[0]
+        """Returns the assistant's reply to OpenAI-style messages."""
+        return self._complete([self._chat_job(messages, params, options)])[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
-        """Yields the completion as it is generated. Closing the stream cancels the request."""
-        return self._stream(self._jobs.completion(prompt, params))
+        """Yields the reply as it is generated. Closing the stream cancels the request."""
+        return self._stream(self._completion_job(prompt, params))
 
     def stream_chat(
         self,
@@ -124,21 +130,31 @@ class Engine:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
-        """As `stream`, for OpenAI-style messages."""
-        return self._stream(self._jobs.chat(messages, params, **options))
+        """Streams the assistant's reply to OpenAI-style messages, as `stream` does for a prompt."""
+        return self._stream(self._chat_job(messages, params, options))
+
+    def _completion_job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+        return self._processor.process(CompletionRequest(prompt, _params_or_default(params)))[0]
+
+    def _chat_job(
+        self, messages: Messages, params: SamplingParams | None, options: ChatOptions
+    ) -> Job:
+        fields = read_keywords(ChatFields, options)
+        request = read_chat_request(messages, fields, _params_or_default(params))
+        return self._processor.process(request)[0]
 
     def _complete(self, jobs: list[Job]) -> list[Result]:
-        endings: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        last_events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
 
         def listen(index: int, event: Event) -> None:
             if is_last(event):
-                endings.put((index, event))
+                last_events.put((index, event))
 
         ids = self._runner.submit(jobs, listen)
         results: dict[int, Result] = {}
         try:
             while len(results) < len(jobs):
-                index, event = endings.get()
+                index, event = last_events.get()
                 if isinstance(event, MbuildError):
                     raise event
                 results[index] = cast(Result, event.result)
@@ -150,3 +166,10 @@ class Engine:
         async with aclosing(self._runner.stream([job])) as deltas:
             async for _, delta in deltas:
                 yield delta
+
+
+def _params_or_default(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        message = f"params must be SamplingParams, not {type(params).__name__}"
+        raise InputError(message, field="params")
+    return params or SamplingParams()

@@ -1,10 +1,10 @@
-"""An open engine: what `Engine`, the HTTP server and the Triton model are each a face of."""
+"""`Runner` owns the model, the scheduler and the step thread behind every front end."""
 
 import asyncio
 import contextlib
 import os
 import warnings
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from mbuild_runtime.engine.image_scheduler import ImageScheduler
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.engine.loop import StepLoop
+from mbuild_runtime.engine.options import MAX_INT32, MAX_POSITIONS, EngineOptions
 from mbuild_runtime.engine.request_state import Event, RequestState
-from mbuild_runtime.errors import MbuildError, require_flag, require_integer
+from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
@@ -31,87 +32,75 @@ from mbuild_runtime.speculation.choose import open_proposer
 from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.tokenizer.choose import open_tokenizer
+from mbuild_runtime.utils.structs import read_keywords
 
-_MAX_POSITIONS = 2**24  # float32, in which RoPE takes its angles, holds no odd number past this
-_MAX_INT32 = 2**31 - 1
-_SAMPLES_FOR_ONE_DRAFT = 16
+_MIN_SAMPLED_SEQUENCES = 16  # leaves room to verify draft tokens, even if max_num_seqs is 1
 _INLINE_ONLY = ImageSources()
 
 
 class Runner:
+    """An open engine folder. `options` are the fields of `EngineOptions`."""
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
         sources: ImageSources = _INLINE_ONLY,
         /,
-        *,
-        max_batch_tokens: int = 512,
-        prefix_cache: bool = True,
-        speculate: str | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 256,
-        kv_cache_bytes: int | None = None,
-        image_cache_bytes: int | None = None,
-        threads: int | None = None,
-        device: str | None = None,
-        executor: str | None = None,
+        **options: Any,
     ) -> None:
-        max_batch_tokens = min(require_integer("max_batch_tokens", max_batch_tokens, 1), _MAX_INT32)
-        self.max_num_seqs = require_integer("max_num_seqs", max_num_seqs, 1, _MAX_INT32)
-        require_flag("prefix_cache", prefix_cache)
-
+        config = read_keywords(EngineOptions, options)
+        self.max_num_seqs = config.max_num_seqs
         self.folder = EngineFolder(Path(folder))
         spec, tokenizer = self.folder.spec, open_tokenizer(self.folder.path / TOKENIZER)
         limits = Limits(
-            context=_context(max_model_len, spec.max_positions),
-            sequences=max(self.max_num_seqs, _SAMPLES_FOR_ONE_DRAFT),
-            max_batch_tokens=max_batch_tokens,
-            kv_cache_bytes=None
-            if kv_cache_bytes is None
-            else require_integer("kv_cache_bytes", kv_cache_bytes, 1),
+            context=_context_length(config.max_model_len, spec.max_positions),
+            sequences=max(config.max_num_seqs, _MIN_SAMPLED_SEQUENCES),
+            max_batch_tokens=min(config.max_batch_tokens, MAX_INT32),
+            kv_cache_bytes=config.kv_cache_bytes,
         )
-        cells = _image_cells(spec, limits.context, image_cache_bytes)
-        where: dict[str, Any] = {"device": device, "executor": executor, "threads": threads}
-        leading = not torchrun_rank(spec.tp)
-        mode = speculate if leading else "off"
-        proposer = open_proposer(mode, self.folder, limits, partial(open_executor, **where))
-        hardware: Executor
+        cells = _image_cache_cells(spec, limits.context, config.image_cache_bytes)
+        hardware: dict[str, Any] = {
+            "device": config.device,
+            "executor": config.executor,
+            "threads": config.threads,
+        }
+        mode = "off" if torchrun_rank(spec.tp) else config.speculate  # only rank 0 proposes
+        proposer = open_proposer(mode, self.folder, limits, partial(open_executor, **hardware))
+        executor: Executor
         try:
             if spec.tp == 1:
-                hardware = open_executor(self.folder, limits, **where)
+                executor = open_executor(self.folder, limits, **hardware)
             else:
                 from mbuild_runtime.distributed.leader import ShardedExecutor
 
-                hardware = sharded = ShardedExecutor(self.folder, limits, **where)
+                executor = sharded = ShardedExecutor(self.folder, limits, **hardware)
         except BaseException:
             if proposer:
                 proposer.close()
             raise
-        geometry, pages = KvGeometry(spec), hardware.pages
-        self.input_processor = InputProcessor(
-            tokenizer, Admission(spec, limits.context, geometry, pages, cells), sources
+
+        geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
+        admission = Admission(spec, limits.context, geometry, pages, cells)
+        self.input_processor = InputProcessor(tokenizer, admission, sources)
+        scheduler = _core.Scheduler(
+            pages, geometry.windows, step_tokens, config.max_num_seqs, config.prefix_cache
         )
-        encoder, samples = hardware.encoder, min(limits.sequences, hardware.max_batch_tokens)
-        self.loop = StepLoop(
-            _core.Scheduler(
-                pages, geometry.windows, hardware.max_batch_tokens, self.max_num_seqs, prefix_cache
-            ),
-            hardware,
-            ImageScheduler(encoder, spec, cells, hardware.max_batch_tokens) if encoder else None,
-            Speculator(
+        image_scheduler = speculator = None
+        if executor.encoder:
+            image_scheduler = ImageScheduler(executor.encoder, spec, cells, step_tokens)
+        if proposer:
+            speculator = Speculator(
                 proposer,
                 StepCost(self.folder),
-                memory_bound_tokens=hardware.memory_bound_tokens,
-                max_samples=samples,
+                memory_bound_tokens=executor.memory_bound_tokens,
+                max_samples=min(limits.sequences, step_tokens),
             )
-            if proposer
-            else None,
-        )
+        self.loop = StepLoop(scheduler, executor, image_scheduler, speculator)
         if spec.tp > 1:
             sharded.watch(self.loop.fail)
 
     def submit(self, jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
-        """`listener` is given a job's index with each of its events. Returns the ids to cancel."""
+        """Starts the jobs and returns their ids. `listener` gets each event and its job's index."""
         tokenizer = self.input_processor.tokenizer
         return self.loop.submit(
             [
@@ -121,18 +110,19 @@ class Runner:
         )
 
     async def stream(
-        self, jobs: Sequence[Job], watch: Callable[[int, Event], None] | None = None
+        self, jobs: Sequence[Job], observer: Callable[[int, Event], None] | None = None
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Until all have ended, or one fails. Closing it cancels the rest.
+        """Runs the jobs, and yields each delta with its job's index.
 
-        `watch` sees each event on the engine's thread, however slowly the stream is read.
+        If a job fails or the stream is closed, the other jobs are cancelled. `observer` is called
+        with each event on the step thread, however slowly the stream is read.
         """
         events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
         def listen(index: int, event: Event) -> None:
-            if watch:
-                watch(index, event)
+            if observer:
+                observer(index, event)
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
                 event_loop.call_soon_threadsafe(events.put_nowait, (index, event))
 
@@ -140,7 +130,7 @@ class Runner:
         try:
             while remaining:
                 if not events.empty():
-                    await asyncio.sleep(0)  # or a reader that is behind would starve the others
+                    await asyncio.sleep(0)  # a reader with a backlog must not starve other tasks
                 index, event = await events.get()
                 if isinstance(event, MbuildError):
                     raise event
@@ -150,33 +140,20 @@ class Runner:
             self.loop.cancel(ids)
 
 
-async def until(gone: Coroutine[Any, Any, None], work: Coroutine[Any, Any, None]) -> bool:
-    """Does a client's work, unless the client goes first. Returns whether it was done."""
-    watching, working = asyncio.create_task(gone), asyncio.create_task(work)
-    try:
-        await asyncio.wait([watching, working], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watching.cancel()
-        working.cancel()
-    if done := working.done():
-        working.result()
-    return done
-
-
-def _image_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:
-    """By default, as many as one request can have. Memory is taken only as it is used."""
+def _image_cache_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:
+    """Returns how many image embeddings the cache holds: by default, all of one request's."""
     if cache_bytes is not None:
-        return require_integer("image_cache_bytes", cache_bytes, 1) // (4 * spec.hidden_size)
+        return cache_bytes // (4 * spec.hidden_size)
     return min(MAX_IMAGES * spec.vision.max_cells, context) if spec.vision else 0
 
 
-def _context(requested: int | None, trained: int) -> int:
+def _context_length(requested: int | None, trained: int) -> int:
     if requested is None:
-        return min(trained, _MAX_POSITIONS)
-    if require_integer("max_model_len", requested, 2, _MAX_POSITIONS) > trained:
+        return min(trained, MAX_POSITIONS)
+    if requested > trained:
         warnings.warn(
             f"max_model_len {requested} is past the {trained} positions in the model's config, "
-            "so answers may degrade there",
+            "so replies may degrade there",
             stacklevel=4,
         )
-    return int(requested)
+    return requested

@@ -1,1 +1,1 @@
-"""OpenAI's JSON fields, which the HTTP server and the Triton model share."""
+"""OpenAI's request and response formats, which the HTTP server and the Triton model share."""

@@ -1,4 +1,4 @@
-"""Parts of a reply in OpenAI's JSON, for the HTTP server and the Triton model alike."""
+"""Pieces of OpenAI's response JSON that the HTTP server and the Triton model both send."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,27 +14,28 @@ def finish_reason(result: Result) -> str:
     return "tool_calls" if called else result.finish_reason
 
 
-def whole_calls(calls: Iterable[ToolCall]) -> list[Json]:
+def tool_calls(calls: Iterable[ToolCall]) -> list[Json]:
     return [_call(call) for call in calls]
 
 
-def call_deltas(deltas: Iterable[ToolCallDelta], *, always_named: bool = False) -> list[Json]:
-    """`always_named` gives later deltas an empty name, without which Mistral's SDK raises."""
-    name = {"name": ""} if always_named else {}
-    return [
-        {"index": d.index} | (_call(d) if d.id else {"function": name | {"arguments": d.arguments}})
-        for d in deltas
-    ]
+def tool_call_deltas(deltas: Iterable[ToolCallDelta], *, named: bool = False) -> list[Json]:
+    """With `named`, a call's later deltas have an empty name, which Mistral's SDK requires."""
+    name = {"name": ""} if named else {}
+    entries = []
+    for delta in deltas:
+        entry = _call(delta) if delta.id else {"function": name | {"arguments": delta.arguments}}
+        entries.append({"index": delta.index} | entry)
+    return entries
 
 
 def token_text(tokenizer: Tokenizer | None, token: int) -> str:
-    """Different tokens stay different, since some replies use this as a key."""
+    """Returns a different string for each token, because text completions use it as a key."""
     data = tokenizer.token_bytes(token) if tokenizer else b""
     return data.decode(errors="backslashreplace") or f"token_id:{token}"
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity. This floor is OpenAI's."""
+    """Clamps a log-probability to OpenAI's minimum, because JSON has no infinity."""
     return max(logprob, -9999.0)
 
 

@@ -1,4 +1,4 @@
-"""The limits on a request's JSON schemas."""
+"""The limits on the size and depth of a request's JSON schemas."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 * 1024, 64
 
 
 def schema_text(name: str, schema: Mapping[str, Any]) -> str:
-    """As compact JSON, if it is within the limits."""
+    """Returns the schema as compact JSON, or raises if it is too deep or too large."""
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
         nested = (v.values() if isinstance(v, Mapping) else v for v in level)

@@ -1,22 +1,27 @@
-"""OpenAI-style messages, checked and read into one form."""
+"""The messages of a conversation, and the reader of OpenAI-style messages."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from mbuild_runtime.errors import InputError, require_flag, require_object, require_text
+import msgspec
+
+from mbuild_runtime.errors import InputError, in_field, require_object, require_text
 from mbuild_runtime.utils.log import warn_once
+from mbuild_runtime.utils.structs import read_struct
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+"""The key that holds the text, for each type of text part."""
 _IMAGE_TYPES = ("image_url", "input_image", "image")
-_READ = {"role", "content", "refusal", "reasoning", "reasoning_content", "prefix"}
-_READ |= {"tool_calls", "tool_call_id"}
+_FALLBACK_KEYS = {"refusal": "content", "reasoning": "reasoning_content"}
+"""Keys that stand in for another key when that one is empty."""
 
 
 @dataclass(frozen=True)
 class PastCall:
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str
     name: str
     arguments: str
@@ -25,8 +30,9 @@ class PastCall:
 @dataclass(frozen=True)
 class ImagePart:
     name: str
-    """Where the request has it."""
+    """The image's place in the request, such as "messages[0].content[1]", for error messages."""
     source: object
+    """A URL, base64, a path, bytes or a Pillow image."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,9 @@ class Message:
     reasoning: str = ""
     calls: list[PastCall] = field(default_factory=list)
     call_id: str = ""
-    """Of the call that a tool message answers."""
+    """In a tool message, the id of the call that it is the result of."""
     unfinished: bool = False
-    """The reply continues this assistant message."""
+    """Whether the reply continues this assistant message instead of starting a new one."""
 
     @property
     def texts(self) -> list[str]:
@@ -49,88 +55,120 @@ class Message:
         return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
+class _MessageFields(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Any] = ""
+    reasoning_content: str = ""
+    tool_calls: list[Any] = []
+    tool_call_id: str = ""
+    prefix: bool = False
+
+
+class _CallFields(msgspec.Struct):
+    function: Mapping[Any, Any]
+    id: str = ""
+
+
+class _FunctionFields(msgspec.Struct):
+    name: str
+    arguments: Any = None
+
+
+def without_empty_values(path: str, content: object) -> dict[str, Any]:
+    """SDKs send null, "", [] or false for a field that is not set."""
+    return {key: value for key, value in require_object(path, content).items() if value}
+
+
+@in_field("messages")
 def read_messages(messages: object, continue_final_message: bool) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message")
     last = len(messages) - 1
-    read = [
+    conversation = [
         _read_message(f"messages[{i}]", message, continue_final_message and i == last)
         for i, message in enumerate(messages)
     ]
-    for i, message in enumerate(read):
+    for i, message in enumerate(conversation):
         if message.images and message.role not in ("user", "tool"):
             raise InputError(
                 f"{message.images[0].name} is an image, which only a user or a tool may send"
             )
         if message.unfinished and (i < last or message.role != "assistant" or message.calls):
-            raise InputError(f"messages[{i}] cannot be continued: only a final assistant text can")
-    return read
+            raise InputError(
+                f"messages[{i}] cannot be continued: only the last message can, and it must be "
+                "the assistant's, with no tool calls"
+            )
+    return conversation
 
 
-def _read_message(name: str, value: object, unfinished: bool) -> Message:
-    message = require_object(name, value)
-    if not isinstance(role := message.get("role"), str) or role not in _ROLES:
-        raise InputError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
-    if message.get("function_call"):
-        raise InputError(f"{name}.function_call is not supported: use tool_calls")
-    for key in message.keys() - _READ:
-        if message[key] and (role, key) != ("tool", "name"):  # its call has the name
+def _read_message(path: str, value: object, continued: bool) -> Message:
+    content = without_empty_values(path, value)
+    for fallback, key in _FALLBACK_KEYS.items():
+        if fallback in content:
+            content.setdefault(key, content.pop(fallback))
+    if continued:
+        content["prefix"] = True
+    fields = read_struct(_MessageFields, content, path)
+    if "function_call" in content:
+        raise InputError(f"{path}.function_call is not supported: use tool_calls")
+    if fields.tool_calls and fields.role != "assistant":
+        raise InputError(f"{path}.tool_calls is allowed only in an assistant message")
+    for key in content.keys() - fields.__struct_fields__:
+        if (fields.role, key) != ("tool", "name"):  # the prompt has this name, in the call
             warn_once(f"a message's {key!r:.80} has no place in the prompt, and is left out")
 
-    parts, thoughts = _read_content(
-        f"{name}.content", message.get("content") or message.get("refusal")
-    )
-    if stated := message.get("reasoning_content") or message.get("reasoning"):
-        thoughts.insert(0, require_text(f"{name}.reasoning_content", stated))
-    calls = message.get("tool_calls") or []
-    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
-        raise InputError(f"{name}.tool_calls must be a list, in an assistant message")
-    if thoughts and role != "assistant":
+    parts, thoughts = _read_content(f"{path}.content", fields.content)
+    if fields.reasoning_content:
+        thoughts.insert(0, fields.reasoning_content)
+    if fields.role != "assistant":
         parts, thoughts = [*thoughts, *parts], []
     return Message(
-        _ROLES[role],
-        parts,
-        "\n".join(thoughts),
-        [_read_call(f"{name}.tool_calls[{i}]", call) for i, call in enumerate(calls)],
-        require_text(f"{name}.tool_call_id", message.get("tool_call_id") or ""),
-        unfinished or require_flag(f"{name}.prefix", message.get("prefix") or False),
+        role="system" if fields.role == "developer" else fields.role,
+        parts=parts,
+        reasoning="\n".join(thoughts),
+        calls=[_read_call(f"{path}.tool_calls[{i}]", c) for i, c in enumerate(fields.tool_calls)],
+        call_id=fields.tool_call_id,
+        unfinished=fields.prefix,
     )
 
 
-def _read_content(name: str, content: object) -> tuple[list[str | ImagePart], list[str]]:
-    """Its parts and its thoughts."""
+def _read_content(path: str, content: object) -> tuple[list[str | ImagePart], list[str]]:
+    """Returns the text and image parts, and separately the texts of the thinking parts."""
     if not isinstance(content, list | tuple):
-        return [] if content is None else [require_text(name, content)], []
+        text = "" if content is None else require_text(path, content)
+        return [text] if text else [], []
     parts: list[str | ImagePart] = []
     thoughts = []
     for i, value in enumerate(content):
-        where = f"{name}[{i}]"
-        part = {"type": "text", "text": value} if isinstance(value, str) else value
-        part = require_object(where, part)
+        part_path = f"{path}[{i}]"
+        part = require_object(part_path, {"text": value} if isinstance(value, str) else value)
         kind = str(part.get("type", "text"))
-        if key := _TEXT_KEYS.get(kind):
-            parts.append(require_text(f"{where}.{key}", part.get(key)))
+        if kind in _TEXT_KEYS:
+            key = _TEXT_KEYS[kind]
+            parts.append(require_text(f"{part_path}.{key}", part.get(key)))
         elif kind == "thinking":
-            inner = _read_content(f"{where}.thinking", part.get("thinking"))[0]
-            thoughts += [require_text(f"{where}.thinking", thought) for thought in inner]
+            thoughts += _read_thinking(f"{part_path}.thinking", part.get("thinking"))
         elif kind in _IMAGE_TYPES:
-            source = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
-            parts.append(
-                ImagePart(where, source.get("url") if isinstance(source, Mapping) else source)
-            )
+            parts.append(ImagePart(part_path, _image_source(part)))
         else:
-            raise InputError(f"{where} is of type {kind!r}, which is neither text nor an image")
+            raise InputError(f"{part_path} is of type {kind!r}, which is neither text nor an image")
     return [part for part in parts if part], thoughts
 
 
-def _read_call(name: str, value: object) -> PastCall:
-    call = require_object(name, value)
-    function = require_object(f"{name}.function", call.get("function"))
-    arguments: Any = function.get("arguments") or "{}"
+def _read_thinking(path: str, thinking: object) -> list[str]:
+    parts = [thinking] if isinstance(thinking, str) else _read_content(path, thinking)[0]
+    return [require_text(path, part) for part in parts]
+
+
+def _image_source(part: Mapping[str, Any]) -> object:
+    source = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
+    return source.get("url") if isinstance(source, Mapping) else source
+
+
+def _read_call(path: str, value: object) -> PastCall:
+    call = read_struct(_CallFields, without_empty_values(path, value), path)
+    function = read_struct(_FunctionFields, call.function, f"{path}.function")
+    arguments = function.arguments or "{}"
     if isinstance(arguments, Mapping):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return PastCall(
-        require_text(f"{name}.id", call.get("id") or ""),
-        require_text(f"{name}.function.name", function.get("name")),
-        require_text(f"{name}.function.arguments", arguments),
-    )
+    return PastCall(call.id, function.name, require_text(f"{path}.function.arguments", arguments))

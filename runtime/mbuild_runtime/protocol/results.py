@@ -1,4 +1,4 @@
-"""What an engine gives back."""
+"""The results, stream deltas and statistics that an engine returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,12 +11,12 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """JSON that fits the tool's schema, unless the reply ended with "length"."""
+    """The arguments as JSON. They fit the tool's schema, unless the reply ended with "length"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCallDelta:
-    """A call's first delta has its id and name, and the others its arguments."""
+    """A piece of a tool call. The first has the id and the name, and the rest the arguments."""
 
     index: int
     id: str = ""
@@ -26,16 +26,18 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """One finished reply."""
+
     prompt_token_ids: list[int]
     token_ids: list[int]
-    """Every generated token, the one that stopped it included."""
+    """Every generated token, including the one that ended the reply."""
     text: str
-    """Without control tokens or the stop. Empty if the engine has no tokenizer."""
+    """The text, without control tokens or the stop string. It is empty with no tokenizer."""
     logprobs: list[dict[int, float]] | None
-    """One per token if they were asked for, taken before bias, penalties and temperature."""
+    """Each position's log-probabilities, if requested, before bias, penalties and temperature."""
     finish_reason: FinishReason
     cached_tokens: int
-    """How much of the prompt came from the prefix cache."""
+    """The number of prompt tokens that came from the prefix cache."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_content: str = ""
@@ -44,7 +46,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """A piece of a stream. The pieces add up to the result, which the last one carries."""
+    """A piece of a streamed reply. The deltas add up to the result, which the last one carries."""
 
     token_ids: list[int]
     text: str
@@ -56,12 +58,14 @@ class Delta:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineStats:
+    """The state of an engine's queue and KV cache."""
+
     waiting: int
     running: int
     total_pages: int
     used_pages: int
-    """Held by requests. A page that only the prefix cache remembers is free."""
+    """The pages that requests hold. A page that is only in the prefix cache counts as free."""
     peak_pages: int
     preemptions: int
     encoded_images: int = 0
-    """An image that was found in the cache is not counted."""
+    """The number of images that went through the encoder. Cache hits do not count."""

@@ -1,11 +1,15 @@
-"""A request's tools, and the format in which a tokenizer version calls them."""
+"""The tools of a chat request, and the reader of OpenAI-style `tools` and `tool_choice`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mbuild_runtime.errors import InputError, require_flag, require_object, require_text
+import msgspec
+
+from mbuild_runtime.errors import InputError, in_field
 from mbuild_runtime.protocol.json_schema import schema_text
+from mbuild_runtime.protocol.messages import without_empty_values
+from mbuild_runtime.utils.structs import read_struct
 
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
@@ -14,7 +18,7 @@ MAX_TOOLS_BYTES = 2**20
 @dataclass(frozen=True)
 class Tool:
     field: str
-    """Where the request has it, for messages."""
+    """The tool's place in the request, such as "tools[0].function", for error messages."""
     name: str
     description: str
     parameters: Mapping[str, Any]
@@ -23,52 +27,70 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
+    """A request's tools, together with its tool choice."""
+
     tools: list[Tool]
-    """All of them are in the prompt."""
+    """The tools that the prompt lists."""
     callable: list[Tool]
+    """The tools that the reply may call."""
     mode: Literal["auto", "required", "none"]
     parallel: bool
+    """Whether the reply may make more than one call."""
 
 
-def read_tool_use(tools: object, choice: object, parallel: object) -> ToolUse:
-    if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
-        raise InputError(f"tools must be a list of at most {MAX_TOOLS} tools")
-    read = [_read_tool(f"tools[{i}]", tool) for i, tool in enumerate(tools or ())]
-    if sum(len(schema_text(f"{t.field}.parameters", t.parameters)) for t in read) > MAX_TOOLS_BYTES:
-        raise InputError(f"tools has more than {MAX_TOOLS_BYTES:,} bytes of schemas")
-    by_name: dict[str, Tool] = {}
-    for tool in read:
-        if by_name.setdefault(tool.name, tool) is not tool:
-            raise InputError(f"tools has two named {tool.name!r}")
-    several = require_flag("parallel_tool_calls", parallel)
+NO_TOOLS = ToolUse([], [], "none", parallel=True)
 
+
+class _ToolFields(msgspec.Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Mapping[Any, Any]
+
+
+class _FunctionFields(msgspec.Struct):
+    name: str
+    description: str = ""
+    parameters: Mapping[Any, Any] = {}
+    strict: bool = False
+
+
+def read_tool_use(definitions: Sequence[object], choice: object, parallel: bool) -> ToolUse:
+    by_name = _read_tools(definitions)
+    tools = list(by_name.values())
     match choice:
-        case None | "auto" if read:
-            return ToolUse(read, read, "auto", several)
+        case None | "auto" if tools:
+            return ToolUse(tools, tools, "auto", parallel)
         case None | "auto" | "none":
-            return ToolUse(read, [], "none", several)
-        case "required" | "any" if read:  # Mistral's API says "any"
-            return ToolUse(read, read, "required", several)
+            return ToolUse(tools, [], "none", parallel)
+        case "required" | "any" if tools:  # Mistral's API says "any"
+            return ToolUse(tools, tools, "required", parallel)
         case {"function": {"name": str(name)}} if name in by_name:
-            return ToolUse(read, [by_name[name]], "required", False)
+            return ToolUse(tools, [by_name[name]], "required", parallel=False)
     raise InputError(
-        f"tool_choice must be 'auto' or 'none', or with tools 'required' or one of their "
-        f"functions, not {choice!r:.200}"
+        f"tool_choice cannot be {choice!r:.200}: it must be 'auto' or 'none', or, in a request "
+        "with tools, 'required' or one of their functions",
+        field="tool_choice",
     )
 
 
-def _read_tool(name: str, value: object) -> Tool:
-    tool = require_object(name, value)
-    if (kind := tool.get("type") or "function") != "function":
-        raise InputError(f"{name}.type must be 'function', not {kind!r}")
-    name += ".function"
-    function = require_object(name, tool.get("function"))
-    if not require_text(f"{name}.name", function.get("name")):
-        raise InputError(f"{name}.name is empty")
-    return Tool(
-        name,
-        function["name"],
-        require_text(f"{name}.description", function.get("description") or ""),
-        require_object(f"{name}.parameters", function.get("parameters") or {}),
-        require_flag(f"{name}.strict", function.get("strict") or False),
-    )
+@in_field("tools")
+def _read_tools(definitions: Sequence[object]) -> dict[str, Tool]:
+    if len(definitions) > MAX_TOOLS:
+        raise InputError(f"tools must be a list of at most {MAX_TOOLS} tools")
+    by_name: dict[str, Tool] = {}
+    schema_bytes = 0
+    for i, definition in enumerate(definitions):
+        tool = _read_tool(f"tools[{i}]", definition)
+        if tool.name in by_name:
+            raise InputError(f"tools has two functions named {tool.name!r}")
+        by_name[tool.name] = tool
+        schema_bytes += len(schema_text(f"{tool.field}.parameters", tool.parameters))
+    if schema_bytes > MAX_TOOLS_BYTES:
+        raise InputError(f"tools has more than {MAX_TOOLS_BYTES:,} bytes of schemas")
+    return by_name
+
+
+def _read_tool(path: str, definition: object) -> Tool:
+    tool = read_struct(_ToolFields, without_empty_values(path, definition), path)
+    path += ".function"
+    function = read_struct(_FunctionFields, without_empty_values(path, tool.function), path)
+    return Tool(path, function.name, function.description, function.parameters, function.strict)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server. Each API that it speaks, such as OpenAI's, is a dialect."""

@@ -1,47 +1,61 @@
-"""The routes, and the guards that a request passes before it reaches the engine."""
+"""The server's routes, and the checks that a request passes before it reaches the engine."""
 
 import asyncio
 import secrets
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from mbuild_runtime.engine.runner import Runner
-from mbuild_runtime.errors import ContextError, InputError, require_object
-from mbuild_runtime.openai.request_fields import RequestFields, parse_json
-from mbuild_runtime.openai.wire import Json
-from mbuild_runtime.server.answer import CompletionResponse
-from mbuild_runtime.server.completions import ChatCompletion, Completion, TextCompletion
+from mbuild_runtime.errors import InputError, require_object
+from mbuild_runtime.openai.request_body import parse_json
+from mbuild_runtime.server.api_error import ApiError
+from mbuild_runtime.server.dialect import (
+    Dialect,
+    Json,
+    ResponseBuilder,
+    error_response,
+    json_response,
+)
+from mbuild_runtime.server.generation_response import GenerationResponse
 from mbuild_runtime.server.metrics import Metrics
-from mbuild_runtime.server.refusal import ApiError, json_response
+from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS, TEXT_COMPLETIONS
 
 MAX_BODY_BYTES = 32 * 2**20
+
+DIALECTS: Mapping[str, Dialect] = {
+    "/v1/chat/completions": CHAT_COMPLETIONS,
+    "/v1/completions": TEXT_COMPLETIONS,
+}
+"""The routes that generate text. Every other route reports its errors in OpenAI's dialect."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model_name: str | None
-    """With none, the model is listed under its folder's name, and answers to any."""
+    """If this is None, the model is listed under its folder's name, and any name is accepted."""
     api_key: str | None
     max_queue: int
 
 
-def create_app(runner: Runner, settings: Settings) -> FastAPI:
-    routes, app = _Routes(runner, settings), FastAPI(openapi_url=None)
-    # Plain routes: the bodies are read here, under a limit, and not by FastAPI.
-    app.add_route("/v1/chat/completions", routes.chat, ["POST"])
-    app.add_route("/v1/completions", routes.text, ["POST"])
+def create_app(runner: Runner, settings: Settings) -> Starlette:
+    routes, app = _Routes(runner, settings), Starlette()
+    for path, dialect in DIALECTS.items():
+        app.add_route(path, partial(routes.generate, dialect), ["POST"])
     app.add_route("/v1/models", routes.models, ["GET"])
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, routes.refuse)
+        app.add_exception_handler(kind, routes.handle_error)
     return app
 
 
@@ -53,23 +67,34 @@ class _Routes:
         self._started = int(time.time())
         self._capacity = runner.max_num_seqs + settings.max_queue
         self._preparing = 0
-        # A thread each, so that a slow image host keeps no other request waiting.
+        # Each request has its own thread, so that a slow image host delays no other request.
         self._threads = ThreadPoolExecutor(self._capacity, "mbuild-requests")
 
-    async def chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatCompletion)
-
-    async def text(self, request: Request) -> Response:
-        return await self._complete(request, TextCompletion)
+    async def generate(self, dialect: Dialect, request: Request) -> Response:
+        arrival = time.monotonic()
+        self._check_key(request)
+        body = await _read_body(request)
+        self._check_capacity(1)
+        self._preparing += 1
+        try:
+            user_agent = request.headers.get("user-agent", "")
+            builder = await asyncio.wrap_future(
+                self._threads.submit(self._prepare, dialect, body, user_agent)
+            )
+        finally:
+            self._preparing -= 1
+        self._check_capacity(len(builder.jobs))
+        observer = self._metrics.observer(builder.jobs, arrival)
+        return GenerationResponse(dialect, builder, self._runner.stream(builder.jobs, observer))
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
         self._check_key(request)
         self._check_model(request.path_params["name"])
-        return json_response(self._card())
+        return json_response(self._model_card())
 
     async def health(self, request: Request) -> Response:
         self._check_engine()
@@ -78,47 +103,29 @@ class _Routes:
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(self, request: Request, error: Exception) -> Response:
+    async def handle_error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, f"{error.detail}: {request.method} {request.url.path}"
             )
         elif isinstance(error, ClientDisconnect):
-            error = ApiError(400, "the body was cut off")
+            error = ApiError(400, "the client disconnected before it had sent the whole body")
         elif not isinstance(error, ApiError):
-            error = ApiError(500, "the server has met a fault, which is in its log")
+            error = ApiError(500, "Internal server error: see the server's log")
         self._metrics.refused.labels(error.status).inc()
-        return error.response()
+        return error_response(DIALECTS.get(request.url.path, CHAT_COMPLETIONS), error)
 
-    async def _complete(self, request: Request, kind: type[Completion]) -> Response:
-        arrival = time.monotonic()
-        self._check_key(request)
-        body = await _body(request)
-        self._check_room(1)
-        self._preparing += 1
+    def _prepare(self, dialect: Dialect, body: bytes, user_agent: str) -> ResponseBuilder:
         try:
-            client = request.headers.get("user-agent", "")
-            completion = await asyncio.wrap_future(
-                self._threads.submit(self._prepare, kind, body, client)
-            )
-        finally:
-            self._preparing -= 1
-        self._check_room(len(completion.jobs))
-        watch = self._metrics.watcher(completion.jobs, arrival)
-        return CompletionResponse(completion, self._runner.stream(completion.jobs, watch))
-
-    def _prepare(self, kind: type[Completion], body: bytes, client: str) -> Completion:
-        fields = RequestFields({})
-        try:
-            fields = RequestFields(require_object("the body", parse_json("the body", body)))
-            self._check_model(fields.take("model", self._name))
-            return kind(fields, self._runner.input_processor, self._name, client)
+            content = dict(require_object("the body", parse_json("the body", body)))
         except InputError as error:
-            field, message = fields.at_fault(error)
-            code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            raise ApiError(400, message, field=field, code=code) from None
+            raise ApiError.bad_request(error) from None
+        model = content.pop("model", None)
+        if model is not None:
+            self._check_model(model)
+        return dialect.prepare(content, self._runner.input_processor, self._name, user_agent)
 
-    def _card(self) -> Json:
+    def _model_card(self) -> Json:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "mbuild"}
         return card | {"max_model_len": self._runner.input_processor.admission.context}
 
@@ -132,24 +139,24 @@ class _Routes:
 
     def _check_model(self, name: object) -> None:
         if self._settings.model_name not in (None, name):
-            message = f"model {name!r:.200} is not served here: {self._name!r} is"
+            message = f"model {name!r:.200} was not found: this server serves {self._name!r}"
             raise ApiError(404, message, field="model", code="model_not_found")
 
     def _check_engine(self) -> None:
         if self._runner.loop.end:
             raise ApiError(503, str(self._runner.loop.end))
 
-    def _check_room(self, choices: int) -> None:
+    def _check_capacity(self, choices: int) -> None:
         self._check_engine()
         if choices > self._capacity:
             message = f"n and the prompts make {choices} choices, and the limit is {self._capacity}"
             raise ApiError(400, message, field="n")
         if self._runner.loop.open_requests + self._preparing + choices > self._capacity:
-            message = f"the queue of {self._settings.max_queue} requests is full: try again"
+            message = f"the queue of {self._settings.max_queue} requests is full: try again later"
             raise ApiError(429, message, code="queue_full")
 
 
-async def _body(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes:
     too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

@@ -1,4 +1,4 @@
-"""Fetches a request's images, from the hosts that the operator has named and from no other."""
+"""Downloads a request's images, but only from the hosts that the operator has allowed."""
 
 import asyncio
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class Fetcher:
-    """A host is a name or an address, with a port or else on any. Calls block."""
+    """A blocking downloader. Each host is HOST:PORT, or HOST alone to allow any port."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
         self._hosts = {_host_and_port(host) for host in hosts}
@@ -29,26 +29,27 @@ class Fetcher:
 
     async def _fetch(self, address: str) -> bytes:
         url = self._allowed(httpx.URL(address))
-        plain = {"Accept-Encoding": "identity"}  # or a small reply could unpack to a vast one
-        async with httpx.AsyncClient(verify=self._tls, timeout=None, headers=plain) as client:
+        # A small compressed response could expand to a huge one.
+        headers = {"Accept-Encoding": "identity"}
+        async with httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client:
             for _ in range(MAX_REDIRECTS + 1):
                 async with client.stream("GET", url) as response:
                     if response.next_request is None:
-                        return await _body(response)
+                        return await _read_body(response)
                     url = self._allowed(response.next_request.url)
         raise InputError(f"was redirected more than {MAX_REDIRECTS} times")
 
     def _allowed(self, url: httpx.URL) -> httpx.URL:
         port = _PORTS.get(url.scheme) if url.port is None else url.port
-        named = {(url.host, None), (url.host, port)} & self._hosts
-        if not named or url.scheme not in _PORTS or not 0 < (port or 0) < 2**16:
+        listed = {(url.host, None), (url.host, port)} & self._hosts
+        if not listed or url.scheme not in _PORTS or not 0 < (port or 0) < 2**16:
             raise InputError(
                 f"is at {url.netloc.decode()!r}, which --allow-image-host does not name"
             )
         return url
 
 
-async def _body(response: httpx.Response) -> bytes:
+async def _read_body(response: httpx.Response) -> bytes:
     if response.status_code != httpx.codes.OK:
         raise InputError(f"cannot be fetched: its host answered {response.status_code}")
     body = bytearray()

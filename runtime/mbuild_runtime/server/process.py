@@ -1,4 +1,4 @@
-"""The server's life: listen, serve, drain."""
+"""Runs the server: it opens the socket, serves, and drains open requests at shutdown."""
 
 import asyncio
 import gc
@@ -13,7 +13,7 @@ from mbuild_runtime.server.app import Settings, create_app
 from mbuild_runtime.utils.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 3
-_KEEP_ALIVE_SECONDS = 120  # past a load balancer's, so that it never reuses a closed connection
+_KEEP_ALIVE_SECONDS = 120  # longer than a load balancer's, which then never reuses a closed socket
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,7 +25,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: float) -> None:
-    """Returns after SIGTERM or SIGINT, once open requests have ended or `drain` seconds passed."""
+    """Serves until SIGTERM or SIGINT, and then gives open requests `drain` seconds to finish."""
     config = uvicorn.Config(
         create_app(runner, settings),
         log_config=None,
@@ -37,7 +37,7 @@ def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: fl
     )
     server = _Server(config, runner, drain)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)  # uvicorn raises it again once it has drained
+        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again after draining
     gc.freeze()  # a full collection would walk the tokenizer, and stall every stream
     host, port = listener.getsockname()[:2]
     logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
@@ -51,6 +51,6 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("draining %d requests", self._runner.loop.open_requests)
-        # Closing the engine gives each open request an error, where uvicorn would only hang up.
+        # Closing the engine sends each open request an error. uvicorn would only disconnect it.
         asyncio.get_running_loop().call_later(self._drain, self._runner.loop.close)
         await super().shutdown(sockets)

@@ -1,7 +1,9 @@
-"""Only Triton's Python backend can import this. Every repository's model.py does, so it stays."""
+"""The model class for Triton's Python backend, which is the only place where it can be imported.
+
+The model.py of every written repository imports this module, so its name must not change.
+"""
 
 import asyncio
-import inspect
 import json
 import threading
 from collections.abc import Mapping
@@ -12,18 +14,20 @@ from typing import Any
 
 import triton_python_backend_utils as backend
 
-from mbuild_runtime.engine.runner import Runner, until
+from mbuild_runtime.engine.options import describe_options
+from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import InputError, MbuildError
-from mbuild_runtime.triton.tensors import Inference
+from mbuild_runtime.triton.inference import Inference
 from mbuild_runtime.utils.log import logger
+from mbuild_runtime.utils.tasks import run_until
 from mbuild_runtime.utils.units import parse_bytes
 
 _FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_CANCEL_POLL_SECONDS = 0.1  # Triton has no callback for it
+_CANCEL_POLL_SECONDS = 0.1  # Triton has no callback for cancellation
 
 
 class TritonPythonModel:
-    """Decoupled: `execute` returns at once, and all requests share one engine's batch."""
+    """A decoupled model: `execute` returns at once, and all requests share one engine's batch."""
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
         folder = Path(arguments["model_repository"], arguments["model_version"], "engine")
@@ -37,8 +41,8 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             inputs = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
-            answer = self._answer(inputs, request.parameters(), request.get_response_sender())
-            future = asyncio.run_coroutine_threadsafe(answer, self._loop)
+            handling = self._handle(inputs, request.parameters(), request.get_response_sender())
+            future = asyncio.run_coroutine_threadsafe(handling, self._loop)
             self._open.add(future)
             future.add_done_callback(self._open.discard)
 
@@ -50,12 +54,12 @@ class TritonPythonModel:
         wait(list(self._open))
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    async def _answer(self, inputs: Mapping[str, Any], parameters: str, sender: Any) -> None:
+    async def _handle(self, inputs: Mapping[str, Any], parameters: str, sender: Any) -> None:
         try:
             inference = await asyncio.to_thread(
                 Inference, inputs, json.loads(parameters), self._runner.input_processor
             )
-            if await until(_cancelled(sender), self._respond(inference, sender)):
+            if await run_until(self._respond(inference, sender), stop=_wait_for_cancel(sender)):
                 return
             message, code = "the request was cancelled", backend.TritonError.CANCELLED
         except InputError as error:
@@ -76,24 +80,27 @@ class TritonPythonModel:
                     sender.send(response, flags=_FINAL if inference.done else 0)
 
 
-async def _cancelled(sender: Any) -> None:
+async def _wait_for_cancel(sender: Any) -> None:
     while not sender.is_cancelled():
         await asyncio.sleep(_CANCEL_POLL_SECONDS)
 
 
 def _engine_options(parameters: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
-    """From config.pbtxt, where every value is a string. Names in capitals are Triton's own."""
-    known = [
-        name for name, p in inspect.signature(Runner).parameters.items() if p.kind == p.KEYWORD_ONLY
-    ]
+    """Parses config.pbtxt's parameters, which are all strings. Names in capitals are Triton's."""
+    known = describe_options()
     options: dict[str, Any] = {}
     for name, parameter in parameters.items():
         text = parameter["string_value"].strip()
-        if name in known and name.endswith("_bytes"):
+        if name not in known:
+            if not name.isupper():
+                raise MbuildError(
+                    f"config.pbtxt has the unknown parameter {name!r}. "
+                    f"The engine's options are {', '.join(known)}"
+                )
+        elif known[name].kind == "size":
             options[name] = parse_bytes(text)
-        elif name in known:
-            flags = {"true": True, "false": False}
-            options[name] = int(text) if text.isdecimal() else flags.get(text.lower(), text)
-        elif not name.isupper():
-            raise MbuildError(f"config.pbtxt's parameter {name!r} is none of {', '.join(known)}")
+        elif text.isdecimal():
+            options[name] = int(text)
+        else:
+            options[name] = {"true": True, "false": False}.get(text.lower(), text)
     return options

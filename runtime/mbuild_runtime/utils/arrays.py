@@ -4,5 +4,5 @@ import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.int32] | None
-"""Bit t % 32 of word t // 32 allows token t. None allows every token."""
+"""A token bitmask, in which bit t % 32 of word t // 32 allows token t. None allows every token."""
 Floats = NDArray[np.float32]

@@ -1,4 +1,4 @@
-"""What this machine, or the container on it, lets a process use."""
+"""The cores, memory and cache folder that this process may use, within its container's limits."""
 
 import os
 from pathlib import Path
@@ -8,10 +8,10 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def usable_threads(cgroup: Path = _CGROUP) -> int:
     threads = len(os.sched_getaffinity(0))
-    version_1 = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
-    match _words(cgroup / "cpu.max") or version_1:
+    cgroup_v1 = _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
+    match _words(cgroup / "cpu.max") or cgroup_v1:
         case [quota, period] if quota.isdigit():
-            # Rounded down: spinning workers past the quota get the whole process throttled.
+            # Round down, because spinning workers that exceed the quota throttle the whole process.
             return max(1, min(threads, int(quota) // int(period)))
     return threads
 

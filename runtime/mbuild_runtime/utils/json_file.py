@@ -1,3 +1,5 @@
+"""Reads JSON files, with errors that name the file."""
+
 import json
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""The logger that all of mbuild writes to."""
+
 import logging
 from functools import lru_cache
 
@@ -6,5 +8,5 @@ logger = logging.getLogger("mbuild")
 
 @lru_cache(maxsize=4096)
 def warn_once(message: str) -> None:
-    """For what a client would otherwise cause on every request."""
+    """Logs each distinct warning once, so that a client cannot repeat it with every request."""
     logger.warning(message)

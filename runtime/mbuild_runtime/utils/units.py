@@ -1,3 +1,5 @@
+"""Formats and parses sizes in bytes, such as 8GiB."""
+
 import re
 
 
@@ -9,6 +11,9 @@ def format_bytes(size: float) -> str:
 
 
 def parse_bytes(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?)?", text.lower())):
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?)?", text.lower())
+    if not found:
         raise ValueError(f"{text!r} is not a size like 1048576, 512MiB or 8GB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)

@@ -1,0 +1,200 @@
+"""Builds OpenAI's responses to chat and text completions, whole or as stream chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import islice
+from typing import ClassVar
+
+from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.openai import translate, wire
+from mbuild_runtime.openai.fields import ResponseFields, StreamOptions, TextCompletionFields
+from mbuild_runtime.openai.request_body import RequestBody
+from mbuild_runtime.openai.wire import Json
+from mbuild_runtime.protocol.requests import Request
+from mbuild_runtime.protocol.results import Delta, Result
+
+
+class OpenAiResponseBuilder(ABC):
+    """The jobs of one HTTP request, and the state of its response. Each job is one choice.
+
+    The constructor tokenizes and compiles grammars, so it must not run on the event loop.
+    """
+
+    id_prefix: ClassVar[str]
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self, body: RequestBody, processor: InputProcessor, model: str, user_agent: str
+    ) -> None:
+        self._tokenizer, self._user_agent = processor.tokenizer, user_agent
+        self._fields = body.read(ResponseFields)
+        self.stream = self._fields.stream
+        stream_options = RequestBody(self._fields.stream_options)
+        self._stream_options = stream_options.read(StreamOptions)
+        stream_options.reject_unread()
+        self._requests = self._translate(body)
+        body.reject_unread()
+        self.jobs = [job for request in self._requests for job in processor.process(request)]
+
+        self._n = self._requests[0].n
+        self._tokens_streamed = [0] * len(self.jobs)
+        self._header = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if self.stream else self.response_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def _translate(self, body: RequestBody) -> Sequence[Request]:
+        """Returns one typed request for each prompt in the body."""
+
+    @abstractmethod
+    def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
+        """Returns the fields of a choice that hold its text and tool calls."""
+
+    @abstractmethod
+    def _logprobs(self, index: int, output: Delta | Result) -> Json: ...
+
+    def response(self, results: list[Result]) -> Json:
+        choices = [self._choice(i, result, result, first=True) for i, result in enumerate(results)]
+        return self._envelope(choices, first=True) | {"usage": self._usage(results)}
+
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        """Returns the delta's chunk, or no chunk if the client would learn nothing from it."""
+        first = self._tokens_streamed[index] == 0
+        self._tokens_streamed[index] += len(delta.token_ids)
+        has_content = delta.text or delta.reasoning_content or delta.tool_calls or delta.logprobs
+        if not (first or has_content or delta.result or self._fields.return_token_ids):
+            return []
+        chunk = self._envelope([self._choice(index, delta, delta.result, first)], first)
+        if self._stream_options.continuous_usage_stats:
+            prompt_tokens = len(self.jobs[index].prompt)
+            chunk["usage"] = _token_counts(prompt_tokens, self._tokens_streamed[index])
+        elif self._stream_options.include_usage:
+            chunk["usage"] = None
+        return [chunk]
+
+    def final_events(self, results: list[Result]) -> list[Json]:
+        if not self._stream_options.include_usage:
+            return []
+        return [self._header | {"choices": [], "usage": self._usage(results)}]
+
+    def _envelope(self, choices: list[Json], first: bool) -> Json:
+        envelope = self._header | {"choices": choices}
+        if self._fields.return_token_ids and first:
+            envelope["prompt_token_ids"] = self.jobs[choices[0]["index"]].prompt
+        return envelope
+
+    def _choice(
+        self, index: int, output: Delta | Result, result: Result | None, first: bool
+    ) -> Json:
+        choice = {
+            "index": index,
+            **self._content(index, output, first),
+            "logprobs": self._logprobs(index, output) if output.logprobs else None,
+            "finish_reason": wire.finish_reason(result) if result else None,
+        }
+        if self._fields.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return choice
+
+    def _usage(self, results: list[Result]) -> Json:
+        per_prompt = results[:: self._n]  # a prompt counts once, however many choices it has
+        prompt_tokens = sum(len(result.prompt_token_ids) for result in per_prompt)
+        details = {"cached_tokens": sum(result.cached_tokens for result in per_prompt)}
+        counts = _token_counts(prompt_tokens, sum(len(result.token_ids) for result in results))
+        return counts | {"prompt_tokens_details": details}
+
+
+class ChatResponseBuilder(OpenAiResponseBuilder):
+    id_prefix = "chatcmpl"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def _translate(self, body: RequestBody) -> Sequence[Request]:
+        return [translate.chat_completion_request(body)]
+
+    def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        if output.text or first:
+            message["content"] = output.text
+        if output.reasoning_content and self._fields.include_reasoning:
+            message["reasoning_content"] = output.reasoning_content
+        if isinstance(output, Result):
+            if output.tool_calls:
+                message["content"] = output.text or None
+                message["tool_calls"] = wire.tool_calls(output.tool_calls)
+            return {"message": message}
+        if output.tool_calls:
+            mistral_sdk = self._user_agent.startswith("mistral-client")
+            message["tool_calls"] = wire.tool_call_deltas(output.tool_calls, named=mistral_sdk)
+        return {"delta": message}
+
+    def _logprobs(self, index: int, output: Delta | Result) -> Json:
+        content = []
+        for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
+            likeliest = islice(logprobs, self.jobs[index].params.logprobs)
+            top = [self._token_logprob(other, logprobs) for other in likeliest]
+            content.append(self._token_logprob(token, logprobs) | {"top_logprobs": top})
+        return {"content": content}
+
+    def _token_logprob(self, token: int, logprobs: dict[int, float]) -> Json:
+        return {
+            "token": wire.token_text(self._tokenizer, token),
+            "logprob": wire.finite(logprobs[token]),
+            "bytes": list(self._tokenizer.token_bytes(token)) if self._tokenizer else None,
+        }
+
+
+class TextResponseBuilder(OpenAiResponseBuilder):
+    id_prefix = "cmpl"
+    response_object = chunk_object = "text_completion"
+
+    def _translate(self, body: RequestBody) -> Sequence[Request]:
+        fields = body.read(TextCompletionFields)
+        requests = translate.text_completion_requests(body, fields)
+        self._echo, self._prompts = fields.echo, [request.prompt for request in requests]
+        self._text_offsets: dict[int, int] = {}
+        return requests
+
+    def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
+        content: Json = {"text": output.text}
+        if first and self._echo:
+            content["text"] = self._prompt_text(index) + output.text
+        if first and self._fields.return_token_ids:
+            content["prompt_token_ids"] = self.jobs[index].prompt
+        return content
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._prompts[index // self._n]
+        if isinstance(prompt, str):
+            return prompt
+        data = map(self._tokenizer.token_bytes, prompt) if self._tokenizer else ()
+        return b"".join(data).decode(errors="replace")
+
+    def _logprobs(self, index: int, output: Delta | Result) -> Json:
+        positions = list(zip(output.token_ids, output.logprobs or (), strict=True))
+        offsets = []
+        for token in output.token_ids:
+            offsets.append(self._text_offsets.get(index, 0))
+            data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+            # A character may span tokens, so count the bytes that start one.
+            characters = sum(byte & 0xC0 != 0x80 for byte in data)
+            self._text_offsets[index] = offsets[-1] + characters
+        return {
+            "tokens": [wire.token_text(self._tokenizer, token) for token in output.token_ids],
+            "token_logprobs": [wire.finite(logprobs[token]) for token, logprobs in positions],
+            "top_logprobs": [
+                {wire.token_text(self._tokenizer, t): wire.finite(logprobs[t]) for t in logprobs}
+                for _, logprobs in positions
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _token_counts(prompt: int, completion: int) -> Json:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}

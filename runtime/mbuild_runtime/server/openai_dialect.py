@@ -1,0 +1,51 @@
+"""OpenAI's dialect: its two completion routes, its stream framing and its error body."""
+
+import json
+
+from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.openai.request_body import RequestBody
+from mbuild_runtime.openai.responses import (
+    ChatResponseBuilder,
+    OpenAiResponseBuilder,
+    TextResponseBuilder,
+)
+from mbuild_runtime.server.api_error import ApiError
+from mbuild_runtime.server.dialect import Json, ResponseBuilder
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# Events are ASCII, because some clients also split lines at characters such as U+2028.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class OpenAiDialect:
+    end_of_stream = b"data: [DONE]\n\n"
+
+    def __init__(self, builder: type[OpenAiResponseBuilder]) -> None:
+        self._builder = builder
+
+    def prepare(
+        self, content: Json, processor: InputProcessor, model: str, user_agent: str
+    ) -> ResponseBuilder:
+        body = RequestBody(content)
+        try:
+            return self._builder(body, processor, model, user_agent)
+        except InputError as error:
+            raise ApiError.bad_request(error, body.spelling(error.field)) from None
+
+    def frame(self, event: Json) -> bytes:
+        return f"data: {_encode(event)}\n\n".encode()
+
+    def error_body(self, error: ApiError) -> Json:
+        default = "server_error" if error.status >= 500 else "invalid_request_error"
+        details = {
+            "message": error.message,
+            "type": _ERROR_TYPES.get(error.status, default),
+            "param": error.field,
+            "code": error.code,
+        }
+        return {"error": details}
+
+
+CHAT_COMPLETIONS = OpenAiDialect(ChatResponseBuilder)
+TEXT_COMPLETIONS = OpenAiDialect(TextResponseBuilder)

@@ -1,0 +1,166 @@
+"""Translates a Triton request's tensors into a typed request, and its output into tensors."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.errors import InputError, require_object
+from mbuild_runtime.openai import translate, wire
+from mbuild_runtime.openai.fields import TopLogprobs
+from mbuild_runtime.openai.request_body import RequestBody, parse_json
+from mbuild_runtime.protocol.messages import ImagePart, Message
+from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Request
+from mbuild_runtime.protocol.results import Delta, Result
+from mbuild_runtime.triton.tensors import OPTIONAL_OUTPUTS, OUTPUTS
+
+_DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
+_TEXT_PARAMETERS = {"stop", "guided_regex", "guided_grammar", "user"}
+"""Request parameters whose strings are taken as they are, and not parsed as JSON."""
+
+
+class _TritonFields(msgspec.Struct):
+    stream: bool = False
+    logprobs: TopLogprobs | None = None
+
+
+class Inference:
+    """The jobs of one request, and its responses. An output tensor has an entry for each job."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, NDArray[Any]],
+        parameters: Mapping[str, Any],
+        processor: InputProcessor,
+    ) -> None:
+        decoded = {name: _decode(name, array) for name, array in tensors.items()}
+        images = decoded.pop("image", [])
+        inputs = {name: values[0] for name, values in decoded.items()}
+        if ("text_input" in inputs) == ("messages" in inputs):
+            raise InputError("a request needs exactly one of text_input and messages")
+        if images and "messages" in inputs:
+            raise InputError("image can be used only with text_input: put images inside messages")
+        self._tokenizer, self._chat = processor.tokenizer, "messages" in inputs
+        self._optional_outputs = [n for n in OPTIONAL_OUTPUTS if inputs.get(f"return_{n}")]
+
+        body = _request_body(inputs, parameters)
+        fields = body.read(_TritonFields)
+        self.stream = fields.stream
+        echo = not inputs.get("exclude_input_in_output", self.stream or self._chat)
+        if echo and (self.stream or self._chat):
+            raise InputError("exclude_input_in_output cannot be false with stream or messages")
+        self._echo = inputs["text_input"] if echo else ""
+        logprobs = fields.logprobs
+        if logprobs is None and {"logprobs", "cumulative_logprob"} & {*self._optional_outputs}:
+            logprobs = 0
+        request = _translate(body, inputs, images, logprobs)
+        body.reject_unread()
+        self.jobs = processor.process(request)
+        self._cumulative_logprobs = [0.0] * len(self.jobs)
+        self.results: dict[int, Result] = {}
+
+    def add(self, index: int, delta: Delta) -> dict[str, NDArray[Any]] | None:
+        """Records a delta of `jobs[index]`. Returns a response's tensors, if one is due."""
+        positions = zip(delta.token_ids, delta.logprobs or (), strict=False)
+        self._cumulative_logprobs[index] += sum(logprobs[token] for token, logprobs in positions)
+        if delta.result:
+            self.results[index] = delta.result
+        if self.stream:
+            nothing = Delta(token_ids=[], text="", logprobs=None)
+            return self._tensors([delta if i == index else nothing for i in range(len(self.jobs))])
+        return self._tensors([self.results[i] for i in sorted(self.results)]) if self.done else None
+
+    @property
+    def done(self) -> bool:
+        return len(self.results) == len(self.jobs)
+
+    def _tensors(self, outputs: Sequence[Delta | Result]) -> dict[str, NDArray[Any]]:
+        names = ["text_output", *self._optional_outputs]
+        names += ["tool_calls", "reasoning_content"] if self._chat else []
+        tensors: dict[str, NDArray[Any]] = {}
+        for name in names:
+            values = [self._value(name, index, output) for index, output in enumerate(outputs)]
+            encoded = [value.encode() if isinstance(value, str) else value for value in values]
+            tensors[name] = np.array(encoded, _DTYPES[OUTPUTS[name]])
+        return tensors
+
+    def _value(self, name: str, index: int, output: Delta | Result) -> str | float:
+        match name:
+            case "text_output":
+                return self._echo + output.text
+            case "reasoning_content":
+                return output.reasoning_content
+            case "tool_calls" if isinstance(output, Delta):
+                return json.dumps(wire.tool_call_deltas(output.tool_calls))
+            case "tool_calls" if isinstance(output, Result):
+                return json.dumps(wire.tool_calls(output.tool_calls))
+            case "finish_reason":
+                return wire.finish_reason(self.results[index]) if index in self.results else "None"
+            case "cumulative_logprob":
+                return self._cumulative_logprobs[index]
+            case "logprobs":
+                return json.dumps(
+                    [self._ranked(index, logprobs) for logprobs in output.logprobs or ()]
+                )
+            case "num_input_tokens":
+                return len(self.jobs[index].prompt)
+        return len(output.token_ids)
+
+    def _ranked(self, index: int, logprobs: dict[int, float]) -> dict[int, wire.Json]:
+        """Ranks one position's tokens. A sampled token outside the top ones has no known rank."""
+        return {
+            token: {
+                "logprob": wire.finite(logprob),
+                "rank": rank if rank <= (self.jobs[index].params.logprobs or 0) else None,
+                "decoded_token": wire.token_text(self._tokenizer, token),
+            }
+            for rank, (token, logprob) in enumerate(logprobs.items(), 1)
+        }
+
+
+def _translate(
+    body: RequestBody, inputs: Mapping[str, Any], images: list[str], logprobs: int | None
+) -> Request:
+    if "messages" in inputs:
+        return translate.chat_request(body, parse_json("messages", inputs["messages"]), logprobs)
+    params = translate.sampling_params(body, translate.TEXT_MAX_TOKENS, logprobs)
+    text, n = inputs["text_input"], translate.choice_count(body)
+    if not images:
+        return CompletionRequest(text, params, n)
+    # A client cannot write [IMG] itself, because text never becomes a control token. So the images
+    # and the text become a user message.
+    parts: list[str | ImagePart] = [ImagePart(f"image[{i}]", data) for i, data in enumerate(images)]
+    if text:
+        parts.append(text)
+    return ChatRequest([Message("user", parts)], params, n)
+
+
+def _decode(name: str, array: NDArray[Any]) -> list[Any]:
+    try:
+        return [v.decode() if isinstance(v, bytes) else v for v in array.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8: {error}") from None
+
+
+def _request_body(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> RequestBody:
+    """Merges the request's parameters and JSON inputs into one OpenAI-style body."""
+    # A request parameter is a scalar, so numbers, lists and objects may arrive as JSON text.
+    content = {
+        name: parse_json(name, value)
+        if isinstance(value, str) and name not in _TEXT_PARAMETERS
+        else value
+        for name, value in parameters.items()
+    }
+    if text := inputs.get("sampling_parameters"):
+        content |= require_object("sampling_parameters", parse_json("sampling_parameters", text))
+    if text := inputs.get("tools"):
+        content["tools"] = parse_json("tools", text)
+    if text := inputs.get("tool_choice"):
+        content["tool_choice"] = text if text.isalpha() else parse_json("tool_choice", text)
+    if "stream" in inputs:
+        content["stream"] = inputs["stream"]
+    return RequestBody(content)
