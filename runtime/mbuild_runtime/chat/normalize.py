@@ -37,15 +37,14 @@ def _pair_calls_with_results(messages: list[Message]) -> list[Message]:
     """Gives every tool call a valid id, and exactly one result directly after its message."""
     ids = _Renamer(_VALID_ID, (call.id for m in messages for call in m.calls), _make_id)
     turns: list[list[Message]] = []
-    # For each id of the client's, the turn and the new id of every call that has no result yet.
+    # Maps a client's id to the turn and the new id of each call that still has no result.
     unanswered: dict[str, list[tuple[int, str]]] = {}
     for message in messages:
         if message.role != "tool":
             calls, new_calls = [], dict[str, list[tuple[int, str]]]()
             for call in message.calls:
-                same_id = new_calls.setdefault(
-                    call.id, []
-                )  # some clients give parallel calls one id
+                # Some clients give parallel calls the same id.
+                same_id = new_calls.setdefault(call.id, [])
                 calls.append(replace(call, id=ids(call.id, len(same_id))))
                 same_id.append((len(turns), calls[-1].id))
             unanswered |= new_calls
