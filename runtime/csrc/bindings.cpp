@@ -1,4 +1,4 @@
-// mbuild_runtime._core. Its types are in _core.pyi.
+// The Python bindings of mbuild_runtime._core. _core.pyi has their type annotations.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <numeric>
 
 #include "cpu_executor.h"
@@ -37,24 +38,57 @@ std::vector<std::span<const std::byte>> spans_of(const std::vector<Bytes>& array
   return spans;
 }
 
-void bind_scheduler(nb::module_& m) {
-  m.def("pages_needed",
-        [](const Ints& windows, int64_t tokens) { return pages_needed(windows, tokens); });
+struct StepArray {
+  const char* name;
+  Ints Step::* member;
+  bool as_numpy = false;  // a long array is viewed in place instead of being copied into a list
+};
 
-  nb::class_<Step>(m, "Step")
-      // As another rank needs it: with no request's name.
-      .def("__init__",
-           [](Step* self, Ints sequence_offsets, Ints tokens, Ints positions, Ints table_offsets,
-              Ints page_table, Ints sample_rows) {
-             new (self) Step;
-             self->requests.resize(sequence_offsets.size() - 1);
-             self->sequence_offsets = std::move(sequence_offsets);
-             self->tokens = std::move(tokens);
-             self->positions = std::move(positions);
-             self->table_offsets = std::move(table_offsets);
-             self->page_table = std::move(page_table);
-             self->sample_rows = std::move(sample_rows);
-           })
+// Maps the names in mbuild_plugins/step_inputs.py to Step's members. Each entry becomes an
+// attribute of the Python class and an argument of its constructor.
+constexpr std::array kStepArrays{
+    StepArray{"sequence_offsets", &Step::sequence_offsets},
+    StepArray{"tokens", &Step::tokens},
+    StepArray{"positions", &Step::positions},
+    StepArray{"table_offsets", &Step::table_offsets},
+    StepArray{"page_table", &Step::page_table, true},
+    StepArray{"sample_rows", &Step::sample_rows},
+};
+
+// Builds a step that an executor can run. It has no request ids, so it cannot be committed.
+Step step_from_arrays(const nb::args& args, const nb::kwargs& kwargs) {
+  Step step;
+  for (size_t i = 0; i < kStepArrays.size(); ++i) {
+    const StepArray& array = kStepArrays[i];
+    if (i < args.size()) {
+      step.*array.member = nb::cast<Ints>(args[i]);
+    } else if (kwargs.contains(array.name)) {
+      step.*array.member = nb::cast<Ints>(kwargs[array.name]);
+    } else {
+      throw std::invalid_argument(std::string("a step needs the array ") + array.name);
+    }
+  }
+  if (args.size() + kwargs.size() > kStepArrays.size()) {
+    throw std::invalid_argument("a step was given an unknown or repeated array");
+  }
+  step.requests.resize(step.sequence_offsets.size() - 1);
+  return step;
+}
+
+void bind_step(nb::module_& m) {
+  nb::class_<Step> step(m, "Step");
+  for (const StepArray& array : kStepArrays) {
+    if (array.as_numpy) {
+      step.def_prop_ro(array.name, [member = array.member](const Step& self) {
+        return nb::ndarray<nb::numpy, const int32_t>((self.*member).data(),
+                                                     {(self.*member).size()});
+      });
+    } else {
+      step.def_ro(array.name, array.member);
+    }
+  }
+  step.def("__init__", [](Step* self, nb::args args,
+                          nb::kwargs kwargs) { new (self) Step(step_from_arrays(args, kwargs)); })
       .def("sample_spans",
            [](const Step& self) {
              nb::dict spans;
@@ -65,18 +99,14 @@ void bind_scheduler(nb::module_& m) {
              return spans;
            })
       .def_ro("requests", &Step::requests)
-      .def_ro("sequence_offsets", &Step::sequence_offsets)
-      .def_ro("tokens", &Step::tokens)
-      .def_ro("positions", &Step::positions)
       .def_ro("image_rows", &Step::image_rows)
-      .def_ro("table_offsets", &Step::table_offsets)
-      .def_prop_ro("page_table",
-                   [](const Step& self) {
-                     return nb::ndarray<nb::numpy, const int32_t>(self.page_table.data(),
-                                                                  {self.page_table.size()});
-                   })
-      .def_ro("sample_rows", &Step::sample_rows)
-      .def_ro("sample_offsets", &Step::sample_offsets);
+      .def_ro("sample_offsets", &Step::sample_offsets)
+      .def_ro("draft_counts", &Step::draft_counts);
+}
+
+void bind_scheduler(nb::module_& m) {
+  m.def("pages_needed",
+        [](const Ints& windows, int64_t tokens) { return pages_needed(windows, tokens); });
 
   nb::class_<Scheduler>(m, "Scheduler")
       .def(
@@ -91,12 +121,12 @@ void bind_scheduler(nb::module_& m) {
       .def("remove", &Scheduler::remove)
       .def("propose", &Scheduler::propose)
       .def("confirm", &Scheduler::confirm)
-      .def("guess_next", &Scheduler::guess_next)
+      .def("draft_next", &Scheduler::draft_next)
       .def("plan", &Scheduler::plan)
       .def("commit",
            [](Scheduler& self, const nb::list& tokens) {
-             // Kept between steps: allocating a list for each sequence was a fifth of the
-             // scheduler's time.
+             // The lists are reused between steps, because allocating one for each sequence
+             // costs a fifth of the scheduler's time.
              thread_local std::vector<Ints> lists;
              lists.resize(tokens.size());
              for (size_t i = 0; i < lists.size(); ++i) {
@@ -206,11 +236,12 @@ void bind_executor(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_core, m) {
-  // An engine that is still open at exit is no leak.
+  // An engine that is still open at exit would otherwise be reported as a leak.
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("IMAGE_TOKEN") = kImageToken;
+  bind_step(m);
   bind_scheduler(m);
   bind_sampler(m);
   bind_executor(m);

@@ -5,13 +5,13 @@
 namespace mbuild {
 
 PagePool::PagePool(int32_t pages) : references_(pages), links_(pages + size_t{1}) {
-  links_[anchor()] = {anchor(), anchor()};
-  for (Page page = pages - 1; page >= 0; --page) insert_after(anchor(), page);
+  links_[sentinel()] = {sentinel(), sentinel()};
+  for (Page page = pages - 1; page >= 0; --page) insert_after(sentinel(), page);
 }
 
 Page PagePool::allocate() {
   if (free_ == 0) throw std::logic_error("the page pool is empty");
-  const Page page = links_[anchor()].next;
+  const Page page = links_[sentinel()].next;
   retain(page);
   return page;
 }
@@ -25,7 +25,7 @@ void PagePool::retain(Page page) {
 }
 
 void PagePool::release(Page page, bool keep) {
-  if (--references_[page] == 0) insert_after(keep ? links_[anchor()].previous : anchor(), page);
+  if (--references_[page] == 0) insert_after(keep ? links_[sentinel()].previous : sentinel(), page);
 }
 
 void PagePool::insert_after(Page previous, Page page) {
@@ -37,7 +37,7 @@ void PagePool::insert_after(Page previous, Page page) {
 
 std::vector<Page> PagePool::free_list() const {
   std::vector<Page> pages;
-  for (Page page = links_[anchor()].next; page != anchor(); page = links_[page].next) {
+  for (Page page = links_[sentinel()].next; page != sentinel(); page = links_[page].next) {
     pages.push_back(page);
   }
   return pages;

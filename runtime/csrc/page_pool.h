@@ -1,3 +1,4 @@
+// The allocator of KV cache pages.
 #pragma once
 
 #include <cstdint>
@@ -17,14 +18,14 @@ class PagePool {
   int32_t free_pages() const { return free_; }
   int32_t references(Page page) const { return references_[page]; }
 
-  // The free page that is least worth keeping, with one reference. There must be one.
+  // Takes the next page of the free list, and gives it one reference. A page must be free.
   Page allocate();
 
-  // Adds a reference, reviving the page if it is free.
+  // Adds a reference, and takes the page off the free list if it was there.
   void retain(Page page);
 
-  // A page freed with `keep` is reused last. Others are reused first, so that memory which the
-  // workload does not need is never touched.
+  // Drops a reference. A page freed with `keep` is reused last. Other pages are reused first, so
+  // that memory which the workload does not need is never touched.
   void release(Page page, bool keep);
 
   std::vector<Page> free_list() const;
@@ -34,11 +35,11 @@ class PagePool {
     Page previous, next;
   };
 
-  Page anchor() const { return size(); }
+  Page sentinel() const { return size(); }
   void insert_after(Page previous, Page page);
 
   std::vector<int32_t> references_;
-  std::vector<Link> links_;  // a ring of the free pages, through the anchor
+  std::vector<Link> links_;  // the free list, which is circular and starts at the sentinel
   int32_t free_ = 0;
 };
 

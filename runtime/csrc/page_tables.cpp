@@ -25,7 +25,7 @@ int32_t PageTables::first_visible_page(int group, int32_t position) const {
   return windows_[group] ? std::max(0, position - windows_[group] + 1) / kPageTokens : 0;
 }
 
-void PageTables::name_prefixes(SequencePages& sequence, std::span<const int32_t> tokens) {
+void PageTables::extend_prefixes(SequencePages& sequence, std::span<const int32_t> tokens) {
   if (!caching_) return;
   std::vector<Prefix>& prefixes = sequence.prefixes;
   while (prefixes.size() < tokens.size() / kPageTokens) {
@@ -35,7 +35,7 @@ void PageTables::name_prefixes(SequencePages& sequence, std::span<const int32_t>
 }
 
 PageTables::Hit PageTables::look_up(SequencePages& sequence, std::span<const int32_t> tokens) {
-  name_prefixes(sequence, tokens.first(tokens.size() - 1));
+  extend_prefixes(sequence, tokens.first(tokens.size() - 1));
   std::vector<int32_t> cached_since(groups(), 0);
   int32_t best = 0;
   for (int32_t page = 0; page < std::ssize(sequence.prefixes); ++page) {
@@ -83,7 +83,7 @@ void PageTables::grow(SequencePages& sequence, int32_t length) {
 
 void PageTables::advance(SequencePages& sequence, std::span<const int32_t> computed,
                          int32_t length) {
-  name_prefixes(sequence, computed);
+  extend_prefixes(sequence, computed);
   const auto position = static_cast<int32_t>(computed.size());
   for (int group = 0; group < groups(); ++group) {
     PageTable& table = sequence.groups[group];
@@ -104,7 +104,8 @@ void PageTables::advance(SequencePages& sequence, std::span<const int32_t> compu
 }
 
 void PageTables::release(SequencePages& sequence) {
-  // From the end, across the groups, so that eviction shortens a prefix instead of breaking it.
+  // Pages are freed from the end, in all groups together, so that eviction shortens a cached prefix
+  // instead of leaving a hole in it.
   for (bool more = true; more;) {
     more = false;
     for (PageTable& table : sequence.groups) {
@@ -129,10 +130,10 @@ std::string PageTables::audit(const std::vector<const SequencePages*>& sequences
   if (std::ssize(free) != pool_.free_pages()) return "the free list is not as long as its count";
   for (const Page page : free) ++listed[page];
   for (Page page = 0; page < pool_.size(); ++page) {
-    const auto fault = [&](const char* what) { return "page " + std::to_string(page) + what; };
-    if (owners[page] != pool_.references(page)) return fault(" has the wrong reference count");
-    if (listed[page] != (owners[page] == 0)) return fault(" is lost, or both free and owned");
-    if (owners[page] > 1 && !cache_.holds(page)) return fault(" is shared but still writable");
+    const auto violation = [&](const char* what) { return "page " + std::to_string(page) + what; };
+    if (owners[page] != pool_.references(page)) return violation(" has the wrong reference count");
+    if (listed[page] != (owners[page] == 0)) return violation(" is lost, or both free and owned");
+    if (owners[page] > 1 && !cache_.holds(page)) return violation(" is shared but still writable");
   }
   return {};
 }

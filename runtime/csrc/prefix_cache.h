@@ -1,3 +1,4 @@
+// The prefix cache, which lets requests that start with the same tokens share KV cache pages.
 #pragma once
 
 #include <array>
@@ -10,27 +11,28 @@
 
 namespace mbuild {
 
-// Names a run of whole pages of tokens, from the start of a sequence.
+// The id of a prefix: the tokens at the start of a sequence, in whole pages.
 using Prefix = int32_t;
 constexpr Prefix kEmptyPrefix = -1;
 
-// Remembers which page holds the last kPageTokens of a prefix, in each layer group.
+// Remembers which page holds the last kPageTokens of a prefix, in each KV cache group.
 //
 // Prefixes form a tree and are compared by their tokens, so no hash collision can hand one request
 // another's cache. A prefix lives while a sequence, a longer prefix or a page refers to it: it can
-// outlive its own pages, which lets a window group hit at the end of a long prefix.
+// outlive its own pages, which lets a sliding-window group hit at the end of a long prefix.
 class PrefixCache {
  public:
   PrefixCache(int32_t pages, int groups);
 
-  // `parent` followed by kPageTokens `tokens`. The caller must release it.
+  // Returns the prefix that is `parent` followed by kPageTokens `tokens`. The caller must release
+  // it.
   Prefix extend(Prefix parent, const int32_t* tokens);
   void release(Prefix prefix);
 
   Page find(Prefix prefix, int group) const { return pages_[slot(prefix, group)]; }
   bool holds(Page page) const { return entries_[page].prefix != kEmptyPrefix; }
 
-  // Does nothing if another page already holds the same content.
+  // Adds a page to the cache, unless another page already holds the same content.
   void insert(Prefix prefix, int group, Page page);
 
   // Forgets a page that is about to be overwritten.

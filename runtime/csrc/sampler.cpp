@@ -18,50 +18,52 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// The vocabulary is walked in blocks, since most of them hold nothing that can be drawn.
+// The vocabulary is walked in blocks, since most blocks hold no token that can be drawn.
 constexpr size_t kBlock = 128;
 
 std::span<const float> block_at(std::span<const float> weights, size_t first) {
   return weights.subspan(first, std::min(kBlock, weights.size() - first));
 }
 
-// Of the weights from `least` up. Separate sums let the compiler vectorize it.
-double mass(std::span<const float> weights, float least = 0) {
+// Sums the weights that are at least `min_weight`. A weight is an unnormalized probability.
+// Separate sums let the compiler vectorize it.
+double mass(std::span<const float> weights, float min_weight = 0) {
   std::array<double, 8> sums{};
   size_t i = 0;
   for (; i + sums.size() <= weights.size(); i += sums.size()) {
     for (size_t j = 0; j < sums.size(); ++j)
-      sums[j] += weights[i + j] >= least ? weights[i + j] : 0;
+      sums[j] += weights[i + j] >= min_weight ? weights[i + j] : 0;
   }
-  for (; i < weights.size(); ++i) sums[0] += weights[i] >= least ? weights[i] : 0;
+  for (; i < weights.size(); ++i) sums[0] += weights[i] >= min_weight ? weights[i] : 0;
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// Copies the weights from `least` up to the start of `to`.
-std::span<float> keep_from(const Kernels& kernels, std::span<const float> weights, float least,
-                           std::span<float> to) {
+// Copies the weights that are at least `min_weight` into `to`, and returns the filled part.
+std::span<float> copy_at_least(const Kernels& kernels, std::span<const float> weights,
+                               float min_weight, std::span<float> to) {
   size_t count = 0;
   for (size_t first = 0; first < weights.size(); first += kBlock) {
     const std::span block = block_at(weights, first);
-    if (kernels.max(block.data(), std::ssize(block)) < least) continue;
+    if (kernels.max(block.data(), std::ssize(block)) < min_weight) continue;
     for (const float weight : block) {
       to[count] = weight;
-      count += weight >= least;
+      count += weight >= min_weight;
     }
   }
   return to.first(count);
 }
 
-// The token at `fraction` of the way through the weights from `least` up.
-int32_t draw(const Kernels& kernels, std::span<const float> weights, float least, double fraction,
-             std::span<float> block_masses) {
+// Returns the token at `fraction` of the cumulative weight, ignoring weights below `min_weight`.
+int32_t draw(const Kernels& kernels, std::span<const float> weights, float min_weight,
+             double fraction, std::span<float> block_masses) {
   const size_t blocks = (weights.size() + kBlock - 1) / kBlock;
   for (size_t i = 0; i < blocks; ++i) {
     const std::span block = block_at(weights, i * kBlock);
-    block_masses[i] = kernels.max(block.data(), std::ssize(block)) < least ? 0 : mass(block, least);
+    block_masses[i] =
+        kernels.max(block.data(), std::ssize(block)) < min_weight ? 0 : mass(block, min_weight);
   }
   double remaining = fraction * mass(block_masses.first(blocks));
-  // Rounding may leave a remainder at the end, which goes to the last that can be drawn.
+  // Rounding may leave a remainder at the end, which goes to the last token that can be drawn.
   const auto walk = [&](std::span<const float> among, float from) {
     size_t found = 0;
     for (size_t i = 0; i < among.size(); ++i) {
@@ -73,12 +75,12 @@ int32_t draw(const Kernels& kernels, std::span<const float> weights, float least
     return found;
   };
   const size_t first = walk(block_masses.first(blocks), 0) * kBlock;
-  return static_cast<int32_t>(first + walk(block_at(weights, first), least));
+  return static_cast<int32_t>(first + walk(block_at(weights, first), min_weight));
 }
 
-// The smallest weight among the fewest largest ones that sum to `target`. Reorders `weights`, and
-// takes linear time, since it selects instead of sorting.
-float nucleus_edge(std::span<float> weights, double target) {
+// Returns the smallest weight that top-p keeps, when the kept weights must sum to `target`.
+// It reorders `weights`, and takes linear time because it selects instead of sorting.
+float top_p_threshold(std::span<float> weights, double target) {
   while (weights.size() > 1) {
     const size_t half = weights.size() / 2;
     std::nth_element(weights.begin(), weights.begin() + half, weights.end(), std::greater{});
@@ -125,9 +127,9 @@ std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Ma
                   {scratch, vocabulary},
                   {scratch + vocabulary, vocabulary},
                   masks[i]};
-    samples[i].token = samplers[i]->choose(row);
+    samples[i].token = samplers[i]->sample_token(row);
     if (samples[i].token != kNoToken && !samples[i].logprobs.empty()) {
-      samplers[i]->report(row, samples[i]);
+      samplers[i]->fill_logprobs(row, samples[i]);
     }
   });
   for (size_t i = 0; i < samples.size(); ++i) {
@@ -139,20 +141,21 @@ std::vector<Sample> Sampler::sample(const Kernels& kernels, ThreadPool& pool, Ma
   return samples;
 }
 
-// The logits after bias, penalties and the mask.
-std::span<const float> Sampler::adjust(const Row& row) const {
+// Returns the logits after bias, penalties and the mask.
+std::span<const float> Sampler::process_logits(const Row& row) const {
   if (options_.logit_bias.empty() && counts_.empty() && !row.mask) return row.logits;
-  std::ranges::copy(row.logits, row.spare.begin());
-  for (const auto& [token, bias] : options_.logit_bias) row.spare[token] += bias;
+  std::ranges::copy(row.logits, row.scratch.begin());
+  for (const auto& [token, bias] : options_.logit_bias) row.scratch[token] += bias;
   for (const auto& [token, count] : counts_) {
-    float& logit = row.spare[token];
+    float& logit = row.scratch[token];
     logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
     if (count > 0) logit -= options_.presence_penalty + options_.frequency_penalty * count;
   }
-  for (size_t first = 0; row.mask && first < row.spare.size(); first += 32) {
+  for (size_t first = 0; row.mask && first < row.scratch.size(); first += 32) {
     const uint32_t allowed = row.mask[first / 32];
     if (allowed == UINT32_MAX) continue;
-    const std::span word = row.spare.subspan(first, std::min<size_t>(32, row.spare.size() - first));
+    const std::span word =
+        row.scratch.subspan(first, std::min<size_t>(32, row.scratch.size() - first));
     if (allowed == 0) {
       std::ranges::fill(word, -INFINITY);
       continue;
@@ -160,11 +163,11 @@ std::span<const float> Sampler::adjust(const Row& row) const {
     for (size_t bit = 0; bit < word.size(); ++bit)
       word[bit] = allowed >> bit & 1 ? word[bit] : -INFINITY;
   }
-  return row.spare;
+  return row.scratch;
 }
 
-int32_t Sampler::choose(const Row& row) const {
-  const std::span<const float> logits = adjust(row);
+int32_t Sampler::sample_token(const Row& row) const {
+  const std::span<const float> logits = process_logits(row);
   const float best = row.kernels.max(logits.data(), std::ssize(logits));
   if (!std::isfinite(best)) return kNoToken;
   if (options_.temperature == 0) return std::ranges::find(logits, best) - logits.begin();
@@ -174,33 +177,35 @@ int32_t Sampler::choose(const Row& row) const {
   const double total =
       row.kernels.exp_sum(logits.data(), std::ssize(logits), best, scale, row.weights.data());
   if (!std::isfinite(total)) return kNoToken;
-  return draw(row.kernels, row.weights, cutoff(row, total), uniform(), row.spare);
+  return draw(row.kernels, row.weights, min_kept_weight(row, total), uniform(), row.scratch);
 }
 
-// Top-k, top-p and min-p each keep the weights from some value up, ties included. The best is 1.
-float Sampler::cutoff(const Row& row, double total) const {
+// Top-k, top-p and min-p each keep the weights at or above a threshold. This returns the highest of
+// the three thresholds. The most likely token's weight is 1.
+float Sampler::min_kept_weight(const Row& row, double total) const {
   const auto vocabulary = std::ssize(row.weights);
-  auto least = static_cast<float>(options_.min_p);
+  auto min_weight = static_cast<float>(options_.min_p);
   std::span<float> kept;
   if (options_.top_k > 0 && options_.top_k < vocabulary) {
-    kept = row.spare.first(options_.top_k);
+    kept = row.scratch.first(options_.top_k);
     std::ranges::partial_sort_copy(row.weights, kept, std::greater{});
-    least = std::max(least, kept.back());
+    min_weight = std::max(min_weight, kept.back());
     total = mass(kept);
   } else if (options_.top_p < 1) {
     // The weights below this sum to less than what top-p leaves out, however many they are.
     const double negligible = (1 - options_.top_p) * total / vocabulary;
-    kept = keep_from(row.kernels, row.weights, std::min(negligible, 1.0), row.spare);
+    kept = copy_at_least(row.kernels, row.weights, std::min(negligible, 1.0), row.scratch);
   }
-  if (options_.top_p < 1) least = std::max(least, nucleus_edge(kept, options_.top_p * total));
-  return least;
+  if (options_.top_p < 1)
+    min_weight = std::max(min_weight, top_p_threshold(kept, options_.top_p * total));
+  return min_weight;
 }
 
 double Sampler::uniform() const {
   return (mix(mix(options_.seed) + (drawn_ + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
 }
 
-void Sampler::report(const Row& row, Sample& sample) const {
+void Sampler::fill_logprobs(const Row& row, Sample& sample) const {
   const auto size = std::ssize(row.logits);
   const float best = row.kernels.max(row.logits.data(), size);
   const double log_total =
@@ -210,7 +215,7 @@ void Sampler::report(const Row& row, Sample& sample) const {
     return;
   }
 
-  // A heap of the best so far, with the worst of them in front. Ties go to the lower id.
+  // `top` is a heap of the best tokens so far, with the worst in front. Ties go to the lower id.
   const std::span top = std::span(sample.logprobs).first(sample.logprobs.size() - 1);
   const auto better = [](const auto& a, const auto& b) {
     return a.second != b.second ? a.second > b.second : a.first < b.first;

@@ -1,3 +1,4 @@
+// Sampling on the CPU: logit bias, penalties, grammar masks, top-k, top-p, min-p and logprobs.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace mbuild {
 
-// SamplingParams documents and validates these.
+// A request's sampling options. executors/sampling.py derives them from SamplingParams.
 struct SamplingOptions {
   double temperature;
   int64_t top_k;  // 0 is off
@@ -24,8 +25,9 @@ struct SamplingOptions {
 constexpr int32_t kNoToken = -1;
 
 struct Sample {
-  int32_t token = kNoToken;  // stays so if the logits are not finite
-  // Of the raw logits: the most likely tokens, best first, then the chosen one.
+  int32_t token = kNoToken;  // it is kNoToken if the logits are not finite
+  // The log-probabilities of the most likely tokens, best first, and then of the sampled token.
+  // They are taken from the raw logits.
   std::vector<std::pair<int32_t, float>> logprobs;
 };
 
@@ -34,8 +36,8 @@ class Sampler {
  public:
   Sampler(SamplingOptions options, std::span<const int32_t> prompt);
 
-  // Draws one token for each sampler from its one of `rows`, and adds it to that one's history.
-  // A row's mask has a bit for each token that it allows, or is null.
+  // Draws a token for samplers[i] from row rows[i] of the logits, and adds it to that sampler's
+  // history. masks[i] has a bit set for each allowed token, or is null to allow them all.
   static std::vector<Sample> sample(const Kernels& kernels, ThreadPool& pool, Matrix logits,
                                     const std::vector<int64_t>& rows,
                                     const std::vector<Sampler*>& samplers,
@@ -45,19 +47,20 @@ class Sampler {
   struct Row {
     const Kernels& kernels;
     std::span<const float> logits;
-    std::span<float> weights, spare;
+    std::span<float> weights, scratch;
     const int32_t* mask;
   };
 
-  int32_t choose(const Row& row) const;
-  std::span<const float> adjust(const Row& row) const;
-  float cutoff(const Row& row, double total) const;
+  int32_t sample_token(const Row& row) const;
+  std::span<const float> process_logits(const Row& row) const;
+  float min_kept_weight(const Row& row, double total) const;
   double uniform() const;
-  void report(const Row& row, Sample& sample) const;
+  void fill_logprobs(const Row& row, Sample& sample) const;
 
   SamplingOptions options_;
   bool penalizes_;
-  std::unordered_map<int32_t, int32_t> counts_;  // in the output; a token of the prompt alone has 0
+  // How often each token occurs in the output. A token that is only in the prompt has a count of 0.
+  std::unordered_map<int32_t, int32_t> counts_;
   uint64_t drawn_ = 0;
 };
 

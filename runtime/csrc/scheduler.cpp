@@ -55,40 +55,41 @@ void Scheduler::confirm(RequestId id, const std::vector<int32_t>& tokens) {
   Sequence& sequence = *sequences_.at(id);
   const int32_t known = std::min(sequence.confirmed, sequence.length());
   if (!in_flight_.empty() || known + std::ssize(tokens) >= sequence.max_length) {
-    throw std::invalid_argument("a request cannot be confirmed during a step, or to its end");
+    throw std::invalid_argument(
+        "confirm() needs every step committed, and room for one more token");
   }
-  const auto guesses = std::span(sequence.tokens).subspan(known);
-  const auto right =
-      static_cast<int32_t>(std::ranges::mismatch(guesses, tokens).in1 - guesses.begin());
+  const auto drafted = std::span(sequence.tokens).subspan(known);
+  const auto accepted =
+      static_cast<int32_t>(std::ranges::mismatch(drafted, tokens).in1 - drafted.begin());
   sequence.tokens.resize(known);
   sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
   sequence.confirmed = sequence.pause_at = sequence.length();
   if (sequence.pages.groups.empty()) return;  // it is waiting
-  sequence.planned = std::min({sequence.planned, known + right, sequence.length() - 1});
-  tables_.advance(sequence.pages, sequence.certain(sequence.planned), sequence.planned);
+  sequence.planned = std::min({sequence.planned, known + accepted, sequence.length() - 1});
+  tables_.advance(sequence.pages, sequence.final_tokens(sequence.planned), sequence.planned);
 }
 
-void Scheduler::guess_next(RequestId id) {
+void Scheduler::draft_next(RequestId id) {
   Sequence& sequence = *sequences_.at(id);
   sequence.pause_at = sequence.length() + 1;
 }
 
-int32_t Scheduler::Sequence::pending_rows() const {
+int32_t Scheduler::Sequence::pending_tokens() const {
   if (length() >= pause_at) return 0;
-  if (verifying) return 0;  // its next position depends on how many drafts are accepted
+  if (verifying) return 0;  // its next position depends on how many draft tokens are accepted
   if (planned < length()) return length() - planned;
   return length() + 1 < max_length ? 1 : 0;  // the token that is being sampled now
 }
 
-// A sequence is admitted only once all before it have their prompts planned. So only the newest can
-// be in prefill, and the order of arrival puts decodes first.
+// A sequence is admitted only after every older one has its whole prompt planned. So only the
+// newest can be in prefill, and scheduling in order of arrival puts decodes first.
 Step Scheduler::plan() {
   if (in_flight_.size() > 1) throw std::logic_error("plan() may run only one step ahead");
   Step step;
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size() + 1);
   for (auto* array : {&step.sequence_offsets, &step.tokens, &step.positions, &step.sample_rows,
-                      &step.sample_offsets}) {
+                      &step.sample_offsets, &step.draft_counts}) {
     array->reserve(running_.size() + 1);
   }
   int64_t budget = limits_.max_batch_tokens;
@@ -97,23 +98,24 @@ Step Scheduler::plan() {
   for (size_t i = 0; budget > 0; ++i) {
     if (i == running_.size() && (preemptions_ > preemptions || !admit())) break;
     const std::shared_ptr<Sequence>& sequence = running_[i];
-    const int64_t pending = sequence->pending_rows();
+    const int64_t pending = sequence->pending_tokens();
     if (pending == 0) continue;
 
     // Pages that an uncommitted step uses cannot be taken back.
     const auto room = [&] { return tables_.reachable(sequence->pages) - sequence->planned; };
     while (room() == 0 && in_flight_.empty() && running_.back() != sequence) preempt_newest();
 
-    // Drafts take only what is left after a row for each later sequence.
+    // Draft tokens get only the budget that is left after one token for each later sequence.
     const int64_t spare = budget - pending - (std::ssize(running_) - 1 - int64_t(i));
     const int64_t drafts = sequence->planned < sequence->length()
                                ? std::min<int64_t>({std::ssize(sequence->draft), spare,
                                                     sequence->max_length - sequence->length() - 1})
                                : 0;
-    const int64_t rows = std::min({pending + std::max<int64_t>(drafts, 0), budget, room()});
-    if (rows > 0) chunks.push_back(schedule(sequence, static_cast<int32_t>(rows), step));
-    budget -= rows;
-    if (rows < pending) break;  // the next free pages are its, not a newer sequence's
+    const int64_t num_tokens = std::min({pending + std::max<int64_t>(drafts, 0), budget, room()});
+    if (num_tokens > 0)
+      chunks.push_back(schedule(sequence, static_cast<int32_t>(num_tokens), step));
+    budget -= num_tokens;
+    if (num_tokens < pending) break;  // a newer sequence must not take the next free pages
   }
 
   list_pages(chunks, step);
@@ -122,7 +124,8 @@ Step Scheduler::plan() {
   return step;
 }
 
-// Waits until the whole prompt fits: one that was started and then starved would be computed twice.
+// Admits the oldest waiting sequence if its whole prompt fits. A prefill that ran out of pages
+// halfway would be computed twice.
 bool Scheduler::admit() {
   if (waiting_.empty() || std::ssize(running_) >= limits_.max_sequences) return false;
   Sequence& sequence = *waiting_.front();
@@ -147,19 +150,19 @@ void Scheduler::preempt_newest() {
   ++preemptions_;
 }
 
-Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int32_t rows,
+Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int32_t num_tokens,
                                      Step& step) {
   Sequence& sequence = *owner;
-  const int32_t start = sequence.planned, end = start + rows, known = sequence.length();
+  const int32_t start = sequence.planned, end = start + num_tokens, known = sequence.length();
   tables_.grow(sequence.pages, end);
 
-  Chunk chunk{owner, start, rows, 0, {}};
+  Chunk chunk{owner, start, num_tokens, false, {}};
   const int32_t awaited = sequence.awaited_sample;
   for (int32_t position = start; position < end; ++position) {
     if (position >= known - 1) {
       sequence.awaited_sample = static_cast<int32_t>(step.sample_rows.size());
       step.sample_rows.push_back(static_cast<int32_t>(step.tokens.size()));
-      ++chunk.samples;
+      chunk.samples = true;
     }
     if (position < known) {
       const int32_t token = sequence.tokens[position];
@@ -175,6 +178,7 @@ Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int
   step.requests.push_back(sequence.id);
   step.sequence_offsets.push_back(static_cast<int32_t>(step.tokens.size()));
   step.sample_offsets.push_back(static_cast<int32_t>(step.sample_rows.size()));
+  step.draft_counts.push_back(static_cast<int32_t>(chunk.draft.size()));
 
   sequence.planned = end;
   sequence.verifying = !chunk.draft.empty();
@@ -199,7 +203,7 @@ void Scheduler::list_pages(const std::vector<Chunk>& chunks, Step& step) const {
 
 void Scheduler::check(const Chunk& chunk, const std::vector<int32_t>& tokens) const {
   if (chunk.sequence->ended) return;
-  if (std::ssize(tokens) > chunk.samples || (tokens.empty() && chunk.samples > 0)) {
+  if (std::ssize(tokens) > chunk.max_new_tokens() || (tokens.empty() && chunk.samples)) {
     throw std::invalid_argument("a sequence got the wrong number of tokens");
   }
   if (!tokens.empty() && !std::equal(tokens.begin(), tokens.end() - 1, chunk.draft.begin())) {
@@ -221,14 +225,15 @@ void Scheduler::commit(const std::vector<std::vector<int32_t>>& tokens) {
       if (sequence.steps_in_flight == 0) tables_.release(sequence.pages);
       continue;
     }
-    const int32_t rejected = chunk.samples - static_cast<int32_t>(tokens[i].size());
+    const int32_t rejected = chunk.max_new_tokens() - static_cast<int32_t>(tokens[i].size());
     sequence.planned -= rejected;
-    if (chunk.samples > 0) {
+    if (chunk.samples) {
       sequence.tokens.insert(sequence.tokens.end(), tokens[i].begin(), tokens[i].end());
       sequence.draft.clear();
       sequence.verifying = false;
     }
-    tables_.advance(sequence.pages, sequence.certain(chunk.start + chunk.rows - rejected),
+    tables_.advance(sequence.pages,
+                    sequence.final_tokens(chunk.start + chunk.num_tokens - rejected),
                     sequence.planned);
     if (sequence.length() == sequence.max_length) remove(sequence.id);
   }

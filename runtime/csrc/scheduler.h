@@ -1,3 +1,4 @@
+// The continuous-batching scheduler, with chunked prefill, preemption and draft tokens.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +16,7 @@ namespace mbuild {
 
 struct SchedulerLimits {
   int32_t pages;
-  std::vector<int32_t> windows;  // one per layer group; 0 is full attention
+  std::vector<int32_t> windows;  // one per KV cache group; 0 is full attention
   int64_t max_batch_tokens;
   int64_t max_sequences;
   bool prefix_cache;
@@ -31,38 +32,41 @@ class Scheduler {
  public:
   explicit Scheduler(SchedulerLimits limits);
 
-  // The request ends by itself at `max_length` tokens, the prompt included.
-  // A token from kImageToken up names an image, which is how the prefix cache tells them apart.
-  // Throws std::invalid_argument if it could never fit the pool.
+  // Queues a request, which ends by itself at `max_length` tokens, the prompt included.
+  // A token from kImageToken up identifies an image, so that the prefix cache can tell images
+  // apart. Throws std::invalid_argument if the request could never fit the pool.
   void add(RequestId id, std::vector<int32_t> prompt, int32_t max_length);
 
-  // Ends a request, if it has not ended. Its pages return once no planned step uses them.
+  // Ends a request, if it has not ended. Its pages are freed once no planned step uses them.
   void remove(RequestId id);
 
-  // Offers guesses at a request's next tokens. The next step verifies as many as fit.
+  // Sets a request's draft tokens. The next step verifies as many as fit.
   void propose(RequestId id, std::vector<int32_t> draft);
 
-  // For a draft model, with no step uncommitted. Its own tokens are guesses, which `confirm`
-  // replaces with those that really came next, keeping the cache of the ones that were right. From
-  // then on the request stands still, but for one token after each `guess_next`.
+  // These two serve a draft model's scheduler, and need every step to be committed.
+  //
+  // `confirm` replaces the request's draft tokens with the target model's tokens, and keeps the KV
+  // cache of those that matched. The request then pauses. Each `draft_next` lets it sample one
+  // token.
   void confirm(RequestId id, const std::vector<int32_t>& tokens);
-  void guess_next(RequestId id);
+  void draft_next(RequestId id);
 
-  // The next step, which may be planned while one is still uncommitted. An empty step is not
-  // committed: it means that nothing can run before the next commit or add.
+  // Plans the next step, which may happen while the previous one is uncommitted. An empty step
+  // means that nothing can run before the next commit or add, and must not be committed.
   Step plan();
 
-  // Takes the tokens of the oldest uncommitted step, a list per sequence: none if it sampled
-  // nothing, otherwise the accepted drafts and one more. The other drafts are rolled back.
-  // Throws std::invalid_argument, having changed nothing, if they do not fit that step.
+  // Records the tokens of the oldest uncommitted step, as one list per sequence. A list holds the
+  // accepted draft tokens and one more, or is empty if the sequence sampled nothing. Rejected draft
+  // tokens are rolled back.
+  // Throws std::invalid_argument, having changed nothing, if the tokens do not fit that step.
   void commit(const std::vector<std::vector<int32_t>>& tokens);
 
-  // How much of its prompt the request found in the prefix cache.
+  // Returns how many of the request's prompt tokens were found in the prefix cache.
   int32_t cached_tokens(RequestId id) const;
 
   SchedulerStats stats() const;
 
-  // What is wrong with the pages, or nothing.
+  // Checks the pages' invariants. Returns the first violation, or an empty string.
   std::string audit() const;
 
  private:
@@ -72,37 +76,43 @@ class Scheduler {
     int32_t max_length;
     int32_t planned = 0;            // tokens in the cache once every planned step has run
     int32_t cached = -1;            // set when first admitted
-    int32_t confirmed = INT32_MAX;  // no page is published or left behind for a guess
-    int32_t pause_at = INT32_MAX;
+    int32_t confirmed = INT32_MAX;  // tokens past this are a draft model's, and may change
+    int32_t pause_at = INT32_MAX;   // a draft model's sequence waits at this length
     int steps_in_flight = 0;
     int32_t awaited_sample = -1;  // where the newest planned step samples its next token
     bool verifying = false, ended = false;
     SequencePages pages;
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
-    int32_t pending_rows() const;
-    std::span<const int32_t> certain(int32_t count) const {
+    int32_t pending_tokens() const;
+
+    // Returns those of the first `count` tokens whose pages may be published or leave the window.
+    std::span<const int32_t> final_tokens(int32_t count) const {
       // The last confirmed token may be computed again, so its page stays writable.
       return std::span(tokens).first(std::min(count, confirmed - 1));
     }
   };
 
+  // One sequence's part of a planned step.
   struct Chunk {
     std::shared_ptr<Sequence> sequence;
-    int32_t start, rows, samples;
+    int32_t start, num_tokens;
+    bool samples;  // false for an unfinished prefill
     std::vector<int32_t> draft;
+
+    int32_t max_new_tokens() const { return samples ? static_cast<int32_t>(draft.size()) + 1 : 0; }
   };
 
   bool admit();
   void preempt_newest();
-  Chunk schedule(const std::shared_ptr<Sequence>& sequence, int32_t rows, Step& step);
+  Chunk schedule(const std::shared_ptr<Sequence>& sequence, int32_t num_tokens, Step& step);
   void list_pages(const std::vector<Chunk>& chunks, Step& step) const;
   void check(const Chunk& chunk, const std::vector<int32_t>& tokens) const;
 
   SchedulerLimits limits_;
   PageTables tables_;
   std::unordered_map<RequestId, std::shared_ptr<Sequence>> sequences_;
-  // Both in order of arrival, and every running sequence is older than every waiting one.
+  // Both are in order of arrival, and every running sequence is older than every waiting one.
   std::vector<std::shared_ptr<Sequence>> running_;
   std::deque<std::shared_ptr<Sequence>> waiting_;
   std::deque<std::vector<Chunk>> in_flight_;

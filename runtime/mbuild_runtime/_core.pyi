@@ -1,4 +1,4 @@
-"""The C++ core. The headers in runtime/csrc document it."""
+"""Type annotations of the C++ extension. The headers in runtime/csrc document its classes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,10 +23,12 @@ class Step:
     page_table: NDArray[np.int32]
     sample_rows: list[int]
     sample_offsets: list[int]
+    draft_counts: list[int]
 
-    def __init__(self, *arrays: Sequence[int]) -> None: ...
+    def __init__(self, *arrays: Sequence[int], **named_arrays: Sequence[int]) -> None:
+        """Takes each array of STEP_INPUTS that comes from the scheduler."""
     def sample_spans(self) -> dict[int, tuple[int, int]]:
-        """Each sampled request's first and end row of the logits, in order."""
+        """Returns the start and end of each request's rows of the logits, if it has any."""
 
 class Scheduler:
     def __init__(
@@ -41,7 +43,7 @@ class Scheduler:
     def remove(self, request: int, /) -> None: ...
     def propose(self, request: int, draft: Sequence[int], /) -> None: ...
     def confirm(self, request: int, tokens: Sequence[int], /) -> None: ...
-    def guess_next(self, request: int, /) -> None: ...
+    def draft_next(self, request: int, /) -> None: ...
     def plan(self) -> Step: ...
     def commit(self, tokens: list[list[int]], /) -> None: ...
     def cached_tokens(self, request: int, /) -> int: ...

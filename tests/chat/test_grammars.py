@@ -1,3 +1,6 @@
+"""Tests structured output: JSON schemas, regular expressions, choices and Lark grammars."""
+
+import asyncio
 import json
 import re
 
@@ -18,9 +21,9 @@ def version():
     return "v13"
 
 
-def texts(engine, **form):
+def texts(engine, **constraint):
     params = [
-        SamplingParams(seed=seed, temperature=3, max_tokens=400, **form) for seed in range(20)
+        SamplingParams(seed=seed, temperature=3, max_tokens=400, **constraint) for seed in range(20)
     ]
     results = engine.generate(["a"] * len(params), params)
     assert {result.finish_reason for result in results} == {"stop"}
@@ -58,7 +61,7 @@ def nested(depth):
 
 
 @pytest.mark.parametrize(
-    ("form", "message"),
+    ("constraint", "message"),
     [
         ({"json_schema": record(size={"enum": []})}, "json_schema cannot be enforced"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "'uniqueItems'"),
@@ -71,9 +74,9 @@ def nested(depth):
         ({"regex": "a", "choice": ["a"]}, "keep one"),
     ],
 )
-def test_refused_before_any_token(engine, form, message):
+def test_refused_before_any_token(engine, constraint, message):
     with pytest.raises(InputError, match=message):
-        engine.generate("a", SamplingParams(**form))
+        engine.generate("a", SamplingParams(**constraint))
 
 
 def test_a_matcher_error_ends_only_its_request(engine, monkeypatch):
@@ -85,6 +88,29 @@ def test_a_matcher_error_ends_only_its_request(engine, monkeypatch):
         len(engine.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
     )
     assert engine.stats().used_pages == 0
+
+
+def test_a_matcher_error_spares_the_other_grammars_in_its_batch(engine, monkeypatch):
+    poison = engine.generate("a", SamplingParams(regex="x", max_tokens=1))[0].token_ids
+    add = GrammarMatcher.add
+
+    def poisoned_add(self, token):
+        add(self, UNKNOWN_TOKEN if token in poison else token)
+
+    monkeypatch.setattr(GrammarMatcher, "add", poisoned_add)
+
+    async def text(regex):
+        deltas = [delta async for delta in engine.stream("a", SamplingParams(regex=regex))]
+        return deltas[-1].result.text
+
+    async def together():
+        regexes = "[0-9]{200}", "x[0-9]{9}", "[%#]{200}"
+        return await asyncio.gather(*map(text, regexes), return_exceptions=True)
+
+    digits, failed, signs = asyncio.run(together())
+    assert "the grammar failed" in str(failed)
+    assert re.fullmatch("[0-9]{200}", digits)
+    assert re.fullmatch("[%#]{200}", signs)
 
 
 def test_smollm_returns_valid_json(smollm):

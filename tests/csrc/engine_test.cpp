@@ -1,7 +1,7 @@
-// For AddressSanitizer and UBSan: random traffic through the scheduler, every kernel and the
-// sampler.
+// Runs random traffic through the scheduler, every kernel and the sampler, under AddressSanitizer
+// and UBSan.
 //
-// Sizes fit no tile, and each weight is an allocation of its own, so a stray access is caught.
+// No size is a multiple of a tile, and each weight is allocated alone, so a stray access is caught.
 #include <algorithm>
 #include <cstring>
 #include <random>
@@ -134,7 +134,7 @@ std::vector<Request> random_requests() {
   return requests;
 }
 
-// Each request's reply. One in four is cancelled halfway.
+// Returns each request's output tokens. One request in four is cancelled halfway.
 std::vector<Tokens> serve(CpuExecutor& cpu, Scheduler& scheduler) {
   const std::vector<Request> requests = random_requests();
   const std::vector<int32_t> mask{-1, 0, 0x5555, 0x1f};
@@ -143,7 +143,7 @@ std::vector<Tokens> serve(CpuExecutor& cpu, Scheduler& scheduler) {
     scheduler.add(std::ssize(samplers), request.prompt, request.max_length);
     samplers.emplace_back(request.options, request.prompt);
   }
-  std::vector<Tokens> replies(requests.size());
+  std::vector<Tokens> outputs(requests.size());
   for (Step step; !(step = scheduler.plan()).requests.empty();) {
     cpu.run(step);
     std::vector<Tokens> sampled(step.requests.size());
@@ -155,17 +155,17 @@ std::vector<Tokens> serve(CpuExecutor& cpu, Scheduler& scheduler) {
                                 .token;
       CHECK(0 <= token && token < kVocabulary);
       sampled[i] = {token};
-      replies[id].push_back(token);
-      if (id % 4 == 3 && replies[id].size() == 10) scheduler.remove(id);
+      outputs[id].push_back(token);
+      if (id % 4 == 3 && outputs[id].size() == 10) scheduler.remove(id);
     }
     scheduler.commit(sampled);
     CHECK(scheduler.audit().empty());
   }
   CHECK(scheduler.stats().used_pages + scheduler.stats().waiting == 0);
-  return replies;
+  return outputs;
 }
 
-void a_crowded_pool_gives_the_solo_replies(const std::string& kernels, bool fp8) {
+void preemption_and_batching_do_not_change_the_output(const std::string& kernels, bool fp8) {
   Weights weights;
   CpuExecutor cpu(kernels, 2, {kPages, 1, 1, kHeadDim, fp8, kWindows}, kVocabulary);
   load_decoder(cpu, weights, fp8);
@@ -174,7 +174,7 @@ void a_crowded_pool_gives_the_solo_replies(const std::string& kernels, bool fp8)
   CHECK(crowded.stats().preemptions > 0);
 }
 
-void an_image_gives_the_same_bits_in_parts(const std::string& kernels) {
+void sliced_image_attention_is_bit_identical(const std::string& kernels) {
   constexpr int kPatches = 141, kDim = 20;
   Weights weights;
   CpuExecutor cpu(kernels, 2, {1, 1, 1, kHeadDim, false, {0}}, kVocabulary);
@@ -208,7 +208,8 @@ void an_image_gives_the_same_bits_in_parts(const std::string& kernels) {
 int main() {
   for (const std::string& kernels : available_kernels()) {
     std::printf("%s\n", kernels.c_str());
-    for (const bool fp8 : {false, true}) a_crowded_pool_gives_the_solo_replies(kernels, fp8);
-    an_image_gives_the_same_bits_in_parts(kernels);
+    for (const bool fp8 : {false, true})
+      preemption_and_batching_do_not_change_the_output(kernels, fp8);
+    sliced_image_attention_is_bit_identical(kernels);
   }
 }

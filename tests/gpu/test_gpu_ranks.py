@@ -1,4 +1,4 @@
-"""Tensor parallelism on GPUs, through the real leader and follower, each a process of its own."""
+"""Tests tensor parallelism on simulated GPUs, with a real process for every rank."""
 
 import os
 import signal
@@ -23,26 +23,26 @@ VOCABULARY = 500  # so that the last rank's share of the head is short
 
 
 @pytest.fixture(scope="module")
-def halves(tmp_path_factory):
+def two_ranks(tmp_path_factory):
     miniature = Miniature(
         "ministral-8b", num_hidden_layers=2, vocab_size=VOCABULARY, max_position_embeddings=2**22
     )
     checkpoint = save_hugging_face(miniature, tmp_path_factory.mktemp("checkpoint"))
     flags = "--target", "h100", "--tp", 2, "--draft", checkpoint
-    return miniature, compile_engine(checkpoint, tmp_path_factory.mktemp("halves"), *flags)
+    return miniature, compile_engine(checkpoint, tmp_path_factory.mktemp("two_ranks"), *flags)
 
 
 @pytest.fixture
 def driver(use_gpu, monkeypatch, tmp_path):
-    """The leader's. The follower gets one like it."""
+    """Returns the leader's simulated driver. The follower's process installs its own."""
     monkeypatch.setenv("SIMULATED_HOST", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", f"{TESTS}/support/simulated_host:{TESTS}")
     return use_gpu("h100", "NVIDIA H100").install(monkeypatch.setattr, tmp_path)
 
 
-def test_a_step_is_one_graph_and_runs_ahead(halves, driver):
+def test_a_step_is_one_graph_and_runs_ahead(two_ranks, driver):
     """The simulated NCCL also fills a pipe with its log, and takes its memory late."""
-    miniature, folder = halves
+    miniature, folder = two_ranks
     driver.memory = simulated_nccl.MEMORY + 2**30 + 200 * 2**20
     options = {"max_num_seqs": 2, "max_batch_tokens": 32}
     with Engine(folder, speculate="off", **options) as engine:
@@ -58,8 +58,8 @@ def test_a_step_is_one_graph_and_runs_ahead(halves, driver):
     assert [w.shape for name, w in weights.items() if "head" in name] == [(256, 80)]
 
 
-def test_every_rank_pads_a_speculative_step_alike(halves, driver):
-    miniature, folder = halves
+def test_every_rank_pads_a_speculative_step_alike(two_ranks, driver):
+    miniature, folder = two_ranks
     with Engine(folder, **SMALL) as engine:
         [result] = engine.generate(
             random_prompts(3, vocabulary=VOCABULARY), replace(PARAMS, max_tokens=8)
@@ -68,8 +68,8 @@ def test_every_rank_pads_a_speculative_step_alike(halves, driver):
     assert mean_gap(miniature.model, [result]) < BF16_GAP
 
 
-def test_when_a_rank_dies_its_step_gives_no_token(halves, driver):
-    with Engine(halves[1], speculate="off", **SMALL) as engine, ThreadPoolExecutor() as pool:
+def test_when_a_rank_dies_its_step_gives_no_token(two_ranks, driver):
+    with Engine(two_ranks[1], speculate="off", **SMALL) as engine, ThreadPoolExecutor() as pool:
         [follower] = engine._runner.loop._executor._followers
         os.kill(follower.pid, signal.SIGSTOP)
         running = pool.submit(engine.generate, [5], replace(PARAMS, max_tokens=1))
@@ -79,5 +79,5 @@ def test_when_a_rank_dies_its_step_gives_no_token(halves, driver):
             running.result(60)
 
 
-def test_verify_joins_the_ranks(halves, driver):
-    assert "layers: all agree" in mbuild("verify", halves[1], "--tokens", 8).stdout
+def test_verify_joins_the_ranks(two_ranks, driver):
+    assert "layers: all agree" in mbuild("verify", two_ranks[1], "--tokens", 8).stdout

@@ -1,4 +1,4 @@
-"""The GPU sampler against transformers' logits processors."""
+"""Tests the GPU sampler against transformers' logits processors."""
 
 import numpy as np
 import pytest
@@ -10,21 +10,21 @@ from mbuild_runtime import SamplingParams
 from mbuild_runtime.executors.gpu.sampler import GpuSampler, SamplingState
 from support.tensors import noise
 
-VOCABULARY = 5001  # past one block, and no multiple of a mask's word
+VOCABULARY = 5001  # more than one block, and not a multiple of 32
 LOGITS = noise(1, VOCABULARY) * 3
 PROMPT = LOGITS[0].topk(3).indices.tolist()
 
 
-def sample(rig, histories, masks=None, logits=LOGITS):
+def sample(rig, states, masks=None, logits=LOGITS):
     sampler = GpuSampler(
-        rig.device, sampling_launches(rig.setup, VOCABULARY), len(histories), VOCABULARY
+        rig.device, sampling_launches(rig.setup, VOCABULARY), len(states), VOCABULARY
     )
-    rows = rig.put(logits.expand(len(histories), -1))
-    sampler.start(rows.address, histories, masks or [None] * len(histories))
+    rows = rig.put(logits.expand(len(states), -1))
+    sampler.start(rows.address, states, masks or [None] * len(states))
     return sampler.collect()
 
 
-def history(**settings):
+def new_state(**settings):
     return SamplingState(PROMPT, SamplingParams(**settings), VOCABULARY)
 
 
@@ -52,15 +52,15 @@ def history(**settings):
 def test_a_draw_inverts_the_distribution(rig, settings, processors):
     scores = hf.LogitsProcessorList(processors)(torch.tensor([PROMPT]), LOGITS.clone())
     probabilities = scores[0].double().softmax(0)
-    for seed, drawn in enumerate(sample(rig, [history(seed=s, **settings) for s in range(8)])):
-        uniform = history(seed=seed).next_settings()[-1]
+    for seed, drawn in enumerate(sample(rig, [new_state(seed=s, **settings) for s in range(8)])):
+        uniform = new_state(seed=seed).next_settings()[-1]
         before, own = probabilities[: drawn.token].sum(), probabilities[drawn.token]
         assert own > 0
         assert before - 1e-5 <= uniform <= before + own + 1e-5
 
 
 def test_penalties_follow_the_output(rig):
-    state = history(temperature=0, presence_penalty=0.3, frequency_penalty=0.25)
+    state = new_state(temperature=0, presence_penalty=0.3, frequency_penalty=0.25)
     counts = torch.zeros(VOCABULARY)
     for _ in range(12):
         [drawn] = sample(rig, [state])
@@ -76,13 +76,13 @@ def test_masks_and_raw_logprobs_in_one_batch(rig, reverse):
     allowed = np.zeros(-(-VOCABULARY // 32) * 32, bool)
     allowed[[31, VOCABULARY - 1]] = True
     mask = np.packbits(allowed, bitorder="little").view(np.int32)
-    histories = [
-        history(temperature=0),
-        history(temperature=0, logprobs=3),
-        history(logprobs=0, logit_bias={31: -100}),
-        history(),
+    states = [
+        new_state(temperature=0),
+        new_state(temperature=0, logprobs=3),
+        new_state(logprobs=0, logit_bias={31: -100}),
+        new_state(),
     ]
-    plain, masked, biased, stuck = sample(rig, histories, [None, mask, mask, mask * 0])
+    plain, masked, biased, stuck = sample(rig, states, [None, mask, mask, mask * 0])
     assert (plain.token, plain.logprobs) == (PROMPT[0], [])
     assert masked.token == max([31, VOCABULARY - 1], key=lambda token: LOGITS[0, token])
     assert (biased.token, stuck.token) == (VOCABULARY - 1, -1)
@@ -95,6 +95,6 @@ def test_masks_and_raw_logprobs_in_one_batch(rig, reverse):
 def test_ties_go_to_the_lower_id_and_nan_gives_no_token(rig):
     logits = torch.zeros(2, VOCABULARY)
     logits[0, [4500, 7, 404]], logits[1, 9] = 1, torch.nan
-    tied, broken = sample(rig, [history(temperature=0, logprobs=4), history()], logits=logits)
+    tied, broken = sample(rig, [new_state(temperature=0, logprobs=4), new_state()], logits=logits)
     assert [token for token, _ in tied.logprobs] == [7, 404, 4500, 0, 7]
     assert broken.token == -1

@@ -1,19 +1,21 @@
-"""Images in the batch: packed, cached, preempted and cancelled, with the same bits each time."""
+"""Tests that packing, caching, preempting and cancelling images never changes the output."""
 
 import asyncio
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from mbuild_runtime import Engine, InputError, MbuildError, SamplingParams
+from mbuild_runtime.images.cache import EmbeddingCache
 from mbuild_runtime.images.loader import InputImage
 from support.images import asking, picture
 from support.parity import GREEDY
 from support.servers import eventually
 from support.tools import WEATHER, assert_valid, assistant, call, record, result, user
 
-PICTURES = [picture(60 + 31 * n, 150 - 17 * n, seed=n) for n in range(6)]
+IMAGES = [picture(60 + 31 * n, 150 - 17 * n, seed=n) for n in range(6)]
 LARGEST = picture(420, 420)
 CELL_BYTES = 80 * 4
 
@@ -42,10 +44,10 @@ def test_a_second_question_encodes_nothing_and_another_image_hits_nothing(engine
     assert other.logprobs != first.logprobs
 
 
-def test_any_mix_gives_the_bits_of_a_solo_run(small):
+def test_any_mix_is_bit_identical_to_a_solo_run(small):
     generator = random.Random(0)
     chats = [
-        asking(*generator.choices([*PICTURES, "some text", "more"], k=generator.randint(1, 3)))
+        asking(*generator.choices([*IMAGES, "some text", "more"], k=generator.randint(1, 3)))
         for _ in range(24)
     ]
     params = replace(GREEDY, max_tokens=40)
@@ -63,7 +65,7 @@ def test_any_mix_gives_the_bits_of_a_solo_run(small):
             stats = engine.stats()
         assert [each.logprobs for each in results] == solo
         assert (stats.used_pages, stats.waiting) == (0, 0)
-        assert (stats.encoded_images > len(PICTURES)) == (stats.preemptions > 0) == bool(options)
+        assert (stats.encoded_images > len(IMAGES)) == (stats.preemptions > 0) == bool(options)
 
 
 def test_a_stream_goes_on_while_an_image_is_encoded(small):
@@ -96,7 +98,7 @@ def test_a_stream_goes_on_while_an_image_is_encoded(small):
     assert 0 < max(stalls) < sum(stalls) / 4
 
 
-def test_cancelling_gives_the_room_back(small):
+def test_cancelling_frees_the_image_cache(small):
     async def abandon(engine, seed):
         reading = asyncio.create_task(finish(engine.stream_chat(asking(picture(420, 420, seed)))))
         await asyncio.sleep(seed / 1000)
@@ -109,7 +111,21 @@ def test_cancelling_gives_the_room_back(small):
         assert engine.chat(asking(LARGEST), GREEDY).token_ids
         eventually(lambda: engine.stats().used_pages == engine.stats().waiting == 0)
         with pytest.raises(InputError, match="raise image_cache_bytes"):
-            engine.chat(asking(LARGEST, PICTURES[0]), GREEDY)
+            engine.chat(asking(LARGEST, IMAGES[0]), GREEDY)
+
+
+def test_the_cache_evicts_the_least_recently_used_image_that_is_not_pinned():
+    cache = EmbeddingCache(capacity=6)
+    assert cache.pin({b"pinned": 2, b"old": 2, b"recent": 2})
+    for key in (b"pinned", b"old", b"recent"):
+        cache.put(key, np.zeros((2, 1), np.float32))
+    assert not cache.pin({b"new": 2})
+    cache.unpin(b"old")
+    cache.unpin(b"recent")
+    assert cache.pin({b"new": 2})
+    cache.unpin(b"new")
+    assert cache.pin({b"old": 2, b"recent": 2})
+    assert [cache.is_pending(key) for key in (b"pinned", b"old", b"recent")] == [False, True, False]
 
 
 def test_a_failure_to_resize_ends_only_its_request(engine, monkeypatch):
@@ -122,18 +138,18 @@ def test_a_failure_to_resize_ends_only_its_request(engine, monkeypatch):
 
 def test_images_tools_grammars_and_text_share_a_batch(engine):
     sampled, schema = SamplingParams(seed=0, max_tokens=300), record(cat={"const": True})
-    called, formed, plain = together(
-        engine.stream_chat(asking(PICTURES[0]), sampled, tools=[WEATHER], tool_choice="required"),
-        engine.stream_chat(asking(PICTURES[1]), replace(sampled, json_schema=schema)),
+    called, structured, plain = together(
+        engine.stream_chat(asking(IMAGES[0]), sampled, tools=[WEATHER], tool_choice="required"),
+        engine.stream_chat(asking(IMAGES[1]), replace(sampled, json_schema=schema)),
         engine.stream([5, 6], GREEDY),
     )
     assert_valid(called.tool_calls[0].name, called.tool_calls[0].arguments)
-    assert formed.text.replace(" ", "") == '{"cat":true}'
+    assert structured.text.replace(" ", "") == '{"cat":true}'
     assert [plain] == engine.generate([5, 6], GREEDY)
 
 
 def test_an_image_in_a_tool_result_is_shown_after_the_results(engine):
-    [shown] = asking(PICTURES[0])
+    [shown] = asking(IMAGES[0])
     opening = [user("Look"), assistant(None, call("aaaaaaaa1"), call("bbbbbbbb2"))]
     sent = [*opening, result("aaaaaaaa1", shown["content"]), result("bbbbbbbb2")]
     meant = [*opening, result("aaaaaaaa1", "The image is in the next message."), sent[-1], shown]

@@ -1,4 +1,4 @@
-"""Tensor parallelism, with every rank a real process."""
+"""Tests tensor parallelism on the CPU, with a real process for every rank."""
 
 import os
 import signal
@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from mbuild_runtime import Engine, MbuildError, SamplingParams
+from mbuild_plugins.step_inputs import STEP_INPUTS
+from mbuild_runtime import Engine, MbuildError, SamplingParams, _core
+from mbuild_runtime.distributed.step_message import decode_step, encode_step
 from mbuild_runtime.utils import host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import IMAGE_GAP, IMG, asking, picture
@@ -21,7 +24,7 @@ from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, 
 from support.servers import eventually, free_ports
 
 PROMPTS = random_prompts(5 * WINDOW + 1, 30)
-# It has no __main__ guard, so a rank that imported it would start ranks of its own.
+# The script has no __main__ guard, so a rank that imported it would start ranks of its own.
 SCRIPT = """
 import sys, torch.distributed as dist
 from mbuild_runtime import Engine
@@ -37,7 +40,9 @@ def ranks_under(pid):
         c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()
     ]
     return [
-        int(c) for c in children if b"ranks.follower" in Path(f"/proc/{c}/cmdline").read_bytes()
+        int(c)
+        for c in children
+        if b"distributed.follower" in Path(f"/proc/{c}/cmdline").read_bytes()
     ]
 
 
@@ -49,14 +54,14 @@ def alive(pid):
 
 
 @pytest.fixture(scope="module")
-def halves(windowed_checkpoint, tmp_path_factory):
+def two_ranks(windowed_checkpoint, tmp_path_factory):
     return compile_engine(windowed_checkpoint, tmp_path_factory.mktemp("tp"), "--tp", 2)
 
 
-def test_every_ranks_pool_counts_against_the_memory(halves, monkeypatch):
+def test_every_ranks_pool_counts_against_the_memory(two_ranks, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 3 * 2**29)
     with pytest.raises(MbuildError, match=r"1\.0 GiB for each of 2 ranks, and 1\.5 GiB"):
-        Engine(halves, kv_cache_bytes=2**30)
+        Engine(two_ranks, kv_cache_bytes=2**30)
 
 
 def test_four_ranks_share_two_kv_heads(windowed, windowed_checkpoint, tmp_path):
@@ -99,8 +104,8 @@ def test_images_reach_every_rank(vision_model, tmp_path):
 
 
 @pytest.mark.parametrize("busy", [True, False])
-def test_when_a_rank_dies_requests_fail(halves, busy):
-    with Engine(halves) as engine, ThreadPoolExecutor() as pool:
+def test_when_a_rank_dies_requests_fail(two_ranks, busy):
+    with Engine(two_ranks) as engine, ThreadPoolExecutor() as pool:
         [rank] = ranks_under(os.getpid())
         if busy:
             running = pool.submit(engine.generate, [[5]] * 200, SamplingParams(ignore_eos=True))
@@ -114,10 +119,10 @@ def test_when_a_rank_dies_requests_fail(halves, busy):
     assert not torch.distributed.is_initialized()
 
 
-def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(halves, tmp_path):
+def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(two_ranks, tmp_path):
     (script := tmp_path / "caller.py").write_text(SCRIPT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, script, halves], **pipes) as caller:
+    with subprocess.Popen([sys.executable, script, two_ranks], **pipes) as caller:
         try:
             assert caller.stdout.readline() == b"1 1\n"
             [rank] = ranks_under(caller.pid)
@@ -126,12 +131,41 @@ def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(halves, 
     eventually(lambda: not alive(rank))
 
 
-def test_under_torchrun(halves, windowed_engine):
+def listening_addresses(pid):
+    """Returns the local address of each TCP socket that the process listens on, in hex."""
+    sockets = {os.path.realpath(fd).rpartition(":")[2] for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = (path.read_text() for path in Path(f"/proc/{pid}/net").glob("tcp*"))
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"[{row[9]}]" in sockets}
+
+
+def test_local_ranks_listen_on_loopback_whatever_the_environment_says(two_ranks, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "missing0")
+    with Engine(two_ranks):
+        [rank] = ranks_under(os.getpid())
+        assert listening_addresses(rank) == {"0100007F"}
+        assert os.environ["GLOO_SOCKET_IFNAME"] == "missing0"
+
+
+@pytest.mark.parametrize("with_logits", [True, False])
+def test_the_step_message_carries_every_array(with_logits):
+    scheduler = _core.Scheduler(16, [0, 20], 64, 4, False)
+    scheduler.add(0, [5] * 20, 30)
+    scheduler.add(1, [6, _core.IMAGE_TOKEN, _core.IMAGE_TOKEN], 30)
+    step, images = scheduler.plan(), np.arange(6, dtype=np.float32).reshape(2, 3)
+    received, received_images = decode_step(encode_step(step, images, with_logits=with_logits))
+    assert np.array_equal(received_images, images)
+    for name in STEP_INPUTS.keys() - {"kv_pool"}:
+        expected = list(getattr(step, name)) if with_logits or name != "sample_rows" else []
+        assert list(getattr(received, name)) == expected
+
+
+def test_under_torchrun(two_ranks, windowed_engine):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "-m", "mbuild"]
     flags = ["5 6 7", "--max-tokens", "4"]
     done = subprocess.run(
-        [*command, "run", halves, *flags],
+        [*command, "run", two_ranks, *flags],
         capture_output=True,
         text=True,
         timeout=120,

@@ -1,4 +1,4 @@
-"""The sampler against transformers' logits processors."""
+"""Tests the CPU sampler against transformers' logits processors."""
 
 from collections import Counter
 
@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from mbuild_runtime import Engine, InputError, SamplingParams
+from mbuild_runtime.executors.sampling import SamplingOptions
 from support.miniature import VOCABULARY
 from support.parity import random_prompts
 
@@ -89,6 +90,16 @@ def test_a_seed_fixes_the_tokens_and_no_seed_does_not(engine):
     tokens = [tuple(result.token_ids) for result in engine.generate([PROMPT] * 5, params)]
     assert tokens[0] == tokens[1]
     assert len(set(tokens)) == 4
+
+
+def test_options_are_normalized_for_every_executor():
+    def options(**settings):
+        return SamplingOptions.of(SamplingParams(**settings), vocab_size=10)
+
+    assert [options(top_k=k).top_k for k in (-1, 0, 9, 10, 2**70)] == [0, 0, 9, 0, 0]
+    assert [options(logprobs=n).logprobs for n in (None, 0, 3)] == [-1, 0, 3]
+    assert options(seed=-1).seed == 2**64 - 1
+    assert options().seed != options().seed
 
 
 def test_stop_tokens_and_the_end_token(engine):

@@ -1,4 +1,4 @@
-"""The scheduler, against a model of what each page really holds. No weights are loaded."""
+"""Tests the scheduler against a simulation of what each page holds. No weights are loaded."""
 
 import itertools
 import random
@@ -6,6 +6,7 @@ from collections import deque
 
 import pytest
 
+from mbuild_plugins.step_inputs import STEP_INPUTS
 from mbuild_runtime import _core
 
 PAGE = _core.PAGE_TOKENS
@@ -16,7 +17,7 @@ def next_token(tokens):
 
 
 class Simulation:
-    """Runs steps as an executor would. A cache slot holds the whole prefix that was written."""
+    """Runs steps as an executor would. Each cache slot stores its token's whole prefix."""
 
     def __init__(self, windows, expected):
         self.windows = windows
@@ -37,8 +38,10 @@ class Simulation:
 
         self.sampled = [next_token(rows[row][1]) for row in step.sample_rows]
         accepted = []
-        for start, end in itertools.pairwise(step.sample_offsets):
+        spans = itertools.pairwise(step.sample_offsets)
+        for (start, end), draft_count in zip(spans, step.draft_counts, strict=True):
             drafts = [tokens[row] for row in step.sample_rows[start + 1 : end]]
+            assert draft_count == len(drafts)
             right = [a == b for a, b in zip(drafts, self.sampled[start:end], strict=False)]
             accepted.append(self.sampled[start:end][: [*right, False].index(False) + 1])
         return accepted
@@ -168,3 +171,26 @@ def test_a_wrong_commit_changes_nothing():
         scheduler.commit([[5], [5, 6]])
     scheduler.commit([[7], [8]])
     assert scheduler.plan().tokens == [7, 8]
+
+
+def test_a_step_counts_only_the_draft_tokens_that_fit():
+    scheduler = _core.Scheduler(8, [0], 4, 4, False)
+    for request in (0, 1):
+        scheduler.add(request, [1], 10)
+    scheduler.plan()
+    scheduler.commit([[2], [2]])
+    scheduler.propose(0, [3, 4, 5])
+    step = scheduler.plan()
+    assert (step.tokens, step.draft_counts) == ([2, 3, 4, 2], [2, 0])
+
+
+def test_a_step_takes_exactly_the_arrays_in_the_table():
+    names = [name for name, array in STEP_INPUTS.items() if array.from_scheduler]
+    arrays = {name: [0, i] for i, name in enumerate(names)}
+    step = _core.Step(**arrays)
+    assert {name: list(getattr(step, name)) for name in names} == arrays
+    for missing in names:
+        with pytest.raises(ValueError, match=missing):
+            _core.Step(**{name: arrays[name] for name in names if name != missing})
+    with pytest.raises(ValueError, match="unknown"):
+        _core.Step(**arrays, kv_pool=[0])

@@ -1,6 +1,7 @@
-"""Whatever is guessed, the reply is the one that the model would have given alone."""
+"""Tests that speculation never changes the output, and that it adapts to acceptance and load."""
 
 import asyncio
+import queue
 import random
 import shutil
 from collections import Counter
@@ -11,12 +12,18 @@ import pytest
 import torch
 
 from mbuild_runtime import Engine, InputError, SamplingParams, _core
-from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.engine.batch import Batch
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.loop import StepLoop
+from mbuild_runtime.engine.request_state import RequestState, is_last
+from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.draft import DraftModelProposer
-from mbuild_runtime.speculation.speculator import Guesses, Record
+from mbuild_runtime.speculation.draft_state import AcceptanceRate, DraftState
+from mbuild_runtime.speculation.ngram import NgramProposer
+from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.utils import host
 from support.cli import compile_engine, mbuild, refusal
 from support.images import asking, picture
@@ -28,18 +35,18 @@ from support.tools import TOOLS
 
 LONG = replace(GREEDY, max_tokens=5 * WINDOW)
 PROMPTS = random_prompts(1, 15, 3 * WINDOW)
-# With 3 degrees of freedom, a fair sampler passes this once in a thousand seeds.
+# With 3 degrees of freedom, a fair sampler exceeds this once in a thousand seeds.
 CHI_SQUARED_LIMIT = 16.3
 
 
 @pytest.fixture(scope="module")
 def engines(windowed_checkpoint, tmp_path_factory):
     work = tmp_path_factory.mktemp("drafts")
-    stranger = shutil.copytree(windowed_checkpoint, work / "stranger")
-    edit_tensors(stranger, lambda tensors: tensors["lm_head.weight"].neg_())
+    negated = shutil.copytree(windowed_checkpoint, work / "negated")
+    edit_tensors(negated, lambda tensors: tensors["lm_head.weight"].neg_())
     return {
         name: compile_engine(windowed_checkpoint, work / name, "--draft", draft)
-        for name, draft in {"right": windowed_checkpoint, "wrong": stranger}.items()
+        for name, draft in {"right": windowed_checkpoint, "wrong": negated}.items()
     }
 
 
@@ -72,13 +79,21 @@ def test_a_full_batch_drafts_less(engines):
 def test_a_batch_waits_for_the_draft_only_if_enough_of_it_gains(windowed_engine, right, drafts):
     folder = EngineFolder(windowed_engine)
     limits = Limits(context=64, sequences=8, max_batch_tokens=512, kv_cache_bytes=2**23)
-    executor = cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(None), threads=1, rank=0)
+    executor = open_executor(folder, limits, threads=1)
     proposer = DraftModelProposer(executor, folder.spec, limits, cost=lambda *_: 0.2)
-    requests = {i: Guesses([Record(0.9)] * 5, Record(0.9 if i < right else 0.1)) for i in range(8)}
-    for i in requests:
-        proposer.add(i, SimpleNamespace(text_prompt=PROMPTS[1]))
-    proposer.guess(requests, row_cost=0.3, context=1)
-    assert bool(requests[0].tokens) == drafts
+    states = [
+        DraftState(
+            request_id=i,
+            prompt_length=len(PROMPTS[1]),
+            output=[],
+            proposer_state=proposer.add(i, PROMPTS[1]),
+            rates=[AcceptanceRate(0.9)] * 5,
+            overall_rate=AcceptanceRate(0.9 if i < right else 0.1),
+        )
+        for i in range(8)
+    ]
+    proposer.propose(states, token_cost=0.3, context=1)
+    assert bool(states[0].tokens) == drafts
 
 
 def test_a_drafts_pool_shrinks_to_the_free_memory(engines, monkeypatch):
@@ -130,8 +145,54 @@ def test_a_draft_is_shortened_at_the_end_of_the_context(engines):
     assert (len(result.token_ids), result.finish_reason, result.drafted_tokens) == (3, "length", 1)
 
 
-def test_sampled_output_has_the_models_distribution(engines, windowed, monkeypatch):
-    """Of the second token, which is the first to be guessed."""
+class AlwaysProposes30(NgramProposer):
+    priors = (1.0,)
+
+    def propose(self, states, token_cost, context):
+        for state in states:
+            state.append(30, 0, token_cost)
+
+
+class LenientExecutor:
+    """Applies a biased rule, which also accepts the draft token 30 when 31 is sampled."""
+
+    def __init__(self, executor):
+        self.executor = executor
+
+    def __getattr__(self, name):
+        return getattr(self.executor, name)
+
+    def forward(self, step, images):
+        self.verifying = any(step.draft_counts)
+        self.executor.forward(step, images)
+
+    def collect(self):
+        return [
+            SimpleNamespace(token=30) if self.verifying and sample.token == 31 else sample
+            for sample in self.executor.collect()
+        ]
+
+
+def generate_with_token_30_drafted(folder, jobs, wrap_executor):
+    """Runs the jobs in lockstep, so that one step verifies every second token."""
+    tokens = sum(len(job.prompt) for job in jobs)
+    limits = Limits(context=32, sequences=len(jobs), max_batch_tokens=tokens, kv_cache_bytes=None)
+    executor = wrap_executor(open_executor(folder, limits, threads=1))
+    scheduler = _core.Scheduler(executor.pages, folder.spec.groups.windows, tokens, tokens, False)
+    speculator = Speculator(
+        AlwaysProposes30(), StepCost(folder), memory_bound_tokens=tokens, max_samples=tokens
+    )
+    loop, events = StepLoop(scheduler, executor, speculator=speculator), queue.SimpleQueue()
+    try:
+        loop.submit([RequestState(job, None, events.put) for job in jobs])
+        last_events = filter(is_last, iter(lambda: events.get(timeout=60), None))
+        return [next(last_events).result for _ in jobs]
+    finally:
+        loop.close()
+
+
+def test_sampled_output_has_the_models_distribution(windowed_engine, windowed):
+    """It checks the second token, which is the first that can be drafted."""
     prompt, tokens = PROMPTS[1], [30, 31, 32, 33]
     params = SamplingParams(max_tokens=3, logit_bias=dict.fromkeys(tokens, 30), temperature=2)
 
@@ -142,30 +203,41 @@ def test_sampled_output_has_the_models_distribution(engines, windowed, monkeypat
 
     expected = 600 * sum(p * chances(first) for p, first in zip(chances(), tokens, strict=True))
 
-    def chi_squared(engine):
-        results = [engine.generate(prompt, replace(params, seed=seed))[0] for seed in range(600)]
+    jobs = [Job(prompt, replace(params, seed=seed), 3, frozenset()) for seed in range(600)]
+
+    def chi_squared(wrap_executor):
+        results = generate_with_token_30_drafted(EngineFolder(windowed_engine), jobs, wrap_executor)
+        assert all(result.drafted_tokens == 1 for result in results)
         assert sum(result.accepted_tokens for result in results) > 50
         counts = Counter(result.token_ids[1] for result in results)
         return sum((counts[t] - e) ** 2 / e for t, e in zip(tokens, expected, strict=True))
 
-    with Engine(engines["right"]) as engine:
-        # The draft knows nothing of the bias, so it is made to guess among these tokens.
-        running = engine._runner.loop
-        drafts, collect = running._speculator.drafts, running._executor.collect
-        running._speculator.drafts = lambda replies: (
-            (i, [30][: len(d)]) for i, d in drafts(replies)
+    assert chi_squared(lambda executor: executor) < CHI_SQUARED_LIMIT
+    assert chi_squared(LenientExecutor) > CHI_SQUARED_LIMIT
+
+
+def test_extra_rows_of_logits_are_not_taken_for_draft_tokens():
+    """The first request has logits for three prompt tokens, and the second verifies a draft."""
+    requests = {i: RequestState(Job([1], GREEDY, 9, frozenset()), None, print) for i in (0, 1)}
+    for i, request in requests.items():
+        request.id, request.draft_state = (
+            i,
+            DraftState(i, 1, request.tokens, None, [], tokens=[7, 8]),
         )
-        assert chi_squared(engine) < CHI_SQUARED_LIMIT
-
-        def lenient():
-            """A biased rule, which also keeps the guess when its neighbour was sampled."""
-            guessed = any(running._drafts.values())
-            return [
-                SimpleNamespace(token=30) if guessed and s.token == 31 else s for s in collect()
-            ]
-
-        monkeypatch.setattr(running._executor, "collect", lenient)
-        assert chi_squared(engine) > CHI_SQUARED_LIMIT
+    step = SimpleNamespace(
+        requests=[0, 1],
+        sample_rows=range(5),
+        sample_spans=lambda: {0: (0, 3), 1: (3, 5)},
+        draft_counts=[0, 1],
+    )
+    batch, seven = Batch(step, requests), SimpleNamespace(token=7, logprobs=[])
+    scheduler = SimpleNamespace(cached_tokens=lambda _: 0)
+    assert batch.logit_rows() == [2, 3]
+    batch.record([seven, seven], scheduler)
+    assert batch.logit_rows() == [4]
+    batch.record([seven], scheduler)
+    assert (batch.sampling, batch.new_tokens()) == ([], [[7], [7, 7]])
+    assert [(r.drafted_tokens, r.accepted_tokens) for r in requests.values()] == [(0, 0), (1, 1)]
 
 
 def test_with_an_image_a_grammar_and_a_stop(vision_model, tmp_path):
@@ -226,30 +298,30 @@ def test_a_drafts_scheduler_loses_no_page():
     for request in range(4):
         scheduler.add(request, [1] * generator.randint(1, 30), 170)
         scheduler.confirm(request, [])
-    guessed = 0
+    drafted = 0
     for _ in range(40):
         for request in range(4):
             scheduler.confirm(request, generator.choices([1, 1, 2], k=generator.randint(0, 3)))
         for _ in range(generator.randint(0, 6)):
             for request in generator.sample(range(4), 2):
-                scheduler.guess_next(request)
+                scheduler.draft_next(request)
             if (step := scheduler.plan()).requests:
-                guessed += len(spans := step.sample_spans())
+                drafted += len(spans := step.sample_spans())
                 scheduler.commit([[1] * (request in spans) for request in step.requests])
             assert scheduler.audit() == ""
     for request in range(4):
         scheduler.remove(request)
-    assert guessed > 20
+    assert drafted > 20
     assert scheduler.stats()["used_pages"] == 0
 
 
-def test_the_cost_of_a_guess_follows_the_context(engines):
-    """One stream's guesses each add attention's arithmetic. A batch's share the cache's reading."""
+def test_the_cost_of_a_draft_token_follows_the_context(engines):
+    """A long context adds arithmetic for one stream, but makes a batch more memory-bound."""
     cost = StepCost(EngineFolder(engines["right"]))
-    assert cost.row_cost(1, 2000, memory_bound_tokens=128) > 1.5 * cost.row_cost(
+    assert cost.draft_token_cost(1, 2000, memory_bound_tokens=128) > 1.5 * cost.draft_token_cost(
         1, 10, memory_bound_tokens=128
     )
-    assert cost.row_cost(64, 2000, memory_bound_tokens=128) < 0.5 * cost.row_cost(
+    assert cost.draft_token_cost(64, 2000, memory_bound_tokens=128) < 0.5 * cost.draft_token_cost(
         64, 10, memory_bound_tokens=128
     )
     assert (

@@ -1,4 +1,4 @@
-"""Pages behind a window are freed."""
+"""Tests that the KV cache pages behind a sliding window are freed."""
 
 from mbuild_runtime import Engine, SamplingParams
 from support.cli import compile_engine, mbuild

@@ -1,1 +1,1 @@
-"""Tensor parallelism: rank 0 plans and samples, and every rank runs its share of each step."""
+"""Tensor parallelism: rank 0 plans and samples, and every rank runs its shard of each step."""

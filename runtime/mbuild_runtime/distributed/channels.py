@@ -19,10 +19,10 @@ class Channel(Protocol):
 
 
 class PipeChannel:
-    """For ranks that rank 0 started itself. A pipe costs far less than a gloo broadcast."""
+    """Connects ranks that rank 0 started itself. A pipe costs far less than a gloo broadcast."""
 
     def __init__(self, pipes: Sequence[Connection]) -> None:
-        """Rank 0 has a pipe to each other rank, and each of those has its own alone."""
+        """Rank 0 passes its pipes to all the other ranks. Any other rank passes its one pipe."""
         self._pipes = pipes
 
     def send(self, message: Words) -> None:
@@ -35,7 +35,7 @@ class PipeChannel:
 
 
 class BroadcastChannel:
-    """For ranks that torchrun started, which may be on other machines."""
+    """Connects ranks that torchrun started, which may be on other machines."""
 
     def __init__(self, broadcast: Callable[[Words], Words]) -> None:
         self._broadcast = broadcast
@@ -48,6 +48,7 @@ class BroadcastChannel:
 
     def receive(self) -> Words:
         words = self._broadcast(np.empty(_FIRST_BROADCAST_WORDS, np.int32))
-        if (rest := 1 + words[0] - len(words)) > 0:
+        rest = 1 + words[0] - len(words)  # the first word is the message's length
+        if rest > 0:
             words = np.concatenate([words, self._broadcast(np.empty(rest, np.int32))])
         return words[1 : 1 + words[0]]

@@ -1,4 +1,7 @@
-"""A local rank's process. It reports on a pipe whether it has started, and ends with its stdin."""
+"""The process of a rank that rank 0 starts on its own machine.
+
+It reports on a pipe whether it has started, and exits when rank 0 closes its stdin.
+"""
 
 import json
 import os
@@ -9,39 +12,39 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from mbuild_runtime.distributed.channels import PipeChannel
-from mbuild_runtime.distributed.group import RankGroup
+from mbuild_runtime.distributed.rank import Rank
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.format.engine_folder import EngineFolder
 
 
-def _end_with_the_leader() -> None:
+def _exit_when_stdin_closes() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_the_leader, daemon=True).start()
-    order = json.loads(sys.argv[1])
-    with os.fdopen(order["report"], "w") as report:
+    threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    config = json.loads(sys.argv[1])
+    with os.fdopen(config["report"], "w") as report:
         try:
-            folder, rank = EngineFolder(Path(order["folder"])), order["rank"]
-            limits = Limits(**order["limits"])
-            executor = open_executor(folder, limits, rank=rank, **order["options"])
+            folder, rank = EngineFolder(Path(config["folder"])), config["rank"]
+            limits = Limits(**config["limits"])
+            executor = open_executor(folder, limits, rank=rank, **config["options"])
         except MbuildError as error:
             json.dump(str(error), report)
             return
         json.dump(None, report)
     with closing(executor):
-        channel = PipeChannel([Connection(order["steps"], writable=False)])
-        group = RankGroup(order["meeting"], rank, folder.spec.tp, executor, channel)
+        channel = PipeChannel([Connection(config["steps"], writable=False)])
+        own = Rank(config["rendezvous_file"], rank, folder.spec.tp, executor, channel)
         try:
-            group.start()
+            own.start()
         except MbuildError:
             return  # rank 0 has the same error, and reports it
         with suppress(EOFError):  # rank 0 has died
-            group.follow()
+            own.follow()
 
 
 if __name__ == "__main__":

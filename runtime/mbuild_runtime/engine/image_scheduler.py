@@ -1,6 +1,6 @@
-"""Encodes requests' images between steps, and feeds their embeddings to the steps that take them.
+"""Encodes requests' images between steps, and gives each step the image embeddings that it needs.
 
-A request joins the scheduler only once its images are encoded, so it holds up no other.
+A request joins the scheduler only once its images are encoded, so it never blocks another request.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -14,7 +14,7 @@ from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES, Encoder
 from mbuild_runtime.format.spec import DecoderSpec
-from mbuild_runtime.images.cache import EmbeddingCache, ImageNames
+from mbuild_runtime.images.cache import EmbeddingCache, ImageTokenIds
 from mbuild_runtime.images.patches import Patches, cut_into_patches, pack
 from mbuild_runtime.utils.arrays import Floats
 
@@ -23,23 +23,24 @@ if TYPE_CHECKING:
 
 
 class ImageScheduler:
-    """Used from the engine's thread alone."""
+    """Moves images through the cache, the resizer and the encoder, on the engine's thread."""
 
     def __init__(
         self, encoder: Encoder, spec: DecoderSpec, cache_cells: int, max_batch_tokens: int
     ) -> None:
         assert spec.vision is not None
         self._encoder, self._vision = encoder, spec.vision
-        self._cache, self._names = EmbeddingCache(cache_cells), ImageNames()
-        # Between two steps, it may delay running streams as much as a full prefill chunk would.
-        self._budget = max_batch_tokens * spec.flops_per_token
+        self._cache, self._token_ids = EmbeddingCache(cache_cells), ImageTokenIds()
+        # Between two steps, the encoder may do as much arithmetic as a full prefill chunk.
+        self._flop_budget = max_batch_tokens * spec.flops_per_token
         self._resizer = ThreadPoolExecutor(1, "mbuild-images")
 
         self._queued: dict[int, Job] = {}
-        """Waiting for room in the cache."""
+        """The requests that wait for room in the cache."""
         self._encoding: dict[int, Job] = {}
-        self._holders: dict[int, Job] = {}
-        """Those being encoded, and those in the scheduler."""
+        """The requests that have room, and wait for their images to be encoded."""
+        self._admitted: dict[int, Job] = {}
+        """The requests that pin images in the cache, from encoding until they end."""
         self._unstarted: dict[bytes, InputImage] = {}
         self._resizing: tuple[list[InputImage], Future[Patches]] | None = None
         self._running: tuple[list[InputImage], Generator[int, None, Floats]] | None = None
@@ -52,7 +53,7 @@ class ImageScheduler:
 
     @property
     def busy(self) -> bool:
-        """`work` would get somewhere."""
+        """Whether `work` can make progress."""
         return bool(self._changed or self._running or (self._resizing and self._resizing[1].done()))
 
     def add(self, request: int, job: Job) -> None:
@@ -61,9 +62,9 @@ class ImageScheduler:
     def remove(self, request: int) -> None:
         self._encoding.pop(request, None)
         self._changed |= self._queued.pop(request, None) is not None
-        if job := self._holders.pop(request, None):
+        if job := self._admitted.pop(request, None):
             for key in job.image_cells:
-                self._cache.release(key)
+                self._cache.unpin(key)
             self._changed = True
 
     def close(self) -> None:
@@ -72,53 +73,56 @@ class ImageScheduler:
         del self._encoder, self._cache
 
     def work(self, wake: Callable[[], None]) -> Iterator[tuple[int, list[int] | MbuildError]]:
-        """Yields each request that is ready, with its prompt for the scheduler, or that has failed.
+        """Advances the encoding. Yields each finished request's id, with its prompt or an error.
 
-        `wake` is called from another thread when the feed has become busy.
+        `wake` is called from another thread when there is more work to do.
         """
         self._changed = False
         self._admit()
-        yield from self._start()
+        yield from self._start_encoder()
         self._resize_next(wake)
-        self._run()
+        self._run_encoder()
         for request, job in list(self._encoding.items()):
-            if not any(map(self._cache.lacks, job.image_cells)):
+            if not any(map(self._cache.is_pending, job.image_cells)):
                 prompt = list(self._encoding.pop(request).prompt)
-                for image in job.images:
-                    image.fill(prompt, self._names.token(image.picture.key))
+                for placement in job.images:
+                    placement.fill(prompt, self._token_ids.get(placement.image.key))
                 yield request, prompt
 
     def embeddings(self, step: _core.Step) -> Floats | None:
+        """Returns one embedding for each image token of the step, or None if it has none."""
         if not step.image_rows:
             return None
         positions, offsets, parts = step.positions, step.sequence_offsets, []
         for i, request in enumerate(step.requests):
+            if request not in self._admitted:
+                continue
             first, last = positions[offsets[i]], positions[offsets[i + 1] - 1]
-            for image in self._holders[request].images if request in self._holders else ():
-                cells = slice(image.cells_before(first), image.cells_before(last + 1))
-                parts.append(self._cache.get(image.picture.key)[cells])
+            for placement in self._admitted[request].images:
+                cells = slice(placement.cells_before(first), placement.cells_before(last + 1))
+                parts.append(self._cache.get(placement.image.key)[cells])
         return np.concatenate(parts)
 
     def _admit(self) -> None:
-        """In order of arrival, so that small images cannot starve a large one."""
+        """Admits requests in order of arrival, so that small images cannot starve a large one."""
         for request, job in list(self._queued.items()):
-            if not self._cache.hold(job.image_cells):
+            if not self._cache.pin(job.image_cells):
                 return
-            self._encoding[request] = self._holders[request] = self._queued.pop(request)
-            self._unstarted |= {image.picture.key: image.picture for image in job.images}
+            self._encoding[request] = self._admitted[request] = self._queued.pop(request)
+            self._unstarted |= {placed.image.key: placed.image for placed in job.images}
 
     def _resize_next(self, wake: Callable[[], None]) -> None:
-        """The next batch is decoded and resized on another thread while this one is encoded."""
+        """Decodes and resizes the next batch on another thread, while this one is encoded."""
         if self._resizing:
             return
-        started = {picture.key for picture in self._running[0]} if self._running else ()
+        started = {image.key for image in self._running[0]} if self._running else ()
         batch, room = list["InputImage"](), self._vision.max_cells
-        for key, picture in list(self._unstarted.items()):
-            if self._cache.lacks(key) and key not in started:
-                if picture.cells > room or len(batch) == MAX_PACKED_IMAGES:
+        for key, image in list(self._unstarted.items()):
+            if self._cache.is_pending(key) and key not in started:
+                if image.cells > room or len(batch) == MAX_PACKED_IMAGES:
                     break
-                batch.append(picture)
-                room -= picture.cells
+                batch.append(image)
+                room -= image.cells
             del self._unstarted[key]
         if batch:
             self._resizing = batch, self._resizer.submit(self._patches, batch)
@@ -127,32 +131,32 @@ class ImageScheduler:
     def _patches(self, batch: list["InputImage"]) -> Patches:
         return pack([cut_into_patches(p.pixels(self._vision), self._vision) for p in batch])
 
-    def _start(self) -> Iterator[tuple[int, MbuildError]]:
-        if self._running and not self._wanted(self._running[0]):
+    def _start_encoder(self) -> Iterator[tuple[int, MbuildError]]:
+        if self._running and not self._is_needed(self._running[0]):
             self._running = None
         if self._running or not (self._resizing and self._resizing[1].done()):
             return
         (batch, patches), self._resizing = self._resizing, None
         if error := patches.exception():
             for request, job in list(self._encoding.items()):
-                if any(picture.key in job.image_cells for picture in batch):
+                if any(image.key in job.image_cells for image in batch):
                     yield request, MbuildError(f"an image cannot be resized: {error!r}")
-        elif self._wanted(batch):
+        elif self._is_needed(batch):
             self._running = batch, self._encoder.encode(patches.result())
 
-    def _wanted(self, batch: list["InputImage"]) -> bool:
-        return any(self._cache.lacks(picture.key) for picture in batch)
+    def _is_needed(self, batch: list["InputImage"]) -> bool:
+        return any(self._cache.is_pending(image.key) for image in batch)
 
-    def _run(self) -> None:
+    def _run_encoder(self) -> None:
         if self._running is None:
             return
         (batch, slices), spent = self._running, 0
         try:
-            while spent < self._budget:
+            while spent < self._flop_budget:
                 spent += next(slices)
         except StopIteration as end:
             self._running, first = None, 0
-            for picture in batch:
-                self._cache.put(picture.key, end.value[first : first + picture.cells].copy())
-                first += picture.cells
+            for image in batch:
+                self._cache.put(image.key, end.value[first : first + image.cells].copy())
+                first += image.cells
             self.encoded += len(batch)

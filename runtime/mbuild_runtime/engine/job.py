@@ -12,7 +12,7 @@ from mbuild_runtime.protocol.sampling_params import SamplingParams
 
 @dataclass(frozen=True)
 class Job:
-    """A request that has passed every check."""
+    """A request that is tokenized and has passed every check."""
 
     prompt: list[int]
     params: SamplingParams
@@ -24,11 +24,14 @@ class Job:
 
     @property
     def text_prompt(self) -> list[int]:
-        """Without its images."""
-        edges = [0, *(edge for image in self.images for edge in (image.start, image.end)), None]
-        return [t for a, b in zip(edges[::2], edges[1::2], strict=True) for t in self.prompt[a:b]]
+        """The prompt without its image tokens."""
+        tokens, start = [], 0
+        for placement in self.images:
+            tokens += self.prompt[start : placement.start]
+            start = placement.end
+        return tokens + self.prompt[start:]
 
     @cached_property
     def image_cells(self) -> dict[bytes, int]:
-        """By each different image's key."""
-        return {image.picture.key: image.picture.cells for image in self.images}
+        """The number of cells in each distinct image, by the image's key."""
+        return {placement.image.key: placement.image.cells for placement in self.images}

@@ -1,23 +1,22 @@
-"""The engine's thread: receive, plan, run, commit."""
+"""The step loop, which runs on the engine's thread: receive, plan, run, commit."""
 
 import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from mbuild_runtime import _core
+from mbuild_runtime.engine.batch import Batch
 from mbuild_runtime.engine.image_scheduler import ImageScheduler
-from mbuild_runtime.engine.request_state import Event, RequestState, is_last
+from mbuild_runtime.engine.request_state import RequestState, is_last
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Executor
+from mbuild_runtime.grammar.masks import MaskFiller
 from mbuild_runtime.protocol.results import EngineStats
-from mbuild_runtime.speculation.speculator import Speculator, accepts
+from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.utils.arrays import Mask
 from mbuild_runtime.utils.log import logger
-
-_Spans = dict[int, tuple[int, int]]
 
 
 class StepLoop:
@@ -30,43 +29,48 @@ class StepLoop:
         images: ImageScheduler | None = None,
         speculator: Speculator | None = None,
     ) -> None:
+        self._scheduler, self._executor = scheduler, executor
         self._images, self._speculator = images, speculator
-        self._drafts: dict[int, list[int]] = {}
-        self._scheduler = scheduler
-        self._executor = executor
-        self._samplers: dict[int, object] = {}
-        self._unfinished: tuple[_core.Step, _Spans] | None = None
+        self._masks = MaskFiller()
+        # With speculation, the next step depends on how many draft tokens this one accepts.
+        self._runs_ahead = executor.runs_ahead and speculator is None
+        self._in_flight: Batch | None = None
+        """The step that is running on the GPU, and is not yet committed."""
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._masker = ThreadPoolExecutor(1, "mbuild-masks")
         self._ids = itertools.count()
         self._stopping = False
         self.stats = self._stats()
 
-        # A request is in `_requests` from submit() on, so that it hears of the loop's end.
         self._lock = threading.Lock()
         self._requests: dict[int, RequestState] = {}
+        """Every open request, from submit() on, so that it is told if the loop stops."""
+        self._scheduled: dict[int, RequestState] = {}
+        """The open requests that are in the scheduler."""
         self.end: MbuildError | None = None
-        """Why the loop has stopped, once it has."""
-        self._thread = threading.Thread(target=self._run, name="mbuild-engine", daemon=True)
+        """The reason that the loop has stopped, or None while it runs."""
+        self._thread = threading.Thread(target=self._main, name="mbuild-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: list[RequestState]) -> list[int]:
-        """The requests arrive together, between two steps. Returns their ids."""
+        """Queues requests, which arrive together between two steps. Returns their ids."""
         with self._lock:
             if self.end:
                 raise MbuildError(*self.end.args)
-            ids = [next(self._ids) for _ in requests]
-            self._requests.update(zip(ids, requests, strict=True))
-            self._inbox.put(partial(self._add, ids))
-        return ids
+            for request in requests:
+                request.id = next(self._ids)
+                self._requests[request.id] = request
+            self._inbox.put(partial(self._add, tuple(requests)))
+        return [request.id for request in requests]
 
     def cancel(self, ids: Iterable[int]) -> None:
-        """Ids that have ended are passed over."""
+        """Cancels requests, and ignores those that have already ended."""
         for request_id in ids:
-            if request_id in self._requests:
-                self._inbox.put(partial(self._remove, request_id))
+            if request := self._requests.get(request_id):
+                self._inbox.put(partial(self._remove, request))
 
     def fail(self, error: Exception) -> None:
+        """Stops the loop, and ends every open request with this error."""
+
         def stop() -> None:
             raise error
 
@@ -83,32 +87,136 @@ class StepLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self) -> None:
+    def _main(self) -> None:
         end = MbuildError("the engine is closed")
         try:
             while not self._stopping:
                 self._receive()
-                if self._images and self._images.busy:
-                    self._encode(self._images)
-                if self._samplers or self._unfinished:
+                if self._scheduled or self._in_flight:
                     self._step()
         except Exception as error:
             end = MbuildError(f"the engine has failed: {type(error).__name__}: {error}")
             end.__cause__ = error
             logger.exception("the engine has failed")
+        self._shut_down(end)
+
+    def _step(self) -> None:
+        batch = self._plan()
+        if batch is None:
+            self._commit_in_flight()
+        elif self._runs_ahead:
+            # The forward pass is queued behind the previous step, so the GPU never waits for the
+            # host. Sampling comes after that step's commit, as masks and penalties need its tokens.
+            self._forward(batch)
+            self._commit_in_flight()
+            self._sample(batch, self._masks.fill(batch.matchers()))
+            self._in_flight = batch
+        else:
+            wait_for_masks = self._masks.fill_in_background(batch.matchers())
+            self._forward(batch)
+            self._sample(batch, wait_for_masks())
+            self._commit(batch)
+
+    def _receive(self) -> None:
+        """Empties the inbox, blocking while there is no work, and then advances image encoding."""
+        while not self._stopping and not (self._has_work() and self._inbox.empty()):
+            self._inbox.get()()
+            self.stats = self._stats()
+        if self._images and self._images.busy:
+            self._encode_images(self._images)
+
+    def _plan(self) -> Batch | None:
+        """Returns the next step, or None if nothing can run before the next commit or request."""
+        if self._speculator:
+            states = [r.draft_state for r in self._scheduled.values() if r.draft_state]
+            for request_id, draft_tokens in self._speculator.propose(states).items():
+                self._scheduler.propose(request_id, draft_tokens)
+        batch = Batch(self._scheduler.plan(), self._scheduled)
+        return batch if batch.request_ids else None
+
+    def _forward(self, batch: Batch) -> None:
+        images = self._images.embeddings(batch.step) if self._images else None
+        self._executor.forward(batch.step, images)
+
+    def _sample(self, batch: Batch, masks: Sequence[Mask]) -> None:
+        self._executor.sample(batch.samplers(), masks, batch.logit_rows())
+
+    def _commit(self, batch: Batch) -> None:
+        """Waits for the step's tokens, and gives them to the requests and the scheduler."""
+        batch.record(self._executor.collect(), self._scheduler)
+        # The token after a draft token is sampled only once that one is accepted. So samplers,
+        # grammars and stop strings see only the tokens that are kept, and have nothing to undo.
+        while batch.sampling:
+            self._sample(batch, self._masks.fill(batch.matchers()))
+            batch.record(self._executor.collect(), self._scheduler)
+        self._scheduler.commit(batch.new_tokens())
+        for request, event in batch.events:
+            if is_last(event):
+                self._remove(request)
+
+        # Listeners are called last, so that a caller who has a result sees its pages as free.
+        self.stats = self._stats()
+        for request, event in batch.events:
+            request.listener(event)
+
+    def _commit_in_flight(self) -> None:
+        batch, self._in_flight = self._in_flight, None
+        if batch:
+            self._commit(batch)
+
+    def _add(self, requests: Iterable[RequestState]) -> None:
+        for request in requests:
+            if self._images and request.job.images:
+                self._images.add(request.id, request.job)
+            else:
+                self._schedule(request, request.job.prompt)
+
+    def _encode_images(self, images: ImageScheduler) -> None:
+        for request_id, outcome in images.work(self._wake):
+            request = self._requests[request_id]
+            if isinstance(outcome, MbuildError):
+                request.listener(outcome)
+                self._remove(request)
+            else:
+                self._schedule(request, outcome)
+        self.stats = self._stats()
+
+    def _schedule(self, request: RequestState, prompt: list[int]) -> None:
+        job = request.job
+        request.sampler = self._executor.sampler(job.prompt, job.params)
+        self._scheduler.add(request.id, prompt, len(prompt) + job.max_tokens)
+        if self._speculator:
+            request.draft_state = self._speculator.add(
+                request.id, len(job.prompt), job.text_prompt, request.tokens
+            )
+        self._scheduled[request.id] = request
+
+    def _remove(self, request: RequestState) -> None:
+        if request.ended:
+            return
+        request.ended = True
+        if self._images:
+            self._images.remove(request.id)
+        if self._speculator and request.draft_state:
+            self._speculator.remove(request.draft_state)
+        self._scheduler.remove(request.id)
+        self._scheduled.pop(request.id, None)
+        del self._requests[request.id]
+
+    def _shut_down(self, end: MbuildError) -> None:
         with self._lock:
             self.end = end
         while self._requests:
-            self._requests.popitem()[1].listener(end)
-        self._masker.shutdown()
-        if self._images:
-            self._images.close()
-        if self._speculator:
-            self._speculator.close()
-        self._executor.close()
+            _, request = self._requests.popitem()
+            request.listener(end)
+        self._scheduled.clear()
+        self._in_flight = None
+        for part in (self._masks, self._images, self._speculator, self._executor):
+            if part:
+                part.close()
 
-    def _busy(self) -> bool:
-        return bool(self._samplers or self._unfinished or (self._images and self._images.busy))
+    def _has_work(self) -> bool:
+        return bool(self._scheduled or self._in_flight or (self._images and self._images.busy))
 
     def _wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -119,123 +227,3 @@ class StepLoop:
             counts["waiting"] += self._images.waiting
             counts["encoded_images"] = self._images.encoded
         return EngineStats(**counts)
-
-    def _receive(self) -> None:
-        while not self._stopping and not (self._busy() and self._inbox.empty()):
-            self._inbox.get()()
-            self.stats = self._stats()
-
-    def _add(self, ids: list[int]) -> None:
-        for request_id in ids:
-            job = self._requests[request_id].job
-            if self._images and job.images:
-                self._images.add(request_id, job)
-            else:
-                self._schedule(request_id, job.prompt)
-
-    def _encode(self, images: ImageScheduler) -> None:
-        for request_id, prompt in images.work(self._wake):
-            if isinstance(prompt, MbuildError):
-                self._requests[request_id].listener(prompt)
-                self._remove(request_id)
-            else:
-                self._schedule(request_id, prompt)
-        self.stats = self._stats()
-
-    def _schedule(self, request_id: int, prompt: list[int]) -> None:
-        job = self._requests[request_id].job
-        self._samplers[request_id] = self._executor.sampler(job.prompt, job.params)
-        self._scheduler.add(request_id, prompt, len(prompt) + job.max_tokens)
-        if self._speculator:
-            self._speculator.add(request_id, len(job.prompt), job.text_prompt)
-
-    def _remove(self, request_id: int) -> None:
-        if self._images:
-            self._images.remove(request_id)
-        if self._speculator:
-            self._speculator.remove(request_id)
-        self._scheduler.remove(request_id)
-        self._samplers.pop(request_id, None)
-        self._requests.pop(request_id, None)
-
-    def _step(self) -> None:
-        """On a GPU, a step is queued while the last one runs, and is finished next time."""
-        if self._speculator:
-            replies = {i: self._requests[i].tokens for i in self._samplers}
-            self._drafts = dict(self._speculator.drafts(replies))
-            for request_id, draft in self._drafts.items():
-                self._scheduler.propose(request_id, draft)
-        step = self._scheduler.plan()
-        spans = step.sample_spans()
-        samplers = [self._samplers[i] for i in spans]
-        images = self._images.embeddings(step) if self._images else None
-        if not step.requests:
-            self._finish()
-        elif self._executor.runs_ahead and not self._speculator:
-            self._executor.forward(step, images)
-            self._finish()
-            self._executor.sample(samplers, self._start_masks(list(spans))())
-            self._unfinished = step, spans
-        else:
-            masks = self._start_masks(list(spans))
-            self._executor.forward(step, images)
-            rows = [start for start, _ in spans.values()] if self._speculator else None
-            self._executor.sample(samplers, masks(), rows)
-            self._unfinished = step, spans
-            self._finish()
-
-    def _start_masks(self, ids: list[int]) -> Callable[[], Sequence[Mask]]:
-        """They are computed beside the forward pass. Returns a function that waits for them."""
-        requests = [self._requests.get(request_id) for request_id in ids]
-        if not any(request and request.constrained for request in requests):
-            return lambda: [None] * len(ids)
-        return self._masker.submit(lambda: [r.mask() if r else None for r in requests]).result
-
-    def _finish(self) -> None:
-        if self._unfinished is None:
-            return
-        (step, spans), self._unfinished = self._unfinished, None
-        events: list[tuple[int, RequestState, Event]] = []
-        tokens = self._take_samples(spans, events)
-        self._scheduler.commit([tokens.get(request_id, []) for request_id in step.requests])
-        for request_id, _, event in events:
-            if is_last(event):
-                self._remove(request_id)
-
-        # Listeners hear last, so that whoever has a result sees its pages free.
-        self.stats = self._stats()
-        for _, request, event in events:
-            request.listener(event)
-
-    def _take_samples(
-        self, spans: _Spans, events: list[tuple[int, RequestState, Event]]
-    ) -> dict[int, list[int]]:
-        """A draft's rows are sampled in turn, and only while it has been right.
-
-        So samplers, grammars and stops see kept tokens alone, and have nothing to undo.
-        """
-        tokens: dict[int, list[int]] = {request_id: [] for request_id in spans}
-        going = list(spans)
-        for turn in itertools.count():
-            sampled, going = zip(going, self._executor.collect(), strict=True), []
-            for request_id, sample in sampled:
-                tokens[request_id].append(sample.token)
-                if not (request := self._requests.get(request_id)):
-                    continue  # it has ended since the plan
-                if not request.tokens:
-                    request.cached_tokens = self._scheduler.cached_tokens(request_id)
-                drafted = spans[request_id][1] - spans[request_id][0] - 1
-                right = turn < drafted and accepts(self._drafts[request_id][turn], sample.token)
-                request.drafted_tokens += drafted if turn == 0 else 0
-                request.accepted_tokens += right
-                events.append((request_id, request, event := request.advance(sample)))
-                if right and not is_last(event):
-                    going.append(request_id)
-            if not going:
-                break
-            samplers, masks = (
-                [self._samplers[i] for i in going],
-                [self._requests[i].mask() for i in going],
-            )
-            self._executor.sample(samplers, masks, [spans[i][0] + turn + 1 for i in going])
-        return tokens

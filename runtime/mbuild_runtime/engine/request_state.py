@@ -1,6 +1,7 @@
-"""One request inside the engine: it collects tokens, and decides when it has ended."""
+"""The state of one request in the step loop, and the events that it sends to its listener."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mbuild_runtime import _core
 from mbuild_runtime.chat.output_parser import OutputParser
@@ -9,68 +10,90 @@ from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Sample
 from mbuild_runtime.grammar.matcher import GrammarMatcher
 from mbuild_runtime.protocol.results import Delta, FinishReason, Result
+from mbuild_runtime.speculation.draft_state import DraftState
 from mbuild_runtime.tokenizer.interface import Tokenizer
-from mbuild_runtime.utils.arrays import Mask
 
 Event = Delta | MbuildError
 Listener = Callable[[Event], None]
-"""Called on the engine's thread, so it must not block. An error or a result is the last event."""
+"""A listener runs on the engine's thread, so it must not block."""
 
 
 class RequestState:
+    """Holds one request's tokens, sampler, grammar matcher and draft, and decides when it ends."""
+
     def __init__(self, job: Job, tokenizer: Tokenizer | None, listener: Listener) -> None:
         self.job = job
         self.listener = listener
-        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.id = -1
+        """The id that `StepLoop.submit` assigns."""
+        self.ended = False
         self.tokens: list[int] = []
+        """The output tokens so far."""
+        self.sampler: Any = None
+        """The executor's sampling state, from the time that the request is scheduled."""
+        self.matcher = GrammarMatcher(job.grammar) if job.grammar else None
+        self.draft_state: DraftState | None = None
+        self.draft_tokens: list[int] = []
+        """The draft tokens in the current step that are still to be verified."""
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self._tokenizer = tokenizer
-        self._reply = OutputParser(job.params.stop, job.output_format)
-        self._constraint = GrammarMatcher(job.grammar) if job.grammar else None
-        self._failure: MbuildError | None = None
+        self._parser = OutputParser(job.params.stop, job.output_format)
         self._logprobs: list[dict[int, float]] | None = None if job.params.logprobs is None else []
 
-    @property
-    def constrained(self) -> bool:
-        return self._constraint is not None and self._constraint.active
+    def active_matcher(self) -> GrammarMatcher | None:
+        """Returns the grammar matcher if it constrains the next token."""
+        return self.matcher if self.matcher and self.matcher.active and not self.ended else None
 
-    def mask(self) -> Mask:
-        """For the next token. A grammar's failure ends this request alone, at that token."""
-        try:
-            return self._constraint.mask() if self._constraint and self.constrained else None
-        except MbuildError as error:
-            self._failure = error
-            return None
+    def start_verifying(self, count: int) -> None:
+        """Records that the planned step holds the first `count` of the proposed tokens."""
+        assert self.draft_state is not None
+        self.draft_tokens = self.draft_state.tokens[:count]
+        self.drafted_tokens += count
+
+    def verify(self, sampled: int) -> bool:
+        """Accepts the next draft token if it is the sampled one, or else drops the whole draft.
+
+        This is exact rejection sampling, because a proposer gives its token a probability of 1.
+        The token is accepted with the target model's probability for it, and any other sample
+        already follows the residual distribution. So speculation never changes a seed's tokens.
+        """
+        if self.draft_tokens.pop(0) != sampled:
+            self.draft_tokens.clear()
+            return False
+        self.accepted_tokens += 1
+        return True
 
     def advance(self, sample: Sample) -> Event:
+        """Appends a sampled token to the output, and returns the event for the listener."""
         token = sample.token
-        if self._failure:
-            return self._failure
+        if self.matcher and self.matcher.error:
+            return self.matcher.error
         if token == _core.NO_TOKEN:
-            return MbuildError("no token can be sampled: none that is allowed has a finite logit")
+            return MbuildError("no token can be sampled: no allowed token has a finite logit")
         self.tokens.append(token)
-        if self._constraint:
-            self._constraint.add(token)
+        if self.matcher:
+            self.matcher.add(token)
         if self._logprobs is not None:
             self._logprobs.append(dict(sample.logprobs))
 
         stop_token = token in self.job.stop_tokens
-        full = len(self.tokens) == self.job.max_tokens
+        at_max_tokens = len(self.tokens) == self.job.max_tokens
         data = self._tokenizer.token_bytes(token) if self._tokenizer and not stop_token else b""
-        piece = self._reply.add(token, data, last=stop_token or full)
-        stopped = stop_token or self._reply.stopped
-        # Whatever cut a call short, the client must not take it for whole.
-        reason: FinishReason = "stop" if stopped and not self._reply.inside_a_call else "length"
+        piece = self._parser.add(token, data, last=stop_token or at_max_tokens)
+        stopped = stop_token or self._parser.stopped
+        # An incomplete tool call always reports "length", so that the client does not run it.
+        reason: FinishReason = "stop" if stopped and not self._parser.inside_a_call else "length"
         return Delta(
             token_ids=[token],
             text=piece.text,
             reasoning_content=piece.reasoning,
             tool_calls=piece.calls,
             logprobs=self._logprobs and self._logprobs[-1:],
-            result=self._result(reason) if stopped or full else None,
+            result=self._result(reason) if stopped or at_max_tokens else None,
         )
 
     def _result(self, reason: FinishReason) -> Result:
-        text, reasoning, calls = self._reply.whole()
+        text, reasoning, calls = self._parser.whole()
         return Result(
             prompt_token_ids=self.job.prompt,
             token_ids=self.tokens,
@@ -86,4 +109,5 @@ class RequestState:
 
 
 def is_last(event: Event) -> bool:
+    """Returns whether the event ends its request, as an error or a result does."""
     return isinstance(event, MbuildError) or event.result is not None

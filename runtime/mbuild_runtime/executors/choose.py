@@ -30,10 +30,11 @@ def open_executor(
     threads = host.usable_threads() if threads is None else threads
     threads = require_integer("threads", threads, 1, _MAX_THREADS)
     if found := choose_gpu(folder, device, executor):
+        gpu, name = found
         from mbuild_runtime.executors.gpu.executor import GpuExecutor
         from mbuild_runtime.executors.gpu.target import GpuTarget
 
-        target, weights = GpuTarget(folder, found[1], found[0]), folder.weights(rank)
+        target, weights = GpuTarget(folder, name, gpu), folder.weights(rank)
         return GpuExecutor(target, weights, limits, tensorrt=executor == "tensorrt", rank=rank)
     return cpu.open_cpu_executor(folder, limits, cpu.choose_kernels(executor), threads, rank)
 
@@ -41,28 +42,29 @@ def open_executor(
 def choose_gpu(
     folder: EngineFolder, device: str | None, executor: str | None
 ) -> "tuple[Gpu, str] | None":
-    """The GPU and the target that runs on it, or None for the CPU."""
+    """Returns the GPU and the name of the target that runs on it, or None for the CPU."""
     if device is not None and not re.fullmatch(r"cpu|cuda(:\d{1,4})?", str(device)):
         raise InputError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    asked = {
+    # Each option that is given asks for a GPU (True) or for the CPU (False).
+    wants_gpu = {
         name in GPU_EXECUTORS or name.startswith("cuda") for name in (device, executor) if name
     }
-    if len(asked) > 1:
+    if len(wants_gpu) > 1:
         raise InputError(f"executor {executor!r} does not run on device {device!r}")
     built = [target for target in folder.manifest.targets if target in SKUS]
-    if asked == {False} or not (asked or built):
+    if wants_gpu == {False} or not (wants_gpu or built):
         return None
     try:
         return _matching_gpu(folder, built, int((device or "").partition(":")[2] or 0))
     except MbuildError as error:
-        if asked or cpu.TARGET not in folder.manifest.targets:
+        if wants_gpu or cpu.TARGET not in folder.manifest.targets:
             raise
         warnings.warn(f"running on the CPU: {error.args[0].partition(': ')[0]}", stacklevel=4)
         return None
 
 
 def skus_for(gpu: "Gpu") -> list[str]:
-    """Those of the GPU's architecture, all of which run on it. The most like it comes first."""
+    """Returns the SKUs with the GPU's architecture, which all run on it, most similar first."""
 
     def difference(name: str) -> tuple[int, int]:
         sku = SKUS[name]

@@ -1,4 +1,4 @@
-"""What the step loop asks of an executor."""
+"""The interface between the step loop and an executor."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.utils.arrays import Floats, Mask
 
 Tap = Callable[[str, Floats], None]
-"""Is given the next rows of a value, under its name in the graph. They last only for the call."""
+"""A callback that takes a graph value's name and next rows, which are valid only in the call."""
 MAX_PACKED_IMAGES = 16
 
 
@@ -22,54 +22,61 @@ class Limits:
     sequences: int
     max_batch_tokens: int
     kv_cache_bytes: int | None
-    """The user's choice, for each rank. None sizes the pool by the free memory."""
+    """The KV cache size that the user chose for each rank. None sizes it by the free memory."""
     max_cache_bytes: int | None = None
-    """Caps a pool that is sized by the free memory."""
+    """The maximum size of a KV cache that is sized by the free memory."""
     later_bytes: int = 0
+    """The memory to leave free for the target model, which opens after its draft model."""
     cache_share: float = 1.0
-    """A draft's pool takes this share of the memory that the model's weights will leave."""
+    """The fraction of the spare memory that the KV cache takes. A draft model's is below 1."""
 
 
 class Encoder(Protocol):
     def encode(self, patches: Patches, tap: Tap | None = None) -> Generator[int, None, Floats]:
-        """Yields each slice's FLOPs, and steps may run there. Returns a row for each cell."""
+        """Encodes images in slices, and returns one embedding for each cell.
+
+        It yields each slice's FLOPs, and the caller may run steps between slices.
+        """
 
 
 class Sample(Protocol):
     @property
     def token(self) -> int:
-        """NO_TOKEN if the logits were not finite."""
+        """The sampled token, or NO_TOKEN if the logits were not finite."""
 
     @property
     def logprobs(self) -> list[tuple[int, float]]:
-        """Of the raw logits: the most likely tokens, best first, then the chosen one."""
+        """The most likely tokens, best first, and then the sampled one, from the raw logits."""
 
 
 class Executor(Protocol):
-    """Each step is a forward(), a sample() and a collect(), all called from one thread."""
+    """Runs each step as forward(), sample() and collect(), all called from one thread."""
 
     pages: int
     max_batch_tokens: int
     memory_bound_tokens: int
-    """About where a step's arithmetic takes as long as reading its weights."""
+    """The approximate step size at which the arithmetic takes as long as reading its weights."""
     runs_ahead: bool
-    """A step's forward() may come before the collect() of the step before."""
+    """Whether a step's forward() may be called before the previous step's collect()."""
 
     @property
     def encoder(self) -> Encoder | None: ...
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> Any:
-        """One request's sampling state."""
+        """Creates one request's sampling state, which the caller passes to sample()."""
 
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
-        """`images` has an embedding for each of the step's image rows."""
+        """Starts the forward pass. `images` has an embedding for each image token of the step."""
 
     def sample(
         self, samplers: Sequence[Any], masks: Sequence[Mask], rows: Sequence[int] | None = None
     ) -> None:
-        """Takes one of each for these sampled rows of the last forward(), or for all."""
+        """Starts sampling `rows` of the last forward()'s logits, or all of its rows.
+
+        Each of those rows needs a sampler and a mask.
+        """
 
     def collect(self) -> Sequence[Sample]:
-        """Waits for the last sample()."""
+        """Waits for the last sample(), and returns its results."""
 
     def close(self) -> None: ...

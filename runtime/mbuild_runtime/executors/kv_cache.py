@@ -1,4 +1,4 @@
-"""The arithmetic of the page pool: bytes, pages and how much context fits."""
+"""Sizes the KV cache: its bytes, its pages, and how much context fits."""
 
 import bisect
 
@@ -12,7 +12,7 @@ _MAX_PAGES = 2**26  # the pool's bookkeeping takes 20 bytes a page, and is alloc
 
 
 class KvGeometry:
-    """Of one rank."""
+    """Converts between tokens, pages and bytes for the KV cache of one rank."""
 
     def __init__(self, spec: DecoderSpec) -> None:
         groups = spec.groups
@@ -23,10 +23,11 @@ class KvGeometry:
         self.page_bytes = groups.layers_per_group * _core.PAGE_TOKENS * token_bytes
 
     def pages_for(self, tokens: int) -> int:
+        """Returns the pages that a sequence needs, when those behind a window are freed."""
         return _core.pages_needed(self.windows, tokens)
 
     def max_pages(self, tokens: int) -> int:
-        """With no page freed. A windowed group holds this many during one long prefill chunk."""
+        """Returns the pages that a sequence needs if none is freed, as in one prefill chunk."""
         return _core.pages_needed([0] * len(self.windows), tokens)
 
     def bytes_for(self, tokens: int) -> int:
@@ -48,7 +49,7 @@ class KvGeometry:
         return size // self.page_bytes
 
     def pages(self, limits: Limits, spare_bytes: int) -> int:
-        """The pool's size: what the user asked for, or as much of `spare_bytes` as can be used."""
+        """Returns the pool's size in pages: the user's choice, or else sized by `spare_bytes`."""
         if limits.kv_cache_bytes is not None:
             return self._pages_in(limits.kv_cache_bytes)
         useful = self.max_pages(limits.context) * limits.sequences

@@ -1,1 +1,1 @@
-"""Holds a reply to a schema, a grammar or its tools. llguidance computes the masks."""
+"""Structured output: constrains a reply to a schema, a grammar or tool calls, with llguidance."""

@@ -1,4 +1,4 @@
-"""JSON schemas: their limits, and which of their keywords can be enforced."""
+"""Prepares JSON schemas for llguidance, and finds the keywords that it cannot enforce."""
 
 import json
 from collections.abc import Callable
@@ -13,30 +13,34 @@ Schema = dict[str, Any]
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_SCHEMAS_LISTS = ("anyOf", "oneOf", "allOf")
-_ALWAYS_ENFORCED = {*_NAMED_SCHEMAS, *_SCHEMAS, *_SCHEMAS_LISTS} - {"patternProperties"}
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf")
+_ALWAYS_ENFORCED = {*_NAMED_SCHEMAS, *_SCHEMAS, *_SCHEMA_LISTS} - {"patternProperties"}
 _ALWAYS_ENFORCED |= {"type", "enum", "const", "description", "title", "default"}
 
 
 @lru_cache(maxsize=1024)
 def enforceable(name: str, text: str, *, strict: bool) -> Schema:
-    """The schema for llguidance. Unless it is strict, what cannot be enforced is left out."""
+    """Returns the schema for llguidance, without the keywords that it cannot enforce.
+
+    With `strict`, such a keyword is an error instead.
+    """
     schema = json.loads(text)
-    if not (fault := _fault(schema)):
+    if not _compile_error(schema):
         return _with_options(schema)
 
     dropped: list[str] = []
     schema = _rewrite(schema, lambda node: _without_unenforceable(node, dropped))
-    if (fault := _fault(schema)) and "oneOf" in fault:  # its branches overlap
+    error = _compile_error(schema)
+    if "oneOf" in error:  # its branches overlap
         dropped.append("oneOf")
         schema = _rewrite(schema, _one_of_as_any_of)
-        fault = _fault(schema)
+        error = _compile_error(schema)
     keywords = ", ".join(repr(keyword) for keyword in dict.fromkeys(dropped))
     if strict and dropped:
         raise InputError(f"{name} uses {keywords} in a way that cannot be enforced")
-    if fault:
-        raise InputError(f"{name} cannot be enforced: {fault}")
-    warn_once(f"{name} is held to all of its schema but {keywords}, which cannot be enforced")
+    if error:
+        raise InputError(f"{name} cannot be enforced: {error}")
+    warn_once(f"{name} is enforced except for {keywords}, which cannot be enforced")
     return _with_options(schema)
 
 
@@ -44,7 +48,7 @@ def _with_options(schema: Schema) -> Schema:
     return schema | {"x-guidance": _OPTIONS}
 
 
-def _fault(schema: Schema) -> str:
+def _compile_error(schema: Schema) -> str:
     from llguidance import LLMatcher
 
     grammar = json.dumps({"grammars": [{"json_schema": _with_options(schema)}]})
@@ -59,7 +63,7 @@ def _rewrite(node: Any, change: Callable[[Schema], Schema]) -> Any:
     if not isinstance(node, dict):
         return node
     node = change(node)
-    for key in node.keys() & {*_SCHEMAS, *_SCHEMAS_LISTS}:
+    for key in node.keys() & {*_SCHEMAS, *_SCHEMA_LISTS}:
         node[key] = _rewrite(node[key], change)
     for key in node.keys() & _NAMED_SCHEMAS:
         if isinstance(node[key], dict):
@@ -70,8 +74,8 @@ def _rewrite(node: Any, change: Callable[[Schema], Schema]) -> Any:
 def _without_unenforceable(node: Schema, dropped: list[str]) -> Schema:
     kept = {key: value for key, value in node.items() if _can_enforce(key, value)}
     if "patternProperties" in node.keys() - kept:
-        kept.pop("additionalProperties", None)  # it would now forbid what the patterns allowed
-    # `"uniqueItems": false` asks for nothing.
+        kept.pop("additionalProperties", None)  # it would forbid what the patterns allowed
+    # `"uniqueItems": false` is no constraint, so dropping it is not reported.
     dropped += [k for k in node if k not in kept and (k, node[k]) != ("uniqueItems", False)]
     return kept
 
@@ -83,7 +87,7 @@ def _can_enforce(keyword: str, value: Any) -> bool:
         return str(value).startswith("#")
     if keyword == "patternProperties" and isinstance(value, dict):
         value = dict.fromkeys(value, True)
-    return not _fault({keyword: value})
+    return not _compile_error({keyword: value})
 
 
 def _one_of_as_any_of(node: Schema) -> Schema:

@@ -1,1 +1,4 @@
-"""From the images in a request to the embeddings that its prompt takes."""
+"""Image inputs: loading, patching, placing in the prompt, and caching their embeddings.
+
+A cell is a square of patches that the encoder merges into one embedding, and so into one token.
+"""

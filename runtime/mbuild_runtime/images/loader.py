@@ -1,15 +1,15 @@
-"""Decodes and checks a request's images, and names each by its pixels."""
+"""Decodes and checks a request's images, and identifies each by a hash of its pixels."""
 
 import hashlib
 import io
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mbuild_runtime.errors import InputError
@@ -20,18 +20,19 @@ from mbuild_runtime.utils.arrays import Floats
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_REMEMBERED_FILES = 4096
-_decoding = threading.Semaphore(min(host.usable_threads(), 8))  # each may take a gigabyte
+_MAX_KNOWN_FILES = 4096
+_decoding = threading.Semaphore(min(host.usable_threads(), 8))  # one decode may take a gigabyte
 
 
 @dataclass(frozen=True)
 class InputImage:
-    """It keeps the file and not the pixels, so that a long queue stays small."""
+    """A checked image. It keeps the file and not the pixels, so that a long queue stays small."""
 
     key: bytes
+    """The hash of its pixels."""
     rows: int
     columns: int
-    """Of cells."""
+    """`rows` and `columns` count cells."""
     source: bytes | Image.Image = field(repr=False)
 
     @property
@@ -39,49 +40,50 @@ class InputImage:
         return self.rows * self.columns
 
     def pixels(self, vision: VisionSpec) -> Floats:
-        """[3, height, width], resized and normalized by mistral-common."""
+        """Returns the pixels as [3, height, width], resized and normalized by mistral-common."""
         from mistral_common.tokens.tokenizers.image import transform_image
 
         cell = vision.patch_size * vision.merge_size
-        return transform_image(_upright(self.source), (self.columns * cell, self.rows * cell))
+        return transform_image(_decode(self.source), (self.columns * cell, self.rows * cell))
 
 
 class ImageLoader:
     def __init__(self, vision: VisionSpec, sources: ImageSources) -> None:
         self._vision, self._sources = vision, sources
-        # A chat sends its images again at every turn.
-        self._known: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
+        # A chat sends its images again at every turn, so each file's key and grid are cached.
+        self._known: LRUCache[bytes, tuple[bytes, int, int]] = LRUCache(_MAX_KNOWN_FILES)
         self._lock = threading.Lock()
 
     def read(self, name: str, source: object) -> InputImage:
-        with _blaming(f"{name} ({source})" if isinstance(source, Path) else name):
+        """Loads an image. `name` is how an error refers to it."""
+        with _as_input_error(f"{name} ({source})" if isinstance(source, Path) else name):
             if isinstance(source, Image.Image):
-                image = _upright(source).copy()  # the caller may change its own
+                image = _decode(source).copy()  # the caller may change its own
                 return InputImage(*self._describe(image), image)
             data = self._sources.read(source)
             digest = hashlib.sha256(data).digest()
-            if (facts := self._known.get(digest)) is None:
+            with self._lock:
+                description = self._known.get(digest)
+            if description is None:
                 with _decoding:
-                    facts = self._describe(_upright(data))
-        with self._lock:
-            self._known[digest] = facts
-            self._known.move_to_end(digest)
-            if len(self._known) > _REMEMBERED_FILES:
-                self._known.popitem(last=False)
-        return InputImage(*facts, data)
+                    description = self._describe(_decode(data))
+                with self._lock:
+                    self._known[digest] = description
+        return InputImage(*description, data)
 
     def _describe(self, image: Image.Image) -> tuple[bytes, int, int]:
-        """The grid is mistral-common's: it rounds a shrunken side, where transformers floors it."""
+        """Returns the image's key, and its rows and columns of cells."""
         key = hashlib.sha256(f"{image.mode}{image.size}".encode())
         key.update(image.tobytes())
         cell = self._vision.patch_size * self._vision.merge_size
         ratio = max(max(image.size) / self._vision.max_image_size, 1)
+        # This follows mistral-common, which rounds a scaled-down side. transformers floors it.
         columns, rows = (-(-max(round(side / ratio), 1) // cell) for side in image.size)
         return key.digest(), rows, columns
 
 
-def _upright(source: bytes | Image.Image) -> Image.Image:
-    """In RGB, or in RGBA if it has transparency. Of an animation, the first frame."""
+def _decode(source: bytes | Image.Image) -> Image.Image:
+    """Decodes the first frame, upright, as RGB or as RGBA if it has transparency."""
     image = (
         Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
     )
@@ -99,7 +101,8 @@ def _upright(source: bytes | Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _as_input_error(name: str) -> Iterator[None]:
+    """Turns any error in the block into an InputError that starts with the image's name."""
     try:
         yield
     except InputError as error:
@@ -108,5 +111,5 @@ def _blaming(name: str) -> Iterator[None]:
         raise InputError(f"{name} is not a PNG, JPEG, WebP or GIF image") from None
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # Pillow's decoders raise all kinds
+    except Exception as error:  # Pillow's decoders raise many types of exception
         raise InputError(f"{name} is a damaged image: {error}") from None

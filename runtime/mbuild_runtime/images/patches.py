@@ -1,4 +1,4 @@
-"""Lays pixels out as the encoder takes them."""
+"""Cuts images into the patches that the vision encoder takes."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,21 +12,23 @@ from mbuild_runtime.utils.arrays import Floats
 
 @dataclass(frozen=True)
 class Patches:
-    """Images end to end, as trace.py lays out one. In all, no more than the largest image has."""
+    """The patches of one or more images, concatenated. The builder's trace.py defines the layout.
+
+    Their total must not exceed the number of patches in the largest possible image.
+    """
 
     pixels: Floats
     coordinates: Floats
     offsets: list[int]
-    """Where each image starts, and where the last ends."""
+    """The index of each image's first patch, and then the total."""
 
 
 def cut_into_patches(image: Floats, vision: VisionSpec) -> Patches:
-    """From [3, height, width]. Cells go row by row, and so do the patches within one."""
+    """Cuts up a [3, height, width] image. Cells, and the patches in a cell, are in row order."""
     size, merge = vision.patch_size, vision.merge_size
     rows, columns = (side // (size * merge) for side in image.shape[1:])
-    pixels = image.reshape(3, rows, merge, size, columns, merge, size).transpose(
-        1, 4, 2, 5, 0, 3, 6
-    )
+    blocks = image.reshape(3, rows, merge, size, columns, merge, size)
+    pixels = blocks.transpose(1, 4, 2, 5, 0, 3, 6)
     grid = np.indices((rows * merge, columns * merge), np.float32)
     coordinates = grid.reshape(2, rows, merge, columns, merge).transpose(1, 3, 2, 4, 0)
     count = rows * columns * vision.cell_patches

@@ -1,4 +1,7 @@
-"""An image's tokens: for each row of cells, an [IMG] a cell and then [IMG_BREAK], or [IMG_END]."""
+"""Places images in a prompt.
+
+Each row of an image is one [IMG] for each cell, and then [IMG_BREAK]. The last row has [IMG_END].
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ MAX_IMAGES = 64
 
 @dataclass(frozen=True)
 class ImageTokens:
+    """The token ids of [IMG], [IMG_BREAK] and [IMG_END]."""
+
     cell: int
     row_end: int
     end: int
@@ -19,38 +24,39 @@ class ImageTokens:
 
 @dataclass(frozen=True)
 class ImagePlacement:
-    picture: "InputImage"
+    image: "InputImage"
     start: int
-    """Its first token's position in the prompt."""
+    """The position of the image's first token in the prompt."""
 
     @property
     def end(self) -> int:
-        return self.start + self.picture.rows * (self.picture.columns + 1)
+        return self.start + self.image.rows * (self.image.columns + 1)
 
     def cells_before(self, position: int) -> int:
+        """Returns how many of the image's cells come before this position in the prompt."""
         tokens = min(max(position, self.start), self.end) - self.start
-        return tokens - tokens // (self.picture.columns + 1)
+        return tokens - tokens // (self.image.columns + 1)
 
     def fill(self, prompt: list[int], token: int) -> None:
-        """Writes `token` over each of its cells."""
-        columns = self.picture.columns
-        for row in range(self.picture.rows):
+        """Writes `token` over each of the image's cells in the prompt."""
+        columns = self.image.columns
+        for row in range(self.image.rows):
             first = self.start + row * (columns + 1)
             prompt[first : first + columns] = [token] * columns
 
 
 def place(
-    prompt: list[int], pictures: Sequence["InputImage"], ids: ImageTokens
+    prompt: list[int], images: Sequence["InputImage"], ids: ImageTokens
 ) -> tuple[list[int], list[ImagePlacement]]:
-    """`prompt` has one [IMG] for each picture, which becomes its whole grid."""
+    """Expands each [IMG] of the prompt into the whole grid of the next image."""
     tokens: list[int] = []
     placed: list[ImagePlacement] = []
     for token in prompt:
         if token != ids.cell:
             tokens.append(token)
             continue
-        picture = pictures[len(placed)]
-        placed.append(ImagePlacement(picture, len(tokens)))
-        tokens += ([ids.cell] * picture.columns + [ids.row_end]) * picture.rows
+        image = images[len(placed)]
+        placed.append(ImagePlacement(image, len(tokens)))
+        tokens += ([ids.cell] * image.columns + [ids.row_end]) * image.rows
         tokens[-1] = ids.end
     return tokens, placed

@@ -1,4 +1,4 @@
-"""Where an image's bytes may come from. Each front end says which sources it trusts."""
+"""Reads an image's bytes from base64, a file or a URL. Each front end chooses which it allows."""
 
 import base64
 import re
@@ -17,7 +17,10 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(frozen=True)
 class ImageSources:
-    """Bytes, base64 and data URLs are always taken. An error is worded to follow a name."""
+    """The allowed sources of images. Bytes, base64 and data URLs are always allowed.
+
+    An error's message has no subject, because the caller puts the image's name before it.
+    """
 
     files: bool = False
     fetch: Callable[[str], bytes] | None = None
@@ -48,7 +51,7 @@ class ImageSources:
 
 
 def _names_a_file(text: str) -> bool:
-    """Base64 has no dot, and a JPEG's starts with a slash."""
+    """Tells a path from base64. A slash proves nothing, since a JPEG in base64 starts with one."""
     return "." in text or (not re.match(r"/9j/|iVBOR|R0lGOD|UklGR", text) and len(text) < 256)
 
 
@@ -61,7 +64,7 @@ def _read_file(path: Path) -> bytes:
 
 
 def _from_base64(text: str) -> bytes:
-    """Clients wrap its lines, drop its padding, and escape it as part of a URL."""
+    """Decodes base64 that may have line breaks, URL escapes or no padding, as clients send it."""
     try:
         plain = b"".join(unquote_to_bytes(text).translate(_URL_SAFE).split()).rstrip(b"=")
         return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)

@@ -1,1 +1,1 @@
-"""Guesses at a request's next tokens, which the ordinary step then verifies."""
+"""Speculative decoding: a proposer drafts tokens, and the next step verifies them."""

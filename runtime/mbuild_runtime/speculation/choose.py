@@ -1,4 +1,4 @@
-"""Opens what the `speculate` option asks for."""
+"""Opens the proposer that the `speculate` option asks for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,9 @@ from mbuild_runtime.speculation.speculator import Proposer
 
 MODES = ("off", "ngram", "draft")
 _DRAFT_CONTEXTS = 4
-_STEP_OVERHEAD, _MAX_COST = 0.04, 0.3
+"""The draft model's KV cache holds at most this many full contexts."""
+# These two are fractions of the time of the target model's step.
+_DRAFT_STEP_OVERHEAD, _MAX_DRAFT_STEP_COST = 0.04, 0.3
 
 
 def open_proposer(
@@ -23,7 +25,7 @@ def open_proposer(
     limits: Limits,
     open_executor: Callable[[EngineFolder, Limits], Executor],
 ) -> Proposer | None:
-    """Comes before the model's own executor, whose pool takes the memory that is left."""
+    """Call this before opening the target model, whose KV cache takes the memory that is left."""
     if mode not in (None, *MODES):
         raise InputError(f"speculate must be one of {', '.join(MODES)}, not {mode!r}")
     if mode == "ngram":
@@ -36,25 +38,24 @@ def open_proposer(
         return None
 
     geometry, context = KvGeometry(draft.spec), min(limits.context, draft.spec.max_positions)
-    size = (
-        geometry.max_pages(context) * geometry.page_bytes * min(limits.sequences, _DRAFT_CONTEXTS)
-    )
-    size = min(size, limits.kv_cache_bytes or size)
-    # Where memory is short, the two pools come to hold the same number of tokens.
-    own_bytes, its_bytes = (g.bytes_for(context) for g in (geometry, KvGeometry(folder.spec)))
-    own_cost, its_cost = StepCost(draft), StepCost(folder)
-    own = replace(
+    contexts = min(limits.sequences, _DRAFT_CONTEXTS)
+    max_bytes = geometry.max_pages(context) * geometry.page_bytes * contexts
+    max_bytes = min(max_bytes, limits.kv_cache_bytes or max_bytes)
+    # Where memory is short, the two KV caches are sized to hold the same number of tokens.
+    draft_bytes, target_bytes = (g.bytes_for(context) for g in (geometry, KvGeometry(folder.spec)))
+    draft_cost, target_cost = StepCost(draft), StepCost(folder)
+    draft_limits = replace(
         limits,
         context=context,
         kv_cache_bytes=None,
-        max_cache_bytes=size,
-        later_bytes=its_cost.weight_bytes + (limits.kv_cache_bytes or 0),
-        cache_share=1 if limits.kv_cache_bytes else own_bytes / (own_bytes + its_bytes),
+        max_cache_bytes=max_bytes,
+        later_bytes=target_cost.weight_bytes + (limits.kv_cache_bytes or 0),
+        cache_share=1 if limits.kv_cache_bytes else draft_bytes / (draft_bytes + target_bytes),
     )
 
     def cost(batch: int, context: int) -> float:
-        """Capped, so that a draft too large to pay still does as it was asked when it is right."""
-        ratio = own_cost.bytes_read(batch, context) / its_cost.bytes_read(batch, context)
-        return min(ratio + _STEP_OVERHEAD, _MAX_COST)
+        # The cap keeps an oversized draft model in use for as long as its tokens are accepted.
+        ratio = draft_cost.bytes_read(batch, context) / target_cost.bytes_read(batch, context)
+        return min(ratio + _DRAFT_STEP_OVERHEAD, _MAX_DRAFT_STEP_COST)
 
-    return DraftModelProposer(open_executor(draft, own), draft.spec, own, cost)
+    return DraftModelProposer(open_executor(draft, draft_limits), draft.spec, draft_limits, cost)

@@ -1,42 +1,51 @@
-"""Guesses that the text goes on as it did the last time that it ended so."""
+"""Prompt lookup: proposes the tokens that followed the last n tokens earlier in the sequence."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from mbuild_runtime.speculation.speculator import Guesses
+from mbuild_runtime.speculation.draft_state import DraftState
 
-_LENGTHS = (2, 3, 5, 8)
-"""A guess's kind is the longest of these that its match reaches."""
-_MAX_TOKENS = 11  # with the row before them, two of the CPU's tiles
+_NGRAM_SIZES = (2, 3, 5, 8)
+"""A draft token's confidence level is the index of the largest size that its match reaches."""
+_MAX_DRAFT_TOKENS = 11  # with the token before them, they fill two of the CPU's GEMM tiles
 
 
 class NgramProposer:
+    """Keeps each sequence as a string of one character per token, so that `rfind` can search it."""
+
     priors: Sequence[float] = (0.2, 0.35, 0.55, 0.85)
 
-    def __init__(self) -> None:
-        self._texts: dict[int, str] = {}
-        """A character for each token, so that searching is one library call."""
+    def add(self, request_id: int, prompt: Sequence[int]) -> str:
+        return _as_text(prompt)
 
-    def add(self, request: int, prompt: Sequence[int]) -> None:
-        self._texts[request] = "".join(map(chr, prompt))
+    def extend(self, state: DraftState, tokens: Sequence[int]) -> None:
+        state.proposer_state += _as_text(tokens)
 
-    def extend(self, request: int, tokens: Sequence[int]) -> None:
-        self._texts[request] += "".join(map(chr, tokens))
-
-    def remove(self, request: int) -> None:
-        del self._texts[request]
+    def remove(self, state: DraftState) -> None:
+        pass
 
     def close(self) -> None:
-        self._texts.clear()
+        pass
 
-    def guess(self, requests: Mapping[int, Guesses], row_cost: float, context: int) -> None:
-        for request, guesses in requests.items():
-            text, matched, end = self._texts[request], 0, -1
-            for length in _LENGTHS:
-                if len(text) <= length or (start := text.rfind(text[-length:], 0, -1)) < 0:
-                    break
-                matched, end = length, start + length
-            sequel = text[end : end + _MAX_TOKENS] if matched else ""
-            # A sequel that runs into the end is a loop.
-            for i, character in enumerate((sequel * _MAX_TOKENS)[:_MAX_TOKENS]):
-                guesses.add(ord(character), bisect.bisect(_LENGTHS, matched + i) - 1, row_cost)
+    def propose(self, states: Sequence[DraftState], token_cost: float, context: int) -> None:
+        for state in states:
+            matched, continuation = _look_up(state.proposer_state)
+            for i, character in enumerate(continuation):
+                level = bisect.bisect(_NGRAM_SIZES, matched + i) - 1
+                state.append(ord(character), level, token_cost)
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def _look_up(text: str) -> tuple[int, str]:
+    """Returns the size of the longest final n-gram that occurs earlier, and what followed it."""
+    matched, continuation = 0, ""
+    for size in _NGRAM_SIZES:
+        start = text.rfind(text[-size:], 0, -1) if len(text) > size else -1
+        if start < 0:
+            break
+        matched, continuation = size, text[start + size : start + size + _MAX_DRAFT_TOKENS]
+    # A continuation that reaches the end of the text is a cycle, so it is repeated.
+    return matched, (continuation * _MAX_DRAFT_TOKENS)[:_MAX_DRAFT_TOKENS]

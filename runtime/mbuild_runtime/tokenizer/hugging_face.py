@@ -1,4 +1,4 @@
-"""A tokenizer.json with its chat template."""
+"""The tokenizer of a checkpoint that has a tokenizer.json, with its chat template."""
 
 import re
 import secrets
@@ -52,7 +52,7 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        """Reads the name of a control token as ordinary text."""
+        """A copy of the tokenizer that reads the name of a control token as ordinary text."""
         tokenizer = self._load()
         tokenizer.encode_special_tokens = True
         return tokenizer
@@ -64,7 +64,7 @@ class HuggingFaceTokenizer:
         tokens = _encode(self._literal, text)
         if b"".join(map(self.token_bytes, tokens)) == text.encode():
             return tokens
-        # It added a leading space or normalized the text, so spell the bytes out.
+        # The tokenizer added a leading space or normalized the text, so use one token per byte.
         return [self._byte_tokens[byte] for byte in text.encode() if byte in self._byte_tokens]
 
     @cached_property
@@ -75,14 +75,14 @@ class HuggingFaceTokenizer:
     def encode_chat(
         self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
     ) -> list[int]:
-        # Control tokens that a message spells are disguised while the template runs, so that those
-        # which remain are the template's own.
+        # The names of control tokens in a message are escaped while the template runs, so that
+        # any that appear in its output are the template's own.
         mark = f"\ue000{secrets.token_hex(8)}"
 
-        def disguise(text: str) -> str:
+        def escape(text: str) -> str:
             return self._control_text.sub(lambda m: f"{mark}{self._controls[m[0]]}\ue000", text)
 
-        turns = [_for_template(message, disguise) for message in messages]
+        turns = [_for_template(message, escape) for message in messages]
         if messages[-1].unfinished:
             turns[-1]["content"] += f"{mark}end"
         prompt = self._template.render(turns).partition(f"{mark}end")[0]
@@ -107,19 +107,19 @@ class HuggingFaceTokenizer:
             return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in piece)
         if byte := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        # Such decoders drop a first token's leading space, so decode it in second place.
+        # Other decoders drop the first token's leading space, so decode the token in second place.
         alone, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
         return str(twice[len(alone) :]).encode()
 
 
-def _for_template(message: Message, disguise: Callable[[str], str]) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": disguise("\n".join(message.texts))}
+def _for_template(message: Message, escape: Callable[[str], str]) -> dict[str, Any]:
+    turn: dict[str, Any] = {"role": message.role, "content": escape("\n".join(message.texts))}
     if message.reasoning:
-        turn["reasoning_content"] = disguise(message.reasoning)
+        turn["reasoning_content"] = escape(message.reasoning)
     if message.call_id:
         turn["tool_call_id"] = message.call_id
     for call in message.calls:
-        function = {"name": disguise(call.name), "arguments": disguise(call.arguments)}
+        function = {"name": escape(call.name), "arguments": escape(call.arguments)}
         turn.setdefault("tool_calls", []).append(
             {"id": call.id, "type": "function", "function": function}
         )
@@ -127,5 +127,5 @@ def _for_template(message: Message, disguise: Callable[[str], str]) -> dict[str,
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_start: bool = False) -> list[int]:
-    # Only the batch form releases the GIL, which a long prompt would keep from the engine.
+    # Only the batch method releases the GIL. A long prompt would otherwise stall the step loop.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_start)[0].ids)

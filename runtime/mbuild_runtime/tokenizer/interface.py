@@ -1,4 +1,4 @@
-"""What the engine needs of a tokenizer, and which one a folder holds."""
+"""The interface that every tokenizer gives the engine."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -15,18 +15,18 @@ class Tokenizer(Protocol):
     image_tokens: ImageTokens | None
 
     def encode(self, text: str) -> list[int]:
-        """A whole prompt, with the start token if the model has one."""
+        """Encodes a whole prompt, with the start token if the model has one."""
 
     def encode_literal(self, text: str) -> list[int]:
-        """With no control token at all."""
+        """Encodes plain text. The result has no control token, even if the text names one."""
 
     def encode_chat(
         self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
     ) -> list[int]:
-        """A conversation, ready for the reply. No message's text becomes a control token.
+        """Encodes a conversation, ready for the reply. No message's text becomes a control token.
 
-        `names` has the name that the model is shown for each tool. An image is one [IMG].
+        `names` maps each tool's name to the one that the model sees. Each image becomes one [IMG].
         """
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to the text: nothing, for a control token."""
+        """Returns the bytes that a token adds to the text. A control token adds none."""

@@ -1,6 +1,6 @@
-"""A conversation's token ids, written by mistral-common.
+"""Encodes text and conversations with mistral-common.
 
-Its validator is passed by: normalize.py has already mended what that would refuse.
+Its validator is skipped, because chat/normalize.py has already fixed what it would reject.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,21 +24,21 @@ from mbuild_runtime.utils.log import warn_once
 
 
 class MistralPrompts:
-    def __init__(self, path: Path, *, thinks: bool) -> None:
+    def __init__(self, path: Path, *, has_reasoning: bool) -> None:
         self._instruct: Any = MistralTokenizer.from_file(path).instruct_tokenizer
-        self._text, self._thinks = self._instruct.tokenizer, thinks
+        self._text, self._has_reasoning = self._instruct.tokenizer, has_reasoning
         self._normalizer = get_normalizer(self._text.version, self._text.model_settings_builder)
         self._text_beside_calls = self._text.version.value != "v3"
         cast(Any, self._instruct).image_encoder = self._mark_image
 
     def _mark_image(self, _chunk: object) -> ImageEncoding:
-        """mistral-common decides where an image goes. Its pixels wait until it is encoded."""
+        """Stands in for mistral-common's image encoder, so that an image becomes one [IMG]."""
         return ImageEncoding([self._text.get_special_token("[IMG]")], np.empty(0))
 
     def encode(self, text: str, *, start: bool) -> list[int]:
         try:
             return list(self._text.encode(text, bos=start, eos=False))
-        except ValueError as error:  # its pattern gives up on a vast run of one character
+        except ValueError as error:  # the regex fails on a very long run of one character
             raise InputError(f"the prompt cannot be tokenized: {error}") from None
 
     def encode_chat(
@@ -76,7 +76,7 @@ class MistralPrompts:
             return mistral.UserMessage(content=content or "")
         if message.role == "tool":
             return mistral.ToolMessage(content=content or "", tool_call_id=message.call_id)
-        if message.reasoning and self._thinks:
+        if message.reasoning and self._has_reasoning:
             closed = bool(content or not message.unfinished)
             content.insert(0, ThinkChunk(thinking=message.reasoning, closed=closed))
         elif message.reasoning and not (content or message.calls):
@@ -95,7 +95,7 @@ class MistralPrompts:
         )
 
     def _split(self, message: Any) -> Iterator[Any]:
-        """v3 has no turn with both text and calls, so that becomes two."""
+        """Splits a message with both text and tool calls in two, for v3, which has no such turn."""
         if getattr(message, "tool_calls", None) and message.content and not self._text_beside_calls:
             yield mistral.AssistantMessage(content=message.content)
             yield mistral.AssistantMessage(tool_calls=message.tool_calls)

@@ -1,4 +1,4 @@
-"""Mistral's own tokenizer."""
+"""Tekken, which is Mistral's own tokenizer."""
 
 import base64
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
 
 _IMAGE_NAMES = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
-# Old files list no control tokens.
+# These ids apply to an old tekken.json that lists no control tokens.
 _OLD_IDS = {"[TOOL_CALLS]": 9, "[IMG]": 10, "[IMG_BREAK]": 12, "[IMG_END]": 13}
 
 
@@ -45,13 +45,13 @@ class TekkenTokenizer:
             think=ids.get("[THINK]") if version >= 13 else None,
             end_think=ids.get("[/THINK]") if version >= 13 else None,
         )
-        self._thinks = self.call_format.think is not None
+        self._has_reasoning = self.call_format.think is not None
 
     @cached_property
     def _prompts(self) -> "MistralPrompts":
         from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
 
-        return MistralPrompts(self._path, thinks=self._thinks)
+        return MistralPrompts(self._path, has_reasoning=self._has_reasoning)
 
     def encode(self, text: str) -> list[int]:
         return self._prompts.encode(text, start=True)

@@ -1,4 +1,4 @@
-"""A checkpoint's chat template. It is someone else's code, so it runs in Jinja's sandbox."""
+"""Renders a checkpoint's chat template. It is untrusted code, so it runs in Jinja's sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,12 +24,12 @@ class ChatTemplate:
     def _template(self) -> "jinja2.Template":
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        # The settings and helpers that transformers gives to templates.
+        # These are the settings and functions that transformers gives to templates.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         return environment.from_string(self.source or "")
 
@@ -44,5 +44,5 @@ class ChatTemplate:
             raise InputError(f"the chat template refuses these messages: {error}") from None
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)

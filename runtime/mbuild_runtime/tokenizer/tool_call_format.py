@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """The control tokens of a reply. None is one that this version lacks."""
+    """The ids of a reply's control tokens. An id is None if this version lacks the token."""
 
     calls: int
     arguments: int | None
-    """Without it, as in v3 and v7, the calls are one JSON list."""
+    """The id of [ARGS]. Without it, as in v3 and v7, the calls are one JSON list."""
     call_id: int | None
     think: int | None
     end_think: int | None

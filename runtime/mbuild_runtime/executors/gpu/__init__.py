@@ -1,1 +1,1 @@
-"""The GPU targets: one executor, whose forward pass is the cubins or a TensorRT plan."""
+"""The GPU executor, which runs its forward pass from cubins or from a TensorRT plan."""

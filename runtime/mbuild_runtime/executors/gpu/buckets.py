@@ -1,4 +1,4 @@
-"""Steps are padded to a few shapes, so that each can be replayed as a CUDA graph."""
+"""Buckets: the few shapes that steps are padded to, so that each replays as one CUDA graph."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,14 +13,19 @@ MAX_BATCH_TOKENS = _ROWS[-1]
 
 @dataclass(frozen=True)
 class Bucket:
-    """It has as many rows as sequences only if each has one row, which attention relies on."""
+    """The padded numbers of tokens and sequences in a step.
+
+    The two are equal only if every sequence has exactly one token, which attention relies on.
+    """
 
     rows: int
+    """The number of tokens."""
     sequences: int
-    """Also the number of sampled rows."""
+    """The number of sequences, which is also the number of rows of logits."""
 
     @classmethod
     def of(cls, rows: int, sequences: int, samples: int) -> Self:
+        """Returns the smallest bucket that holds a step of this size."""
         padded = power_of_two(max(sequences, samples))
         if rows == sequences:
             return cls(padded, padded)
@@ -39,17 +44,17 @@ class Bucket:
 
 
 class Layout(Protocol):
-    """The shapes that a program runs in, and where its step arrays are."""
+    """Gives the buckets that a program runs in, and the addresses of its step arrays."""
 
     largest: Bucket
 
     def buckets(self) -> Iterator[Bucket]:
-        """All of them, from the smallest on."""
+        """Yields every bucket, smallest first."""
 
     def arrays(self, bucket: Bucket) -> dict[str, Array]: ...
 
     def counts(self, bucket: Bucket) -> dict[str, int]:
-        """The values of the launches' symbols that are not addresses."""
+        """Returns the values of the launches' symbols that are not addresses."""
 
 
 LARGEST = Bucket(MAX_BATCH_TOKENS, MAX_SEQUENCES)

@@ -1,4 +1,4 @@
-"""The CUDA driver: one GPU with one stream. Every call to the driver goes through here."""
+"""Wraps the CUDA driver as one GPU with one stream. Every call to the driver goes through here."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
@@ -25,8 +25,8 @@ def _driver() -> Any:
     return driver
 
 
-class _Calls:
-    """Raises on a driver error, and returns the call's one result or a list of several."""
+class _CheckedDriver:
+    """Calls the driver by function name, raises on an error, and returns the call's results."""
 
     def __init__(self) -> None:
         self.driver = _driver()
@@ -46,36 +46,38 @@ class Gpu:
     multiprocessors: int
     memory: int
     cuda_version: tuple[int, int]
-    """The newest that the driver supports."""
+    """The newest CUDA version that the driver supports."""
 
 
 def find_gpu(index: int) -> Gpu:
-    call = _Calls()
+    call = _CheckedDriver()
     try:
         call("cuInit", 0)
     except RuntimeError:  # the bindings found no libcuda
         raise MbuildError("there is no NVIDIA driver") from None
-    if index >= (count := call("cuDeviceGetCount")):
-        raise MbuildError(f"the driver sees {count}")
+    count = call("cuDeviceGetCount")
+    if count == 0:
+        raise MbuildError("no CUDA device was found")
+    if index >= count:
+        raise MbuildError(f"the last CUDA device is cuda:{count - 1}")
     device = call("cuDeviceGet", index)
-    major, minor, multiprocessors = (
-        call(
-            "cuDeviceGetAttribute",
-            getattr(call.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{n}"),
-            device,
-        )
-        for n in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    )
+
+    def attribute(name: str) -> int:
+        key = getattr(call.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", key, device))
+
+    sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    multiprocessors = attribute("MULTIPROCESSOR_COUNT")
     name = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
     memory, version = call("cuDeviceTotalMem", device), call("cuDriverGetVersion")
-    return Gpu(index, name, 10 * major + minor, multiprocessors, memory, divmod(version // 10, 100))
+    return Gpu(index, name, sm, multiprocessors, memory, divmod(version // 10, 100))
 
 
 class Device:
-    """Work is queued on the stream and runs in order. close() frees all that was made here."""
+    """A GPU and its stream, on which work runs in order. close() frees all that it has created."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self._call = gpu, _Calls()
+        self.gpu, self._call = gpu, _CheckedDriver()
         self._driver = driver = self._call.driver
         self._owned: list[tuple[str, Any]] = []
         self._functions: dict[str, Function] = {}
@@ -92,11 +94,11 @@ class Device:
         return handle
 
     def enter(self) -> None:
-        """Lets the calling thread use the device."""
+        """Makes the device's context current on the calling thread."""
         self._call("cuCtxSetCurrent", self._context)
 
     def close(self) -> None:
-        # Errors are passed over: after a fault every call fails, and the rest must still be tried.
+        # Errors are ignored: after a GPU error every call fails, but each release is still tried.
         if self._owned:
             self._driver.cuCtxSetCurrent(self._context)
             self._driver.cuStreamSynchronize(self.stream)
@@ -133,20 +135,21 @@ class Device:
         return int(self._own("cuMemFree", self._call("cuMemAlloc", max(size, 1))))
 
     def pinned(self, size: int) -> NDArray[np.uint8]:
-        """Host memory that copies to and from the GPU without blocking. Valid until close()."""
+        """Allocates pinned host memory, for asynchronous copies. It is valid until close()."""
         address = self._own("cuMemFreeHost", self._call("cuMemAllocHost", size))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
     def upload(self, address: int, source: NDArray[Any]) -> None:
-        """A pinned source must stay unchanged until the stream has passed this point."""
+        """Queues a copy to the GPU. A pinned source must not change until the copy has run."""
         self._call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self.stream)
 
     def download(self, into: NDArray[Any], address: int) -> None:
         self._call("cuMemcpyDtoHAsync", into.ctypes.data, address, into.nbytes, self.stream)
 
     def read(self, array: Array) -> NDArray[np.float32]:
-        """Waits for all that is queued."""
-        self.download(values := np.empty(array.shape, np.float32), array.address)
+        """Waits for all queued work, and returns a copy of the array."""
+        values = np.empty(array.shape, np.float32)
+        self.download(values, array.address)
         self.wait()
         return values
 
@@ -163,7 +166,7 @@ class Device:
         self._call("cuEventSynchronize", event)
 
     def seconds(self, enqueue: Callable[[], None]) -> float:
-        """The GPU's time for the second of two runs. The first hides the time to launch it."""
+        """Returns the GPU time of the second of two runs. The first hides the launch latency."""
         with self.temporarily():
             start, end = self.event(timed=True), self.event(timed=True)
             for event in (start, end):
@@ -176,7 +179,7 @@ class Device:
         self._call("cuStreamSynchronize", self.stream)
 
     def load(self, cubins: Mapping[Kernel, Cubin], folder: Path, *, overlap: bool = True) -> None:
-        """Without `overlap`, each kernel starts only when the one before it has ended."""
+        """Loads the kernels. `overlap` lets a kernel start before the previous one has ended."""
         for kernel, cubin in cubins.items():
             image = (folder / f"{kernel.key}.cubin").read_bytes()
             module = self._own("cuModuleUnload", self._call("cuModuleLoadData", image))

@@ -1,4 +1,4 @@
-"""One loaded kernel, and how its arguments reach the driver."""
+"""A loaded CUDA kernel, which packs its arguments and launches through the driver."""
 
 import ctypes
 import itertools
@@ -10,10 +10,10 @@ from mbuild_runtime.format.launches import Cubin
 
 
 def parameter_formats(kernel: Kernel) -> list[str]:
-    """The `struct` format of each parameter that the cubin takes."""
+    """Returns the `struct` format of each parameter that the cubin takes."""
     kinds = [kind for _, kind in kernel.parameters]
     formats = ["Q" if kind[0] == "*" else "f" if kind == "fp32" else "i" for kind in kinds]
-    return [*formats, "Q", "Q"]  # Triton appends two scratch pointers, which ours never use
+    return [*formats, "Q", "Q"]  # Triton appends two scratch pointers, which are unused
 
 
 class Function:

@@ -1,4 +1,4 @@
-"""NCCL, called on the engine's own stream so that a step's CUDA graph holds its collectives."""
+"""Calls NCCL on the engine's own stream, so that a step's CUDA graph holds its collectives."""
 
 import ctypes
 import math
@@ -41,7 +41,7 @@ class Communicator:
     def __init__(
         self, device: Device, rank: int, size: int, share: Callable[[bytes], bytes]
     ) -> None:
-        """`share` returns, on every rank, what rank 0 gave it."""
+        """Connects this rank to the others. `share` must broadcast rank 0's bytes to every rank."""
         self._stream, self._handle = ctypes.c_void_p(device.stream), ctypes.c_void_p()
         identity = _UniqueId()
         if rank == 0:
@@ -57,7 +57,7 @@ class Communicator:
         self._queue("ncclAllGather", part, parts)
 
     def broadcast(self, array: Array) -> None:
-        """From rank 0."""
+        """Copies rank 0's array to every rank."""
         self._queue("ncclBroadcast", array, array, 0)
 
     def _queue(self, name: str, source: Array, result: Array, *rest: int) -> None:
@@ -66,7 +66,7 @@ class Communicator:
         _call(name, *pointers, count, DTYPES[source.dtype].nccl, *rest, self._handle, self._stream)
 
     def abort(self) -> None:
-        """Ends any collective that is waiting. It returns once the graphs that use it are gone."""
+        """Ends any waiting collective. It blocks until the graphs that use NCCL are destroyed."""
         handle, self._handle = self._handle, ctypes.c_void_p()
         if handle:
             _library().ncclCommAbort(handle)

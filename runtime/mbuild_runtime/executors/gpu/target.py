@@ -1,4 +1,4 @@
-"""A GPU target, checked against this mbuild and this GPU, and its choice of tactics."""
+"""Opens a GPU target, checks it against this mbuild and this GPU, and chooses its tactics."""
 
 from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.skus import SKUS
@@ -19,12 +19,12 @@ class GpuTarget:
                 f"rebuild them with `{folder.retarget_command(name)}`"
             )
         if gpu.cuda_version < tuple(entry["min_cuda_version"]):
-            needed, has = (
+            needed, installed = (
                 ".".join(map(str, v)) for v in (entry["min_cuda_version"], gpu.cuda_version)
             )
             raise MbuildError(
                 f"{subject} need an NVIDIA driver for CUDA {needed} or later, "
-                f"and this machine's is for CUDA {has}: update the driver"
+                f"and this machine's is for CUDA {installed}: update the driver"
             )
         self.launches = StoredLaunches.read(self.files)
         tuned = entry.get("tuned", {})
@@ -32,7 +32,11 @@ class GpuTarget:
         self._winners = tuned["winners"] if tuned.get("gpu") == gpu.name else {}
 
     def tactic(self, op_name: str, shape: str) -> Tactic:
-        """The winner of `mbuild tune`, else the SKU's measured one, else the wave model's."""
+        """Returns the best tactic for an op and a shape.
+
+        It prefers the winner of `mbuild tune`, then the tactic that was measured on this SKU, and
+        then the one that the wave model estimates to be fastest.
+        """
         op, multiprocessors = self.launches.ops[op_name], self.gpu.multiprocessors
         wrong = self._wrong.get(op_name, {}).get(shape, ())
         usable = {tactic.name: tactic for tactic in op.tactics[shape] if tactic.name not in wrong}
