@@ -56,7 +56,9 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("message", PROBLEMS)
-def test_a_problem_is_named_and_the_old_engine_stays(message, checkpoint_copy, engine_copy, tmp_path):
+def test_a_problem_is_named_and_the_old_engine_stays(
+    message, checkpoint_copy, engine_copy, tmp_path
+):
     PROBLEMS[message](checkpoint_copy)
     before = contents(tmp_path)
     assert message in refusal("compile", checkpoint_copy, "-o", engine_copy)

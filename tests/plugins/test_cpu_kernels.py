@@ -152,7 +152,7 @@ def test_attention_over_ragged_chunks(kernels, head_dim, group, window, fp8):
     expected = torch.cat(
         [reference.window_attention(x, rotary[: len(x)], **shape, fp8_cache=fp8) for x in qkv]
     )
-    # One instruction set rounds queries and softmax weights to BF16, and a key may round the other way.
+    # avx512_bf16 rounds queries and softmax weights to BF16, and a key may round the other way.
     assert_close(ours, expected, 0.03 if "bf16" in kernels else 0.003)
     assert torch.equal(ours, attend(1))
 

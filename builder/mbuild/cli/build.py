@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mbuild.cli.engine_options import given
-from mbuild.config.build import TARGETS, BuildConfig
+from mbuild.config.build import QUANTIZATIONS, TARGETS, BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild_runtime.format.manifest import is_engine
 
@@ -25,7 +25,9 @@ _TARGET = click.Choice(TARGETS, case_sensitive=False)
     type=_TARGET,
     help="The hardware to build for. Repeat the flag for several.  [default: cpu]",
 )
-@click.option("--quantize", type=click.Choice(["fp8"]), help="Store the layers' weights in FP8.")
+@click.option(
+    "--quantize", type=click.Choice(QUANTIZATIONS), help="Quantize the decoder layers' weights."
+)
 @click.option(
     "--kv-dtype",
     type=click.Choice(["bf16", "fp8"]),

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mbuild_plugins.gpu.skus import SKUS
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 
 TARGETS = ("cpu", *SKUS)
+QUANTIZATIONS = tuple(name for name, each in WEIGHT_FORMATS.items() if each.quantize)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from mbuild.config.blocks import read_block, require_word
-from mbuild.config.build import TARGETS, BuildConfig
+from mbuild.config.build import QUANTIZATIONS, TARGETS, BuildConfig
 from mbuild_runtime.engine.options import MAX_INT32, EngineOptions
 from mbuild_runtime.errors import InputError, MbuildError, require_object
 
@@ -67,7 +67,7 @@ class _RecipeKeys(Struct):
     model: str
     targets: tuple[Literal[TARGETS], ...]  # type: ignore[valid-type]
     draft: str | None = None
-    quantize: Literal["fp8"] | None = None
+    quantize: Literal[QUANTIZATIONS] | None = None  # type: ignore[valid-type]
     kv_dtype: Literal["bf16", "fp8"] | None = None
     tp: _Positive | None = None
     text_only: bool | None = None

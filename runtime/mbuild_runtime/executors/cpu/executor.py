@@ -1,6 +1,5 @@
 """The CPU executor, which runs a program on the C++ kernels over memory-mapped weights."""
 
-import secrets
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,6 +12,7 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.cpu.encoder import CpuEncoder
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
+from mbuild_runtime.executors.sampling import SamplingOptions
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import ENCODER
 from mbuild_runtime.format.program import Program
@@ -125,19 +125,7 @@ class CpuExecutor:
             self.core.append(op, instruction.buffers, arrays, instruction.attributes)
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> _core.Sampler:
-        return _core.Sampler(
-            prompt=prompt,
-            temperature=params.temperature,
-            top_k=min(max(params.top_k, 0), self._vocab_size),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
-            logit_bias=list(params.logit_bias.items()),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
-            logprobs=-1 if params.logprobs is None else params.logprobs,
-        )
+        return _core.Sampler(prompt=prompt, **vars(SamplingOptions.of(params, self._vocab_size)))
 
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
         """Runs all of the layers in one C++ call, with the GIL released."""

@@ -165,5 +165,12 @@ class GpuExecutor:
             self.device.close()
 
 
-_EMPTY_STEP = _core.Step([0, 0], [], [], [0], [], [])
+_EMPTY_STEP = _core.Step(
+    sequence_offsets=[0, 0],
+    table_offsets=[0],
+    tokens=[],
+    positions=[],
+    page_table=[],
+    sample_rows=[],
+)
 """A step of one sequence with no tokens, which reads and writes no page."""
