@@ -1,0 +1,1 @@
+from mbuild_runtime.triton.model import TritonPythonModel  # noqa: F401
