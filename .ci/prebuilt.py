@@ -1,5 +1,6 @@
-"""Builds RECIPE for each of its targets with --no-weights, as archives with checksums in FOLDER.
+"""Usage: prebuilt.py [RECIPE FOLDER]
 
+Builds each target of RECIPE with --no-weights, and writes archives and checksums to FOLDER.
 With no arguments, it lists the recipes as JSON.
 """
 

@@ -1,7 +1,7 @@
-"""One model on mbuild, llama.cpp and OpenVINO, in turn, on an otherwise idle machine.
+"""Measures one model on mbuild, llama.cpp and OpenVINO in turn. The machine should be idle.
 
-PEERS is a folder with to_gguf.py, llama_speed.py and openvino_speed.py. Each of the last two
-prints its tokens per second as JSON.
+PEERS is a folder with to_gguf.py, llama_speed.py and openvino_speed.py. Each of the last two prints
+its tokens per second as JSON.
 """
 
 import json
@@ -40,7 +40,7 @@ def output(command: Command) -> str:
 
 
 def write_wide_checkpoint(folder: Path) -> None:
-    """Four layers of Small 3.1 with random weights, under SmolLM2's vocabulary."""
+    """Writes four layers of Small 3.1 with random weights and SmolLM2's vocabulary."""
     shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]), folder)
     config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": 4}
     widths = (

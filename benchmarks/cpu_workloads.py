@@ -1,4 +1,4 @@
-"""Tokens per second of one engine on the three CPU workloads, as one JSON line.
+"""Prints one engine's tokens per second on the three CPU workloads, as a line of JSON.
 
 Each figure is the time of whole `Engine.generate` calls, so it includes scheduling and sampling.
 """
@@ -35,7 +35,7 @@ def decode_rate(engine: Engine, sequences: int, context: int = CONTEXT_TOKENS) -
 @click.command(help=__doc__)
 @click.argument("folder")
 @click.option("--executor")
-@click.option("--context", type=int, help="Measure only decode_1, after so many tokens.")
+@click.option("--context", type=int, help="Measure only decode_1, after this many tokens.")
 def main(folder: str, executor: str | None, context: int | None) -> None:
     with Engine(folder, executor=executor) as engine:
         if context:

@@ -1,4 +1,4 @@
-"""What FP8 weights and an FP8 cache cost SmolLM2-360M, beside its BF16 engine.
+"""Measures how far FP8 weights and an FP8 cache move SmolLM2-360M from its BF16 engine.
 
 The text is the BF16 engine's own sampled replies. Every engine is fed the same tokens, and the
 whole distribution is compared at each position of a reply.
@@ -53,7 +53,7 @@ def log_probabilities(path: Path, texts: list[Text]) -> Iterator[torch.Tensor]:
     executor = cpu.open_cpu_executor(folder, limits, kernels, threads, 0)
     logits = Program.read(folder.target(cpu.TARGET, cpu.TARGET_VERSION)).result
     for prompt, reply in texts:
-        # As a draft, the reply gets logits at every position from one step.
+        # Passed as draft tokens, the reply gets logits at every position in one step.
         windows = KvGeometry(folder.spec).windows
         scheduler = _core.Scheduler(executor.pages, windows, CONTEXT, 1, False)
         scheduler.add(0, prompt, CONTEXT)

@@ -1,4 +1,4 @@
-"""Time and memory of a full-size `--no-weights` build, for every config and GPU, from a cold cache.
+"""Measures the time and memory of `--no-weights` builds of each config, from a cold kernel cache.
 
 Memory is the peak of the whole process tree, sampled ten times a second.
 """

@@ -1,6 +1,6 @@
-"""`mbuild compile --target h100` and `mbuild run` with real weights, on the simulated driver.
+"""Runs `mbuild compile --target h100` and `mbuild run` with real weights, on the simulated driver.
 
-Every launch runs under Triton's interpreter, so a token takes minutes. The reply must be the one
+Every launch runs under Triton's interpreter, which is slow. The reply must be the one
 that transformers gives in float32.
 """
 

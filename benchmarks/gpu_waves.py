@@ -1,4 +1,4 @@
-"""How fully each heavy op of a GPU target uses its waves of thread blocks. It needs no GPU.
+"""Prints how fully each heavy op of a GPU target uses its waves of thread blocks, with no GPU.
 
 A GEMM's figure comes from its stored grid. Attention's kernels share out their keys on the GPU, so
 this repeats their arithmetic for each kind of step, up to 128k tokens of context.
@@ -17,11 +17,11 @@ from mbuild_runtime.executors.gpu.buckets import Bucket
 from mbuild_runtime.format.launches import Op, StoredLaunches
 
 Span = tuple[int, int]
-"""A sequence's cached tokens, and its new rows."""
+"""One sequence of a step, as its numbers of cached tokens and of new tokens."""
 CONTEXTS = (2048, 8192, 32768, 131072)
 _FILLING_FLOPS, _FILLING_BYTES = 2**32, 2**24
 _FILLING_KEYS = 512
-"""For each block that the GPU holds at once."""
+"""A step has enough work if it has this many keys for each block that the GPU holds at once."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def steps(context: int) -> Iterator[tuple[str, list[Span]]]:
 
 
 def keys_of_programs(launch: Launch, multiprocessors: int, spans: Sequence[Span]) -> list[int]:
-    """How many keys each program of an attention launch reads."""
+    """Returns how many keys each program of an attention launch reads."""
     names = (name for name, _ in launch.kernel.parameters)
     facts: dict[str, Any] = dict(launch.kernel.constants) | dict(
         zip(names, launch.arguments, strict=True)
@@ -101,7 +101,7 @@ def _chunk_tasks(facts: dict[str, Any], programs: int, spans: list[Span]) -> lis
     ]
     longest = max((_visible(*span, window) for span in spans), default=0)
     splits = min(
-        (n for n in range(1, 129) if len(tiles) * (n - 1) <= facts["spare_tiles"]),
+        (n for n in range(1, 129) if len(tiles) * (n - 1) <= facts["max_extra_tiles"]),
         key=lambda n: ceil_div(len(tiles) * n * heads, programs) * (longest // n + 128),
     )
     tasks = []
@@ -138,7 +138,7 @@ def _gemm_row(name: str, op: Op, rows: int, tactic: Tactic, multiprocessors: int
 
 
 def table(launches: StoredLaunches, multiprocessors: int) -> Iterator[Row]:
-    """A row for every tactic, whether or not it is the default."""
+    """Lists every tactic, whether or not it is the default."""
     for name, op in launches.ops.items():
         if "kv_heads" in op.attributes:
             yield from _attention_rows(name, op, multiprocessors)

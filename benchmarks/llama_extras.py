@@ -1,4 +1,4 @@
-"""Two things that cpu_peers.py needs of llama.cpp beyond the peers' scripts, in their Python.
+"""Two llama.cpp commands that cpu_peers.py needs. They run in the peers' Python.
 
 Usage: llama_extras.py PEERS long MODEL.gguf TOKENS
        llama_extras.py PEERS convert CHECKPOINT OUT.gguf PRECISION
@@ -31,7 +31,7 @@ def decode_after_a_long_prompt(path: str, tokens: str) -> None:
 
 
 def convert_a_folder(checkpoint: str, out: str, precision: str) -> None:
-    """The script takes a hub name, and a head size of hidden / heads."""
+    """Adapts the peers' converter, which expects a hub name and a head size of hidden / heads."""
     script: Any = importlib.import_module("to_gguf")
     config, add_tokenizer = (
         json.loads(Path(checkpoint, "config.json").read_bytes()),

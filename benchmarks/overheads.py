@@ -1,4 +1,4 @@
-"""What the engine in FOLDER spends beside its forward pass, and how its costs grow."""
+"""Measures what the engine in FOLDER spends outside its forward pass, and how its costs grow."""
 
 import random
 import statistics
@@ -42,7 +42,7 @@ def share_beside_the_forward_pass(folder: str, streams: int, temperature: float)
 
 
 def plan_and_commit_seconds(context: int, windows: list[int]) -> float:
-    """A mean, since one step in sixteen takes and publishes a page for each sequence."""
+    """Returns a mean, since one step in sixteen takes and publishes a page for each sequence."""
     pages = 256 * _core.pages_needed([0] * len(windows), context + 512)
     scheduler = _core.Scheduler(pages, windows, 2**22, 256, True)
     for request in range(256):
@@ -57,7 +57,7 @@ def plan_and_commit_seconds(context: int, windows: list[int]) -> float:
 
 
 def attention_seconds(context: int, window: int) -> float:
-    """One decode of one layer, with Ministral-8B's heads."""
+    """Times one decode of one layer, with Ministral-8B's heads."""
     heads, kv_heads, dim, pages = 32, 8, 128, _core.pages_needed([0], context + 64)
     kernels, threads = _core.available_kernels()[0], host.usable_threads()
     core = _core.CpuExecutor(kernels, threads, pages, 1, kv_heads, dim, False, [window], 40000)
@@ -94,7 +94,7 @@ def large_schema(engine: Engine, size: int) -> None:
 
 
 def cost(folder: str, work: Work, size: int) -> tuple[float, int]:
-    """Seconds, and the rise in peak memory."""
+    """Returns the seconds taken and the rise in peak memory."""
 
     def peak() -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

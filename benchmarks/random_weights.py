@@ -10,7 +10,7 @@ from mbuild_runtime.format.tensor_file import TensorType
 
 
 def random_weights(types: Mapping[str, TensorType]) -> dict[str, NDArray[np.uint8]]:
-    """Views of one buffer for each type. Zeros would draw less power, and so run faster."""
+    """Returns views of one random buffer per type. Zeros would draw less power and run faster."""
     pools = {}
     for dtype, values in {
         "F8_E4M3": (torch.randn(2**20 + 1) * 64).clamp(-448, 448).to(torch.float8_e4m3fn),

@@ -1,4 +1,4 @@
-"""Tokens per second of 16 streams over HTTP, beside `Engine.generate`, as the median of rounds.
+"""Compares the tokens per second of 16 streams over HTTP with those of `Engine.generate`.
 
 The client shares the machine with the server, so it only counts bytes until the last chunk.
 """
@@ -75,11 +75,14 @@ def main(folder: str, rounds: int) -> None:
             port = next(
                 int(m[1]) for line in server.stderr if (m := re.search(rb":(\d+)/v1", line))
             )
-            form = {"type": "json_schema", "json_schema": {"name": "people", "schema": SCHEMA}}
+            response_format = {
+                "type": "json_schema",
+                "json_schema": {"name": "people", "schema": SCHEMA},
+            }
             ways: dict[str, Callable[[], int]] = {
                 "Engine.generate": lambda: direct(engine),
                 "HTTP": lambda: over_http(port),
-                "HTTP with a JSON schema": lambda: over_http(port, response_format=form),
+                "HTTP with a JSON schema": lambda: over_http(port, response_format=response_format),
             }
             _, *runs = [{name: rate(way) for name, way in ways.items()} for _ in range(rounds + 1)]
         finally:

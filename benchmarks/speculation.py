@@ -1,4 +1,4 @@
-"""Tokens per second with speculation and without, for SmolLM2-1.7B with the 135M as its draft.
+"""Measures speculative decoding on SmolLM2-1.7B, with SmolLM2-135M as its draft.
 
 Prompts are cached first, so the figures are of decoding alone. Every reply must be the same.
 """
@@ -85,7 +85,7 @@ def main(folder: Path, rounds: int, only: str | None) -> None:
     if not folder.exists():
         command = ["-m", "mbuild", "compile", MODEL, "--draft", DRAFT, "-o", str(folder)]
         subprocess.run([sys.executable, *command], check=True)
-    print("| | Tokens per second | `ngram` (guesses kept) | `draft` (guesses kept) |")
+    print("| | Tokens per second | `ngram` (accepted of drafted) | `draft` (accepted of drafted) |")
     print("|---|---|---|---|")
     with ExitStack() as stack:
         engines = {mode: stack.enter_context(Engine(folder, speculate=mode)) for mode in MODES}

@@ -1,7 +1,7 @@
 """Runs the stages, the most valuable first, and writes the results as JSON after each.
 
 This module imports only the standard library. Each stage is a process of its own, which has the
-kit's wheels and this tree's sources on its path, so that a fault or a hang loses that stage alone.
+kit's wheels and this tree's sources on its path, so that a crash or a hang loses that stage alone.
 """
 
 import argparse
@@ -25,7 +25,7 @@ _PACKAGES = ("builder/mbuild", "plugins/mbuild_plugins", "runtime/mbuild_runtime
 
 
 def unpack(kit: Path, work: Path) -> dict[str, str]:
-    """Returns the environment of a stage."""
+    """Unpacks the kit into `work`, and returns the environment variables of a stage."""
     site = work / "site"
     for wheel in (kit / "wheels").glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:

@@ -1,7 +1,7 @@
-"""Stage 3: the chosen tactic of each GEMM and attention, timed in turn with torch's kernel.
+"""Stage 3: times the chosen tactic of each GEMM and attention against torch's kernel.
 
-Both sides get the same operands, from memory and not from L2. torch gets its fastest setting. Ours
-do not overlap one launch with the next here, since torch's cannot.
+Both sides read the same operands, from memory and not from L2. torch gets its fastest setting.
+mbuild's launches do not overlap here, since torch's cannot.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +58,10 @@ def torch_timer(calls: Calls) -> Callable[[], float]:
 
 
 def gemm_settings(case: Case) -> dict[str, Calls]:
-    """These leave out a gated GEMM's SwiGLU, and write BF16 logits, which both favour torch."""
+    """Returns torch's ways to run a GEMM.
+
+    They skip a gated GEMM's SwiGLU and write BF16 logits, which both favour torch.
+    """
     x, weights = case.inputs["x"], [(case.inputs | turn)["weight"].T for turn in case.turns]
     if "x_scale" not in case.inputs:
         wide = [weight.bfloat16() for weight in weights]
@@ -74,7 +77,10 @@ def gemm_settings(case: Case) -> dict[str, Calls]:
 
 
 def attention_settings(op: Op, spans: Sequence[Span], copies: int) -> dict[str, Calls]:
-    """On a contiguous cache, with no RoPE, cache write or quantization, all of which ours has."""
+    """Returns torch's ways to run attention.
+
+    They read a contiguous cache, and skip the RoPE, cache write and quantization that mbuild does.
+    """
     (cached, rows), dim = spans[0], op.buffers["rotary"].width
     heads, kv_heads = int(op.attributes["heads"]), int(op.attributes["kv_heads"])
     shapes = (heads, rows), (kv_heads, cached + rows), (kv_heads, cached + rows)

@@ -28,8 +28,8 @@ _WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim"
 
 
 @dataclass(frozen=True)
-class _Picture:
-    """Already resized, since the chat layer's packages may not be on this machine."""
+class _Image:
+    """An image that is already resized, since the chat packages may not be on this machine."""
 
     key: bytes
     rows: int
@@ -90,19 +90,19 @@ def compile_and_generate(target: str, work: Path, report: dict[str, Any], *, sma
         assert again[0].cached_tokens
         vision = engine._runner.folder.spec.vision
         assert vision is not None
-        picture: Any = _Picture(b"picture", *((1, 2) if small else (17, 23)))
-        prompt, placed = place([21, _IMAGE_TOKENS.cell, 22], [picture], _IMAGE_TOKENS)
+        image: Any = _Image(b"image", *((1, 2) if small else (17, 23)))
+        prompt, placed = place([21, _IMAGE_TOKENS.cell, 22], [image], _IMAGE_TOKENS)
         seen = engine._complete([Job(prompt, params, tokens, frozenset(), images=placed)])
-        pixels = torch.from_numpy(picture.pixels(vision))[None].to(where)
+        pixels = torch.from_numpy(image.pixels(vision))[None].to(where)
         sizes = torch.tensor([pixels.shape[2:]], device=where)
         found["image"] = gap(seen, pixel_values=pixels, image_sizes=sizes)
         report["gap with the wrong image"] = gap(seen, pixel_values=-pixels, image_sizes=sizes)
     with Engine(folder, speculate="draft", **options) as engine:
-        found["speculation"] = gap(guessed := engine.generate(prompts[:2], params))
-    report["accepted tokens"] = sum(result.accepted_tokens for result in guessed)
+        found["speculation"] = gap(speculated := engine.generate(prompts[:2], params))
+    report["accepted tokens"] = sum(result.accepted_tokens for result in speculated)
 
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    said = _mbuild(
+    printed = _mbuild(
         "run",
         folder,
         " ".join(map(str, prompts[1])),
@@ -112,7 +112,7 @@ def compile_and_generate(target: str, work: Path, report: dict[str, Any], *, sma
         "--temperature",
         0,
     )
-    ours = list(map(int, said.split()))
+    ours = list(map(int, printed.split()))
     with torch.device(where), torch.inference_mode():
         logits = reference(torch.tensor([prompts[1] + ours[:-1]])).logits[0, -len(ours) :]
     behind = logits.amax(1) - logits[range(len(ours)), ours]

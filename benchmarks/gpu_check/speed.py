@@ -1,4 +1,4 @@
-"""Stage 4: a whole engine's speed, through the real step loop, with random weights."""
+"""Stage 4: measures a whole engine's speed through the real step loop, with random weights."""
 
 import queue
 import statistics
@@ -36,7 +36,7 @@ class Workload:
 
 
 def token_times(loop: StepLoop, streams: int, prompt: int, reply: int) -> list[list[float]]:
-    """When each token of each stream came, in seconds from the start."""
+    """Returns the arrival time of each token of each stream, in seconds from the start."""
     ends: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def request(times: list[float]) -> RequestState:
@@ -58,14 +58,14 @@ def token_times(loop: StepLoop, streams: int, prompt: int, reply: int) -> list[l
 
 
 def decode_rate(loop: StepLoop, streams: int, prompt: int, reply: int) -> float:
-    """Tokens per second, while every stream is decoding."""
+    """Returns the tokens per second while every stream is decoding."""
     times = token_times(loop, streams, prompt, reply)
     ticks = [t for t in times[-1] if t <= min(each[-1] for each in times)]
     return streams * (len(ticks) - 1) / (ticks[-1] - ticks[0])
 
 
 def encoder_figures(encoder: Encoder, vision: VisionSpec, repeats: int) -> dict[str, float]:
-    """On the largest image, with the copies to and from the GPU."""
+    """Times the encoder on the largest image, including the copies to and from the GPU."""
     side = round(vision.max_cells**0.5) * vision.patch_size * vision.merge_size
     image = np.random.default_rng(0).standard_normal((3, side, side), np.float32)
     patches, times = pack([cut_into_patches(image, vision)]), []

@@ -1,4 +1,4 @@
-"""One stage of the check, as a process. What it has found is written out even if it then fails."""
+"""Runs one stage of the check in this process. Its findings are written even if it fails."""
 
 import json
 import os
@@ -74,7 +74,10 @@ def speed(work: Path, small: bool, report: Report) -> None:
 
 
 def sanitizer(work: Path, small: bool, report: Report) -> None:
-    """Stage 1 again, at each cubin's smallest shape, with every tensor an allocation of its own."""
+    """Repeats stage 1 under compute-sanitizer, at each cubin's smallest shape.
+
+    Every tensor gets an allocation of its own.
+    """
     if not (tool := shutil.which("compute-sanitizer")):
         report |= {"status": "skipped", "why": "compute-sanitizer is not on the PATH"}
         return

@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::align_val_t kCacheLine{64};
 
-// Longer than the gap between two steps, so that workers sleep only when the engine is idle.
+// Workers spin for longer than the gap between two steps, so they sleep only in an idle engine.
 constexpr std::chrono::milliseconds kSpinTime{2};
 
 // Returns false if `done` is still false after kSpinTime.

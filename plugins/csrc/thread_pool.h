@@ -1,3 +1,4 @@
+// The thread pool that runs the CPU kernels, and its scratch memory.
 #pragma once
 
 #include <atomic>
@@ -16,7 +17,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
-  // At least `bytes`, aligned to a cache line.
+  // Returns at least `bytes`, aligned to a cache line.
   void* reserve(size_t bytes);
 
  private:
@@ -42,7 +43,7 @@ class ThreadPool {
     });
   }
 
-  // Both are called outside a loop, and last for one kernel call.
+  // Call these two outside a loop. Their memory is valid for one kernel call.
   void* shared_scratch(size_t bytes);
   void reserve_thread_scratch(size_t bytes);
 
@@ -51,6 +52,7 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* context, int64_t task, int thread);
 
+  // One thread's share of the tasks, and its scratch memory.
   struct alignas(64) Lane {
     std::atomic<int64_t> next{0};
     int64_t end = 0;
@@ -68,8 +70,8 @@ class ThreadPool {
   const void* context_ = nullptr;
   Call call_ = nullptr;
 
-  // Odd while a loop is open. The caller waits only for workers that entered the loop, so one that
-  // the OS has descheduled delays nobody.
+  // The epoch is odd while a loop is open. The caller waits only for workers that entered the loop,
+  // so a worker that the OS has descheduled delays nobody.
   alignas(64) std::atomic<uint32_t> epoch_{0};
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> inside_{0};

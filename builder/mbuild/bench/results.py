@@ -1,4 +1,4 @@
-"""A benchmark's figures: as a table, JSON and a plot, and beside an earlier run's."""
+"""Benchmark results: their table, JSON and plot, and their comparison with a baseline."""
 
 import json
 from collections.abc import Iterator
@@ -39,8 +39,9 @@ class Results:
     def read(cls, path: Path) -> Self:
         content = read_json_object(path)
         try:
-            for row, key in ((row, key) for row in content["rows"] for key in _TITLES):
-                require_number(key, row[key], 0, float("inf"))
+            for row in content["rows"]:
+                for key in _TITLES:
+                    require_number(key, row[key], 0, float("inf"))
             return cls(dict(content["workload"]), [Row(**row) for row in content["rows"]])
         except (KeyError, TypeError, ValueError):
             raise MbuildError(f"{path} is not a results.json from `mbuild bench`") from None
@@ -62,7 +63,10 @@ class Results:
         return {row.concurrency: row for row in self.rows if row.server == OURS}
 
     def regressions(self, baseline: "Results", tolerance: float) -> Iterator[str]:
-        """A p99 of a few dozen requests is too noisy to fail a run."""
+        """Describes each figure of mbuild's that is worse than the baseline.
+
+        The p99 figures are left out, since a few dozen requests make them too noisy.
+        """
         for concurrency, row in self.ours().items():
             for key in (key for key in _TITLES if "p99" not in key):
                 now, before = getattr(row, key), getattr(baseline.ours()[concurrency], key)

@@ -1,4 +1,4 @@
-"""Measures each server in turn."""
+"""Runs a benchmark, starting and measuring each server in turn."""
 
 import re
 import shutil
@@ -25,7 +25,7 @@ def workload(bench: Bench) -> dict[str, Any]:
 
 
 def check(bench: Bench, baseline: Results | None) -> None:
-    """Finds what would otherwise fail only after the long part."""
+    """Reports problems that would otherwise show only after the measurements."""
     if not find_spec("matplotlib"):
         raise MbuildError("matplotlib is missing: install mbuild with its `bench` extra")
     for peer, command in bench.peers.items():
@@ -40,7 +40,10 @@ def check(bench: Bench, baseline: Results | None) -> None:
 
 
 def run_bench(engine: Path, options: Mapping[str, Any], bench: Bench, output: Path) -> Results:
-    """`options` are `mbuild serve`'s. What has been measured is written even if a peer fails."""
+    """Measures mbuild with the `mbuild serve` options given, and then its peers.
+
+    Results are written after each server, so a peer that fails loses nothing.
+    """
     model = EngineFolder(engine).manifest.source.model
     bench = replace(bench, tokenizer=bench.tokenizer or model)
     name = options.get("served_model_name", "model")

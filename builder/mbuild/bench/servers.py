@@ -1,4 +1,4 @@
-"""Starts a server for as long as it is measured."""
+"""Starts and stops the servers that a benchmark measures."""
 
 import http.client
 import os
@@ -19,7 +19,7 @@ _SECONDS_TO_STOP = 30
 def started(
     name: str, command: Sequence[str], values: Mapping[str, str], timeout: int, log: Path
 ) -> Iterator[str]:
-    """Yields its URL. In `command`, {port} and each {key} of `values` are filled in."""
+    """Yields the server's URL. {port} and each {key} of `values` are filled into `command`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     for key, value in {"port": str(port), **values}.items():
@@ -37,10 +37,10 @@ def started(
         )
     try:
         deadline = time.monotonic() + timeout
-        while not _answers(port):
+        while not _is_ready(port):
             if process.poll() is not None:
-                said = " ".join(log.read_text(errors="replace").splitlines()[-3:])
-                raise MbuildError(f"{name} ended with status {process.returncode}: {said}")
+                last_lines = " ".join(log.read_text(errors="replace").splitlines()[-3:])
+                raise MbuildError(f"{name} ended with status {process.returncode}: {last_lines}")
             if time.monotonic() > deadline:
                 raise MbuildError(
                     f"{name} did not answer within its startup_timeout of {timeout} s: see {log}"
@@ -55,7 +55,7 @@ def started(
                 process.wait(_SECONDS_TO_STOP)
 
 
-def _answers(port: int) -> bool:
+def _is_ready(port: int) -> bool:
     """Some servers list their models while they are still loading, and some have no /health."""
     return _status(port, "/v1/models") == 200 and _status(port, "/health") in (200, 404)
 

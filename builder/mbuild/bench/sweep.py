@@ -1,4 +1,4 @@
-"""Loads one server with aiperf, at each concurrency."""
+"""Measures one server with aiperf, at each level of concurrency."""
 
 import subprocess
 from collections.abc import Iterator

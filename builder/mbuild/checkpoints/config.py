@@ -1,4 +1,4 @@
-"""What the two layouts' configs have in common."""
+"""The result of reading a config, and the helpers that both checkpoint layouts use."""
 
 import math
 from collections.abc import Callable
@@ -17,10 +17,12 @@ _MAX_LAYERS = 1024
 @dataclass(frozen=True)
 class Config:
     spec: DecoderSpec
-    """All BF16, and tied wherever that is allowed. The tensors settle both."""
+    """The decoder, with BF16 layers and a tied head if allowed. The stored tensors may change both.
+    """
     quantization: Quantization | None
     read_vision: Callable[[], VisionSpec] | None
-    """Not called under --text-only, so that an encoder that mbuild lacks is no obstacle."""
+    """Reads the encoder's config. --text-only skips it, so an unsupported encoder is no obstacle.
+    """
 
 
 def layer_count(fields: Fields, key: str, default: int | None = None) -> int:
@@ -30,7 +32,10 @@ def layer_count(fields: Fields, key: str, default: int | None = None) -> int:
 
 
 def cycled_windows(fields: Fields, key: str, layers: int) -> tuple[LayerSpec, ...]:
-    """From null, a number, a list or a comma-separated string. Layer N takes entry N mod length."""
+    """Reads windows from null, a number, a list or a comma-separated string.
+
+    Layer N takes entry N modulo the number of entries.
+    """
     value = fields.get(key)
     entries = value.split(",") if isinstance(value, str) else fields.items(key) or [None]
     if layers % len(entries):
@@ -42,9 +47,9 @@ def cycled_windows(fields: Fields, key: str, layers: int) -> tuple[LayerSpec, ..
 def _window(fields: Fields, key: str, entry: Any) -> int:
     if isinstance(entry, str):
         text = entry.strip()
-        entry = (
-            None if text.lower() in ("null", "none") else int(text) if text.isdecimal() else text
-        )
+        if text.lower() in ("null", "none"):
+            return 0
+        entry = int(text) if text.isdecimal() else text
     return 0 if entry is None else fields.as_count(key, entry)
 
 

@@ -1,4 +1,4 @@
-"""A block of a config file, in which every key is read, known to be harmless, or reported."""
+"""Reads one JSON object of a config file, and reports any key that is neither read nor ignored."""
 
 import json
 import math
@@ -10,9 +10,9 @@ from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.utils.json_file import read_json_object
 
-# Fine-tuning tools leave all sorts of keys in a config.json. One named like this may change the
-# maths, so it is refused unless its value turns it off.
-_MATHS = re.compile(
+# Fine-tuning tools leave all sorts of keys in a config.json. A key that matches this pattern is
+# refused, unless its value turns it off.
+_MAY_CHANGE_THE_MATHS = re.compile(
     r"rope|rotary|scal(e|ar|ing)|cap(ping)?$|window|norm|bias|expert|moe|lora|mult|clip|alibi|sink"
     r"|chunk|gat(e|ing)|head|residual|parallel|causal|bidirection|attention|attn|logit|layer|embed"
     r"|quant|sparsi|_act$|activation|_dim$"
@@ -34,24 +34,26 @@ class Fields:
     def keys(self) -> list[str]:
         return list(self._content)
 
-    def fail(self, key: str, fault: str) -> NoReturn:
-        raise MbuildError(f"{self._path}: {self._prefix}{key} {fault}")
+    def fail(self, key: str, problem: str) -> NoReturn:
+        raise MbuildError(f"{self._path}: {self._prefix}{key} {problem}")
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Null counts as absent."""
+        """Returns the value and marks the key as read. Null counts as absent."""
         self._unread.pop(key, None)
         return default if self._content.get(key) is None else self._content[key]
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        return self.as_count(key, self._needed(key, default), least=least)
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        return self.as_count(key, self._required(key, default), minimum=minimum)
 
-    def as_count(self, key: str, value: Any, *, least: int = 1) -> int:
-        if not _is_number(value) or value != int(value) or not least <= value < 2**31:
-            self.fail(key, f"must be a whole number from {least} to 2^31, not {json.dumps(value)}")
+    def as_count(self, key: str, value: Any, *, minimum: int = 1) -> int:
+        if not _is_number(value) or value != int(value) or not minimum <= value < 2**31:
+            self.fail(
+                key, f"must be a whole number from {minimum} to 2^31, not {json.dumps(value)}"
+            )
         return int(value)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
-        value = self._needed(key, default)
+        value = self._required(key, default)
         if not _is_number(value) or value < 0 or (value == 0 and not zero):
             self.fail(key, f"must be a positive number, not {json.dumps(value)}")
         return float(value)
@@ -62,7 +64,7 @@ class Fields:
         return value
 
     def items(self, key: str) -> list[Any]:
-        """A single value counts as a list of one."""
+        """Returns a list. A single value counts as a list of one."""
         value = self.get(key, [])
         return value if isinstance(value, list) else [value]
 
@@ -74,7 +76,7 @@ class Fields:
         return Fields(value, self._path, f"{self._prefix}{key}.")
 
     def choice(self, key: str, *implemented: Any) -> Any:
-        """The first is the default."""
+        """Returns the value, which must be one of `implemented`. The first is the default."""
         if (value := self.get(key, implemented[0])) not in implemented:
             known = ", ".join(map(json.dumps, implemented))
             self.fail(key, f"is {json.dumps(value)}, and mbuild implements only {known}")
@@ -84,18 +86,18 @@ class Fields:
         for key in keys:
             self._unread.pop(key, None)
 
-    def finish(self, *, all_maths: bool = True) -> None:
-        """Accounts for the keys that nobody has read."""
+    def finish(self, *, strict: bool = True) -> None:
+        """Refuses unread keys. Unless `strict`, it only notes those that seem harmless."""
         unknown = [key for key in self._unread if self._content[key] not in (None, False, [], {})]
         for key in unknown:
-            if all_maths or (_MATHS.search(key) and not key.startswith("_")):
+            if strict or (_MAY_CHANGE_THE_MATHS.search(key) and not key.startswith("_")):
                 self.fail(
                     key, f"is {json.dumps(self._content[key])}, which mbuild doesn't implement"
                 )
         if unknown:
             note(f"{self._path.name}: not using {', '.join(self._prefix + key for key in unknown)}")
 
-    def _needed(self, key: str, default: Any) -> Any:
+    def _required(self, key: str, default: Any) -> Any:
         if (value := self.get(key, default)) is None:
             self.fail(key, "is missing")
         return value

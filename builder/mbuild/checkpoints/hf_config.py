@@ -1,4 +1,4 @@
-"""config.json, the config of the Hugging Face layout."""
+"""Reads config.json, the config of the Hugging Face layout."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
 @dataclass(frozen=True)
 class _Family:
-    """What transformers takes a missing key to mean. None is derived from other keys."""
+    """transformers' defaults for one model type. None means that other keys decide the value."""
 
     vocab_size: int = 32000
     mlp_size: int = 14336
@@ -82,14 +82,14 @@ def read_hf_config(path: Path) -> Config:
     has_vision = _model_type(outer, *_FAMILIES, *_WITH_VISION) in _WITH_VISION
     if has_vision:
         text = outer.block("text_config") or outer.fail("text_config", "is missing")
-        # Copies of the decoder's keys, which transformers does not read either.
+        # The outer object may repeat the decoder's keys, which transformers ignores too.
         outer.ignore(*_VISION, *text.keys())
     spec = _read_decoder(text, outer)
     vision = partial(read_hf_vision, outer, spec.norm_epsilon, _HARMLESS) if has_vision else None
     config = Config(spec, read_quantization(outer), vision)
     for fields in dict.fromkeys((outer, text)):
         fields.ignore(*_HARMLESS)
-        fields.finish(all_maths=False)
+        fields.finish(strict=False)
     return config
 
 
@@ -139,7 +139,7 @@ def _read_decoder(text: Fields, outer: Fields) -> DecoderSpec:
         qkv_bias=kind == "qwen2",
         tied_head=text.flag("tie_word_embeddings") | outer.flag("tie_word_embeddings"),
         max_positions=positions,
-        eos_token_ids=tuple(sorted({text.as_count("eos_token_id", t, least=0) for t in eos})),
+        eos_token_ids=tuple(sorted({text.as_count("eos_token_id", t, minimum=0) for t in eos})),
         layers=_layers(text, kind, layer_count(text, "num_hidden_layers", family.layers)),
     )
     check_heads(text, spec, "num_key_value_heads")
@@ -157,7 +157,7 @@ def _layers(text: Fields, kind: str, count: int) -> tuple[LayerSpec, ...]:
 
     slides = [True] * count
     if kind == "qwen2":
-        first = text.count("max_window_layers", 28, least=0)
+        first = text.count("max_window_layers", 28, minimum=0)
         slides = [layer >= first for layer in range(count)]
         if not text.flag("use_sliding_window"):
             layers = (LayerSpec(0),) * count

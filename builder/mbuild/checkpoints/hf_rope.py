@@ -1,4 +1,4 @@
-"""The position keys of a config.json, in their old and new spellings."""
+"""Reads the RoPE keys of a config.json, in their old and new spellings."""
 
 from mbuild.checkpoints.config import yarn_gain
 from mbuild.checkpoints.fields import Fields
@@ -8,7 +8,7 @@ from mbuild_runtime.format.spec import QueryScaling, Yarn
 def read_rope(
     text: Fields, kind: str, positions: int
 ) -> tuple[float, Yarn | None, QueryScaling | None]:
-    """Theta, YaRN and query scaling."""
+    """Returns RoPE's theta, the YaRN settings and the query scaling."""
     text.choice("partial_rotary_factor", 1)
     new, old = text.block("rope_parameters"), text.block("rope_scaling")
     if new and old and any(new.get(key) != old.get(key) for key in old.keys()):  # noqa: SIM118

@@ -1,4 +1,4 @@
-"""The two checkpoint layouts, as data."""
+"""The file and tensor names of the two checkpoint layouts: Mistral's own and Hugging Face's."""
 
 import re
 from collections.abc import Callable
@@ -18,15 +18,15 @@ class Layout:
     read_config: Callable[[Path], Config]
     weights_stem: str
     modules: dict[str, tuple[str, ...]]
-    """For each of our modules, the stored ones that are stacked into it."""
+    """Maps each of mbuild's modules to the stored modules that are stacked into it."""
     prefix: re.Pattern[str]
-    """What may stand before those names."""
+    """Matches the optional prefix of the decoder's tensor names."""
     tower: str
-    """What the encoder's patch convolution, first norm and layers are stored under."""
+    """The prefix of the encoder's patch convolution, first norm and layers."""
     tower_layer: dict[str, tuple[str, ...]]
     projector: dict[str, str]
     rotates_neighbours: bool
-    """RoPE pairs channels 2i and 2i + 1, where the engine pairs i and i + head_dim / 2."""
+    """Whether RoPE pairs channels 2i and 2i + 1. The engine pairs i and i + head_dim / 2."""
 
     @property
     def index_file(self) -> str:

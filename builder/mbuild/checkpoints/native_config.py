@@ -1,4 +1,4 @@
-"""params.json, the config of Mistral's own layout."""
+"""Reads params.json, the config of Mistral's own layout."""
 
 from functools import partial
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Recovers tekken.json from a Mistral checkpoint that has only tokenizer.json.
 
-Prompts and tool calls then go the same way as for one that has it.
+Prompts and tool calls are then encoded as for a checkpoint that ships tekken.json.
 """
 
 import base64
@@ -8,7 +8,7 @@ from typing import Any
 
 from mbuild_runtime.tokenizer.hugging_face import BYTE_OF
 
-# Every Tekken version splits text so. Some published tokenizer.json files state another pattern.
+# Every Tekken version splits text by this pattern, whatever its tokenizer.json states.
 PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
@@ -19,7 +19,10 @@ _NEEDED = {"<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS
 
 
 def tekken_from(tokenizer: dict[str, Any], template: str | None) -> dict[str, Any] | None:
-    """None for another kind of tokenizer, and for a fine-tune with its own tokens or template."""
+    """Returns the content of tekken.json, or None if the tokenizer is not Tekken.
+
+    A fine-tune with its own tokens or chat template also gives None.
+    """
     added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
     if not set(added.values()) >= _NEEDED or (template and "[INST]" not in template):
         return None
@@ -52,7 +55,7 @@ def tekken_from(tokenizer: dict[str, Any], template: str | None) -> dict[str, An
 
 
 def _version(controls: set[str], template: str | None) -> str:
-    """From the control tokens. Where two versions can have the same ones, a template decides."""
+    """Infers the version from the control tokens, or from the template if they are ambiguous."""
     if "[ARGS]" not in controls:
         in_use = "[SYSTEM_PROMPT]" in controls and "[SYSTEM_PROMPT]" in (template or controls)
         return "v7" if in_use else "v3"

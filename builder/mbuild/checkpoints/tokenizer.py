@@ -1,4 +1,4 @@
-"""Carries a checkpoint's tokenizer and chat template into the engine folder."""
+"""Copies a checkpoint's tokenizer and chat template into the engine folder."""
 
 import json
 from pathlib import Path
@@ -41,11 +41,13 @@ def _from_tokenizer_json(checkpoint: Path, content: dict[str, Any]) -> dict[str,
 
 
 def end_tokens(checkpoint: Path) -> list[int]:
-    """Those beside the config's. A chat fine-tune often ends its turns with another token."""
+    """Returns the EOS tokens named outside the config, since chat fine-tunes often add one."""
     tokens = []
     if (path := checkpoint / "generation_config.json").is_file():
         fields = Fields.read(path)
-        tokens = [fields.as_count("eos_token_id", t, least=0) for t in fields.items("eos_token_id")]
+        tokens = [
+            fields.as_count("eos_token_id", t, minimum=0) for t in fields.items("eos_token_id")
+        ]
     if not (checkpoint / TEKKEN).is_file() and (name := _named_tokens(checkpoint).get("eos_token")):
         added = _optional(checkpoint / HUGGING_FACE).get("added_tokens") or []
         tokens += [token["id"] for token in added if token["content"] == name]
@@ -69,7 +71,7 @@ def _template(checkpoint: Path) -> str | None:
 
 
 def _named_tokens(checkpoint: Path) -> dict[str, str]:
-    """What a template knows as `bos_token` and the like."""
+    """Returns the variables that a chat template can use, such as `bos_token`."""
     tokens = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for key, value in _optional(checkpoint / file).items():

@@ -1,4 +1,4 @@
-"""The encoder's part of either layout's config."""
+"""Reads the image encoder's config, in either layout."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -58,12 +58,12 @@ def read_hf_vision(outer: Fields, norm_epsilon: float, harmless: list[str]) -> V
     )
     # transformers derives head_dim here, whatever the file says.
     block.ignore(*harmless, "head_dim", "tie_word_embeddings", "vocab_size")
-    block.finish(all_maths=False)
+    block.finish(strict=False)
     return vision
 
 
 def with_tekkens_image_size(vision: VisionSpec, checkpoint: Path) -> VisionSpec:
-    """mistral-common takes the longest side from the tokenizer."""
+    """Takes an image's longest side from tekken.json, as mistral-common does."""
     if not (checkpoint / TEKKEN).is_file():
         return vision
     tekken = Fields.read(checkpoint / TEKKEN)

@@ -1,4 +1,4 @@
-"""A draft guesses token ids, so they must mean to it what they mean to the model."""
+"""Checks that a draft model's token ids mean the same as the main model's."""
 
 import tempfile
 from pathlib import Path
@@ -10,16 +10,18 @@ from mbuild_runtime.tokenizer.choose import HUGGING_FACE, TEKKEN, open_tokenizer
 
 
 def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
-    fault = f"the draft {draft.source.model} has another vocabulary than {model.source.model}"
+    problem = f"the draft {draft.source.model} has another vocabulary than {model.source.model}"
     if draft.spec.vocab_size != model.spec.vocab_size:
-        raise MbuildError(f"{fault}: {draft.spec.vocab_size} tokens, not {model.spec.vocab_size}")
-    for token, (ours, theirs) in enumerate(zip(_texts(model), _texts(draft), strict=False)):
+        raise MbuildError(f"{problem}: {draft.spec.vocab_size} tokens, not {model.spec.vocab_size}")
+    for token, (ours, theirs) in enumerate(
+        zip(_token_bytes(model), _token_bytes(draft), strict=False)
+    ):
         if ours and theirs and ours != theirs:  # control tokens are named freely
-            raise MbuildError(f"{fault}: token {token} is {theirs!r}, not {ours!r}")
+            raise MbuildError(f"{problem}: token {token} is {theirs!r}, not {ours!r}")
 
 
-def _texts(checkpoint: Checkpoint) -> list[bytes]:
-    """Empty with no tokenizer."""
+def _token_bytes(checkpoint: Checkpoint) -> list[bytes]:
+    """Returns the bytes of each token, or an empty list if there is no tokenizer."""
     folder = checkpoint.location.folder
     if not any((folder / name).is_file() for name in (TEKKEN, HUGGING_FACE)):
         return []

@@ -1,4 +1,4 @@
-"""Puts a new engine in place all at once, so that a compile which dies leaves the old one whole."""
+"""Replaces an engine folder atomically, so that a compile which dies leaves the old one whole."""
 
 import ctypes
 import errno
@@ -41,7 +41,7 @@ def check_destination(destination: Path) -> None:
 
 @contextmanager
 def staged(destination: Path, check: Callable[[Path], None] = check_destination) -> Iterator[Path]:
-    """An empty folder beside the destination, which replaces it if the block and `check` pass."""
+    """Yields an empty folder, which replaces the destination if the block and `check` succeed."""
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{destination.name}.mbuild-"
@@ -50,7 +50,7 @@ def staged(destination: Path, check: Callable[[Path], None] = check_destination)
             shutil.rmtree(leftover)
 
     with (
-        _naming_a_full_disk(destination),
+        _reporting_a_full_disk(destination),
         tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as work,
         _locked(Path(work)),
     ):
@@ -65,7 +65,7 @@ def staged(destination: Path, check: Callable[[Path], None] = check_destination)
 
 
 def link_or_copy(source: Path, destination: Path) -> None:
-    """A link is safe, since a compile replaces an engine's files and never writes into them."""
+    """Hard-links a file if possible. That is safe, since no compile edits a file in place."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), destination)
@@ -79,7 +79,7 @@ def _replace(destination: Path, new: Path) -> None:
     elif ctypes.CDLL(None).renameat2(
         _AT_FDCWD, bytes(new), _AT_FDCWD, bytes(destination), _RENAME_EXCHANGE
     ):
-        # NFS cannot exchange. The old engine then waits under a name that no clean-up removes.
+        # NFS cannot swap two folders. The old engine moves to a name that no clean-up removes.
         previous = destination.rename(f"{destination}.previous-{os.getpid()}")
         try:
             new.rename(destination)
@@ -88,7 +88,7 @@ def _replace(destination: Path, new: Path) -> None:
 
 
 @contextmanager
-def _naming_a_full_disk(destination: Path) -> Iterator[None]:
+def _reporting_a_full_disk(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

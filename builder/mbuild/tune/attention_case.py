@@ -1,4 +1,4 @@
-"""A step of paged attention over a filled cache, and the result that its torch reference gives."""
+"""Builds test cases for paged attention: a step, a filled cache and the expected result."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from mbuild_runtime.format.launches import Op
 from mbuild_runtime.format.spec import DecoderSpec
 
 Span = tuple[int, int]
-"""A sequence's cached tokens, and its new rows."""
+"""One sequence of a step, as its numbers of cached tokens and of new tokens."""
 _REFERENCE_SCORES = 2**22
 """The reference takes a few rows at a time, so that each head has about this many scores."""
 
 
 def usual_spans(rows: int, decoding: bool, cached_tokens: int) -> list[Span]:
-    """The step that a shape is tuned on: decodes of four lengths, or one chunk of a prompt."""
+    """Returns the step that a shape is tuned on: decodes of four lengths, or one prefill chunk."""
     if not decoding:
         return [(min(cached_tokens // 16, 4096) + 5, rows)]
     context = min(cached_tokens // rows, cached_tokens // 8)
@@ -67,7 +67,7 @@ def _offsets(sizes: list[int]) -> Tensor:
 
 
 def _pages(qkv: Tensor, rotary: Tensor, cached: int, kv_heads: int, fp8: bool) -> Tensor:
-    """As bytes. The places of the new rows hold NaN."""
+    """Returns a sequence's KV pages as bytes. The slots of its new tokens hold NaN."""
     dim = rotary.shape[1]
     keys, values = (
         qkv[:cached, -2 * kv_heads * dim :].float().view(cached, 2, kv_heads, dim).unbind(1)

@@ -1,6 +1,6 @@
-"""Runs an op's tactics on the GPU: once beside the reference, and then against the clock.
+"""Runs an op's tactics on the GPU, to compare them with the reference and to time them.
 
-References run on the GPU where torch has CUDA, and otherwise on the CPU, which is far slower.
+References run on the GPU if torch has CUDA, and otherwise on the CPU, which is far slower.
 """
 
 import itertools
@@ -25,14 +25,16 @@ from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.launches import Op
 
 ERROR_LIMIT = 0.02
-"""On each row's relative error. BF16 operands cost under 0.01, and a wrong tile 0.05 or more."""
+"""The limit on a row's relative error. BF16 costs under 0.01, and a wrong tile 0.05 or more."""
 COLD_BYTES = 2**28
-"""Several times the L2 cache of any GPU."""
+"""Timed runs cycle through this many bytes of operands, several times the L2 of any GPU."""
 CACHED_TOKENS = 2**16
 MIN_RUNS, ROUNDS = 4, 5
 
 
 class Bench:
+    """A GPU with a target's kernels loaded, on which trials run."""
+
     def __init__(self, target: GpuTarget, *, overlap: bool = True) -> None:
         self.target, self.device = target, Device(target.gpu)
         self.device.load(target.launches.cubins, target.files, overlap=overlap)
@@ -63,7 +65,7 @@ class Bench:
 
 
 class Trial:
-    """One case, in GPU memory."""
+    """One test case of an op, with its operands in GPU memory."""
 
     def __init__(self, device: Device, op: Op, case: Case, workspace: int) -> None:
         self._device, self.case, self._kept = device, case, list[Tensor]()
@@ -75,16 +77,17 @@ class Trial:
         }
         self._outputs["workspace"] = torch.empty(workspace + 1, dtype=torch.uint8)
         self._values = case.counts | {
-            name: self._place(tensor) for name, tensor in (case.inputs | self._outputs).items()
+            name: self._upload(tensor) for name, tensor in (case.inputs | self._outputs).items()
         }
         if case.pool is not None:
-            self._values["kv_pool"] = self._place(torch.tensor([self._place(case.pool)]))
-        self._turns = [
-            self._values | {k: self._place(v) if torch.is_tensor(v) else v for k, v in turn.items()}
-            for turn in case.turns
+            self._values["kv_pool"] = self._upload(torch.tensor([self._upload(case.pool)]))
+        self._variants = [
+            self._values
+            | {k: self._upload(v) if torch.is_tensor(v) else v for k, v in variant.items()}
+            for variant in case.turns
         ]
 
-    def _place(self, tensor: Tensor) -> int:
+    def _upload(self, tensor: Tensor) -> int:
         self._kept.append(tensor := tensor.contiguous())
         if tensor.is_cuda:
             return tensor.data_ptr()
@@ -93,12 +96,12 @@ class Trial:
         return address
 
     def _enqueue(self, tactic: Tactic, runs: int) -> None:
-        for values in itertools.islice(itertools.cycle(self._turns), runs):
+        for values in itertools.islice(itertools.cycle(self._variants), runs):
             for launch in tactic.launches:
                 self._device.launch(launch, values)
 
     def error(self, tactic: Tactic) -> float:
-        """The worst row's distance from the reference, relative to that row's size."""
+        """Runs the tactic, and returns the largest relative error of any row."""
         for role, tensor in self._outputs.items():
             tensor.view(torch.uint8).fill_(0xFF)  # NaN in every float type
             if tensor.is_cuda:
@@ -128,7 +131,7 @@ class Trial:
         """Returns a function that measures the seconds of one run."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        runs = max(len(self._turns), MIN_RUNS)
+        runs = max(len(self._variants), MIN_RUNS)
         replay = self._device.capture(partial(self._enqueue, tactic, runs))
         return lambda: self._device.seconds(replay) / runs
 
@@ -139,6 +142,6 @@ def worst_row(ours: Tensor, expected: Tensor, rounding: Tensor | float = 0.0) ->
 
 
 def median_seconds(timers: Sequence[Callable[[], float]]) -> list[float]:
-    """They take turns, so that a GPU which is heating up slows them all alike."""
+    """Times in alternation, so that a GPU which is heating up slows every timer alike."""
     rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -15,12 +15,12 @@ from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import Manifest
 
-_WORTH_CHANGING = 1.01
+_MIN_SPEEDUP = 1.01
 """A tactic must beat the default by this factor, which is about the noise of a measurement."""
 
 
 def tune(path: Path, device: str) -> Iterator[str]:
-    """Yields the lines of a report. The draft, if there is one, is tuned too."""
+    """Tunes the engine and its draft, if it has one. Yields the lines of a report."""
     folder = EngineFolder(path)
     if not (found := choose_gpu(folder, device, None)):
         raise InputError(
@@ -60,10 +60,8 @@ class _Tuner:
                     gains.append(self._tune(name, shape, lines))
                     bar.update()
                 if gains:
-                    changed, mean = (
-                        sum(gain > 1 for gain in gains),
-                        statistics.geometric_mean(gains),
-                    )
+                    changed = sum(gain > 1 for gain in gains)
+                    mean = statistics.geometric_mean(gains)
                     lines.append(
                         f"{name}: {changed} of {len(gains)} shapes changed, {mean:.2f}x as fast"
                     )
@@ -71,27 +69,27 @@ class _Tuner:
 
     def _tune(self, name: str, shape: str, lines: list[str]) -> float:
         """Returns how many times as fast the winner is as the tactic that was in use."""
-        op, right = self._ops[name], []
+        op, correct = self._ops[name], []
         with self._bench.trial(op, shape) as trial:
             for tactic in op.tactics[shape]:
                 if (error := trial.error(tactic)) <= ERROR_LIMIT:
-                    right.append(tactic)
+                    correct.append(tactic)
                     continue
                 self.wrong[name].setdefault(shape, []).append(tactic.name)
                 lines.append(
                     f"wrong, and never to be chosen: {tactic.name} for {name} at {shape} rows, "
                     f"with a relative error of {error:.2g}"
                 )
-            if not right:
+            if not correct:
                 raise MbuildError(
                     f"every tactic for {name} at {shape} rows gives a wrong result on this GPU, so "
                     "this engine should not be served on it. Nothing was stored"
                 )
-            times = median_seconds([trial.timer(tactic) for tactic in right])
-        seconds = {tactic.name: time for tactic, time in zip(right, times, strict=True)}
+            times = median_seconds([trial.timer(tactic) for tactic in correct])
+        seconds = {tactic.name: time for tactic, time in zip(correct, times, strict=True)}
         winner = min(seconds, key=seconds.__getitem__)
         current = self._bench.target.tactic(name, shape).name
-        if current in seconds and seconds[current] < seconds[winner] * _WORTH_CHANGING:
+        if current in seconds and seconds[current] < seconds[winner] * _MIN_SPEEDUP:
             winner = current
         self.winners[name][shape] = winner
         return seconds.get(current, seconds[winner]) / seconds[winner]

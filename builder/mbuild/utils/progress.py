@@ -1,4 +1,4 @@
-"""What the builder tells the user while it works. It all goes to stderr."""
+"""Notes and progress bars of the builder, which all go to stderr."""
 
 import sys
 from typing import NoReturn
@@ -11,7 +11,7 @@ def note(message: str) -> None:
 
 
 def progress(label: str, total: int, *, unit: str = "B") -> "tqdm[NoReturn]":
-    """A bar on a terminal. In a log, only a slow step shows, and only now and then."""
+    """Returns a progress bar. In a log file it shows only for slow steps, every five seconds."""
     interval = 0.1 if sys.stderr.isatty() else 5
     return tqdm(
         desc=label,

@@ -1,4 +1,4 @@
-"""Small environments in the user's cache, for programs whose pins clash with ours."""
+"""Virtual environments in the user's cache, for tools whose dependencies clash with mbuild's."""
 
 import fcntl
 import hashlib
@@ -20,7 +20,7 @@ def digest(value: object) -> str:
 def tool_environment(
     name: str, pip_arguments: Sequence[str], finish: Callable[[Path], None] | None = None
 ) -> Path:
-    """Installs it at the first call."""
+    """Returns the environment's folder. The first use installs the tool and calls `finish`."""
     cache = cache_folder()
     cache.mkdir(parents=True, exist_ok=True)
     root = cache / f"{name}-{digest((sys.prefix, sys.version, pip_arguments))}"

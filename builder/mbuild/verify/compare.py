@@ -1,4 +1,4 @@
-"""`mbuild verify`."""
+"""`mbuild verify`: checks an engine's files, then its layers, then its log-probabilities."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ from mbuild_runtime.images.patches import Patches, cut_into_patches, pack
 from mbuild_runtime.tokenizer.choose import open_tokenizer
 from mbuild_runtime.utils.arrays import Floats
 
-# Between what BF16 rounding does to a layer's output, and what a wrong window or scale does.
+# These limits lie above the error of BF16 rounding, and below that of a wrong window or scale.
 _LAYER_LIMIT = 0.03
 _GAP_LIMIT = 0.08
 # An FP8 activation or key has three bits of mantissa, and transformers knows nothing of --quantize.
@@ -71,23 +71,25 @@ def verify(
         ours = run_encoder(engine, patches, executor)
         parts = trace_encoder_parts(vision, engine.spec.hidden_size)
         inputs = {"pixels": patches.pixels, "coordinates": patches.coordinates}
-        errors, _ = _follow_layers(checkpoint, parts, inputs, ours, _ENCODER_NAMES)
+        errors, _ = _layer_errors(checkpoint, parts, inputs, ours, _ENCODER_NAMES)
         yield f"encoder: {_check_layers(errors, _LAYER_LIMIT, f'{len(patches.pixels)} patches')}"
         embeddings = ours.result
         tokens = [*range(IMAGE_TOKEN, IMAGE_TOKEN + len(embeddings)), *tokens]
 
     ours = run_engine(engine, tokens, embeddings, samples, executor)
     inputs = _decoder_inputs(tokens, embeddings, samples)
-    errors, logits = _follow_layers(
+    errors, logits = _layer_errors(
         checkpoint, trace_parts(checkpoint.spec), inputs, ours, _DECODER_NAMES
     )
-    coarse = ours.w8a8 or engine.spec.kv_dtype == "fp8"
-    limit = _FP8_LAYER_LIMIT if coarse else _LAYER_LIMIT
+    rounds_to_fp8 = ours.w8a8 or engine.spec.kv_dtype == "fp8"
+    limit = _FP8_LAYER_LIMIT if rounds_to_fp8 else _LAYER_LIMIT
     yield f"layers: {_check_layers(errors, limit, f'{len(tokens)} tokens')}"
-    yield _check_gap("ONNX Runtime", ours.result, logits, _FP8_GAP_LIMIT if coarse else _GAP_LIMIT)
+    yield _check_gap(
+        "ONNX Runtime", ours.result, logits, _FP8_GAP_LIMIT if rounds_to_fp8 else _GAP_LIMIT
+    )
 
     if against == "transformers":
-        fp8 = coarse or any("fp8" in str(layer) for layer in engine.spec.layers)
+        fp8 = rounds_to_fp8 or any("fp8" in str(layer) for layer in engine.spec.layers)
         logits = transformers_logits(checkpoint.location, tokens, image, samples)
         yield _check_gap("transformers", ours.result, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
     if draft := engine.draft():
@@ -96,7 +98,7 @@ def verify(
 
 
 def _test_image(vision: VisionSpec) -> tuple[Floats, Patches]:
-    """Noise, and not square, so that swapped rows and columns show."""
+    """Returns an image of noise. It is not square, so that swapped rows and columns show."""
     side, cell = math.isqrt(vision.max_cells), vision.patch_size * vision.merge_size
     shape = 3, min(3, side) * cell, min(5, side) * cell
     image = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -150,14 +152,14 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
     return checkpoint
 
 
-def _follow_layers(
+def _layer_errors(
     checkpoint: Checkpoint,
     parts: list[Part],
     inputs: dict[str, Any],
     ours: Activations,
     names: tuple[str, str, str],
 ) -> tuple[dict[str, float], Floats]:
-    """Each part's error when it is given the engine's own input, and the reference's result."""
+    """Returns each part's error on the engine's own input, and the reference's final result."""
     oracle = OnnxOracle(checkpoint, w8a8=ours.w8a8)
     stem, *layers, head = parts
     hidden, rotary = oracle.load(stem, inputs)()
@@ -177,7 +179,7 @@ def _follow_layers(
 
 
 def _relative_error(ours: Floats, expected: Floats) -> float:
-    """Row by row, since a first token's activations can be thousands of times the others'."""
+    """Averages over rows, since a first token's activations can be thousands of times the rest."""
     sizes = np.maximum(np.linalg.norm(expected, axis=1), 1e-30)
     return float(np.mean(np.linalg.norm(ours - expected, axis=1) / sizes))
 

@@ -1,4 +1,4 @@
-"""transformers in float32. It reads the checkpoint for itself, so it also checks our reading."""
+"""A float32 reference from transformers, which reads the checkpoint independently of mbuild."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from mbuild_runtime.utils.arrays import Floats
 def transformers_logits(
     location: Location, tokens: list[int], image: Floats | None, samples: int
 ) -> Floats:
-    """`image` is [3, height, width], for the tokens from IMAGE_TOKEN up."""
+    """Returns the last `samples` logits. `image` is [3, height, width], for the image tokens."""
     try:
         import transformers
     except ImportError:

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C. Weights are widened to float32, and activations are never rounded.
+// AVX2 with FMA and F16C. Weights are converted to float32, and activations are never rounded.
 #include <immintrin.h>
 
 #define MBUILD_LANES 8
@@ -11,13 +11,14 @@ namespace {
 // Fewer rows take more panels, since two FMA pipes of latency 4 need 8 independent sums.
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
-// Measured on Zen 5.
+// This size was measured on Zen 5.
 constexpr int kMaxBlockRows = 264;
 constexpr int widen_from_rows(bool fp8) { return fp8 ? 40 : 256; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// Given the intrinsic, GCC 12 moves a full tile's sums between registers and spills two of them.
+// This is assembly because, with the intrinsic, GCC 12 moves a full tile's sums between registers
+// and spills two of them.
 MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;

@@ -10,14 +10,14 @@ namespace {
 // Of 32 registers, 6 rows of 4 panels take 24 for sums, 4 for weights and 1 for a broadcast.
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int /*rows*/, bool /*fp8*/) { return 4; }
-// Measured on Skylake, whose L3 is slow: a block's rows should stay in L2, and widened BF16 costs
-// more in L2 traffic than it saves.
+// These were measured on Skylake, whose L3 is slow: a block's rows should stay in L2, and BF16
+// weights converted ahead to float32 cost more in L2 traffic than they save.
 constexpr int kMaxBlockRows = 132;
 constexpr int widen_from_rows(bool fp8) { return fp8 ? 13 : kMaxBlockRows + 1; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-// Written out for the reason that avx2.cpp gives.
+// This is assembly for the reason that avx2.cpp gives.
 MBUILD_INLINE Floats dot_add(Floats a, Floats b, Floats sum) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -32,7 +32,7 @@ MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int /*part*/) {
   const __m512i both = _mm512_srai_epi16(codes, 1) & _mm512_set1_epi16(static_cast<short>(0xbf80));
   const __m256i halves = slice / 2 ? __builtin_shufflevector(both, both, 4, 5, 6, 7)
                                    : __builtin_shufflevector(both, both, 0, 1, 2, 3);
-  return _mm512_maskz_cvtph_ps(0xffff, halves);  // unmasked, GCC 12 warns of its own header
+  return _mm512_maskz_cvtph_ps(0xffff, halves);  // the unmasked one makes GCC 12 warn
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ constexpr int kSliceDepth = 2;
 // loads feed 24 dot products. FP8 needs 4 more for its tables and holds two slices at once.
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool fp8) { return fp8 && rows > 3 ? 2 : 4; }
-// Measured on Zen 5.
+// This size was measured on Zen 5.
 constexpr int kMaxBlockRows = 264;
 constexpr int widen_from_rows(bool /*fp8*/) { return 40; }
 constexpr float kFp8Gain = 1;

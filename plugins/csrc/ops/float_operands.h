@@ -18,7 +18,7 @@ MBUILD_INLINE Floats load_slice(const Bf16* quad, int slice, int part) {
   return (Floats)(slice % 2 ? pairs & 0xffff0000u : pairs << 16);
 }
 
-// Widened weights are stored as [input][16].
+// Weights that were converted to float32 are stored as [input][16].
 MBUILD_INLINE Floats load_slice(const float* quad, int slice, int part) {
   return load(quad + slice * kPanelWidth + part * kLanes);
 }

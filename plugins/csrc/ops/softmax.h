@@ -1,4 +1,4 @@
-// What both attention ops share: RoPE, and online softmax over pages of keys and values.
+// RoPE and online softmax over pages of keys and values, for both attention ops.
 //
 // In a page, a head's keys are one panel (16 tokens as outputs, head_dim inputs) and its values are
 // head_dim / 16 panels (channels as outputs, 16 tokens as inputs). A masked key adds exactly zero,
@@ -53,7 +53,7 @@ class Softmax {
     query.last_key = last_key;
   }
 
-  // Over pages [page, end_page), in blocks aligned to absolute positions.
+  // Attends over pages [page, end_page), in blocks aligned to absolute positions.
   template <class PageAt>
   void attend(Query* queries, int64_t count, int64_t page, int64_t end_page,
               const PageAt& page_at) const {
@@ -88,8 +88,8 @@ class Softmax {
     alignas(kCacheLine) Operand weights[Rows * kBlockKeys];
     const int64_t values = kPageTokens * dim_;
 
-    // Reading a page's keys requests its values, and reading those the keys of a page in the next
-    // block.
+    // Reading a page's keys prefetches its values. Reading its values prefetches the keys of a page
+    // in the next block.
     for_each_tile<kWidest>(0, pages, [&]<int Width>(Count<Width>, int64_t page) {
       const Cache* panels[Width];
       MBUILD_UNROLLED(int i = 0; i < Width; ++i) panels[i] = block[page + i];
@@ -98,7 +98,7 @@ class Softmax {
       tile.template accumulate<kQueryOperands>(
           queries->operands, [&](int i) { return panels[i]; }, dim_ / kQuad,
           [&](int64_t quad) {
-            MBUILD_UNROLLED(int i = 0; i < Width; ++i) request(panels[i] + values, quad);
+            MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_page(panels[i] + values, quad);
           });
       tile.finish(scores + page * kPageTokens, kBlockKeys);
     });
@@ -118,14 +118,14 @@ class Softmax {
             weights + page * kPageTokens,
             [=](int i) { return first + i * kPageQuads * kQuadElements; }, kPageQuads,
             [=](int64_t quad) {
-              MBUILD_UNROLLED(int i = 0; i < Width; ++i) request(next, quad * Width + i);
+              MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_page(next, quad * Width + i);
             });
       }
       tile.finish(queries->weighted + panel * kPanelWidth, kQueryFloats);
     });
   }
 
-  static MBUILD_INLINE void request(const Cache* panel, int64_t quad) {
+  static MBUILD_INLINE void prefetch_page(const Cache* panel, int64_t quad) {
     if constexpr (Scattered) prefetch_quad<Cache, kL2>(panel, quad * kQuadElements * sizeof(Cache));
   }
 

@@ -3,15 +3,16 @@
 // Each output is one chain of multiply-adds over the inputs in order, whatever the tile's shape and
 // however the inputs are cut into blocks. That is what makes the kernels batch-invariant.
 //
+// A panel is 16 outputs of a weight, a quad is 4 inputs, and a slice is kSliceDepth inputs.
 // An instruction set provides:
-//   Operand, OperandVector       what its multiplier takes: float, or pairs of BF16
+//   Operand, OperandVector       the multiplier's input type: float, or pairs of BF16
 //   kSliceDepth                  the inputs that one dot_add consumes
-//   store_operands               float activations to operands
-//   broadcast_slice, load_slice  one slice of a row, and of kLanes outputs of a panel
-//   kFp8Gain                     what undoes the scaling in its load_slice of FP8
+//   store_operands               converts float activations to operands
+//   broadcast_slice, load_slice  load a slice of a row, and of kLanes outputs of a panel
+//   kFp8Gain                     the factor that undoes the scaling in its FP8 load_slice
 //   kTileRows, tile_panels       the shapes that fit its registers
 //   kMaxBlockRows                the rows that share one pass over the weights
-//   widen_from_rows              when converting weights once beats converting them in every tile
+//   widen_from_rows              the rows from which weights are converted once, not in each tile
 #pragma once
 
 #include <type_traits>
@@ -94,7 +95,7 @@ MBUILD_INLINE void for_each_tile(int64_t first, int64_t end, const Body& body) {
 
 constexpr int kL1 = 3, kL2 = 2;
 
-// Requests the quad of a panel that starts `offset` bytes past `base`.
+// Prefetches the quad of a panel that starts `offset` bytes past `base`.
 template <class Weight, int Level>
 MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
   // Integer arithmetic, since the address may lie past the allocation. Prefetches never fault.
@@ -102,8 +103,8 @@ MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
   MBUILD_UNROLLED(size_t line = 0; line < kQuadElements * sizeof(Weight); line += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
   }
-  asm volatile(
-      "");  // or GCC takes a lambda that only prefetches for dead code, and drops its calls
+  // Without this, GCC takes a lambda that only prefetches for dead code, and drops its calls.
+  asm volatile("");
 }
 
 MBUILD_INLINE void request_floats(const float* first, int64_t count) {

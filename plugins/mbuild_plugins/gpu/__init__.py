@@ -1,1 +1,1 @@
-"""The GPU side of each op. Only `kernels` imports Triton, and only the builder imports that."""
+"""The GPU implementation of each op. Only `kernels` imports Triton, and only at build time."""

@@ -1,5 +1,7 @@
-"""A kernel launch as data. The builder stores every launch in the target, with symbols in the place
-of addresses. The executors and the TensorRT plugins give the symbols their values.
+"""Describes kernel launches as data.
+
+The builder stores every launch in the target, with symbols in place of addresses. The executors and
+the TensorRT plugins give the symbols their values.
 """
 
 import hashlib
@@ -23,7 +25,7 @@ Values = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Array:
-    """Dense and row-major, in device memory, at a multiple of 16 bytes."""
+    """A dense row-major array in device memory, aligned to 16 bytes."""
 
     address: int
     dtype: str
@@ -35,7 +37,7 @@ class Array:
 
 
 class Arena:
-    """Hands out arrays from `address` on. From address 0, it measures what they need."""
+    """Allocates arrays from `address` upwards. An arena at address 0 only measures their size."""
 
     def __init__(self, address: int = 0) -> None:
         self.address, self.used = address, 0
@@ -63,18 +65,19 @@ Argument = int | float | Symbol
 
 @dataclass(frozen=True)
 class Kernel:
-    """What one cubin is compiled from."""
+    """A Triton function with its compile-time settings. Each one becomes a cubin."""
 
     function: str
-    """As module.name, under `kernels`."""
+    """The function, as module.name under `kernels`."""
     parameters: tuple[tuple[str, str], ...]
-    """Names and Triton types, in the function's order. A type ends in :16 if 16 divides it."""
+    """Argument names and Triton types, in order. A type ends in :16 if 16 divides the value."""
     constants: tuple[tuple[str, int | str | None], ...]
-    """A string names a Triton type."""
+    """Compile-time arguments. A string value names a Triton type."""
     warps: int
     stages: int
     blocks_per_sm: int | None = None
-    """If set, its registers and shared memory are sized so that an SM holds exactly this many."""
+    """If set, registers and shared memory are sized so that an SM holds exactly this many blocks.
+    """
 
     @cached_property
     def key(self) -> str:
@@ -83,7 +86,7 @@ class Kernel:
 
     @cached_property
     def overlaps(self) -> bool:
-        """It may start before the kernel ahead of it ends: see kernels/overlap.py."""
+        """Whether it may start before the previous kernel ends: see kernels/overlap.py."""
         return bool(dict(self.constants).get("OVERLAP"))
 
 
@@ -94,7 +97,7 @@ class Launch:
     arguments: tuple[Argument, ...]
 
     def blocks(self, values: Values) -> list[int]:
-        """The grid's three sizes."""
+        """Returns the grid's three sizes."""
         sizes = [max(n.value(values), 1) if isinstance(n, Symbol) else n for n in self.grid]
         return [*sizes, 1, 1][:3]
 
@@ -107,19 +110,21 @@ class Tactic:
     launches: tuple[Launch, ...]
     workspace: int = 0
     splits: int = 1
-    """If more than 1, the last launch only adds up the partial sums that start the workspace."""
+    """The split-K factor. Above 1, the last launch only adds up the partial sums, which are at the
+    start of the workspace.
+    """
     tiles: int = 0
     blocks_per_sm: int = 1
     tile_seconds: float = 0.0
     other_seconds: float = 0.0
 
     def wave_use(self, multiprocessors: int) -> float:
-        """The share of its waves' places that hold a tile."""
+        """Returns the fraction of its waves' thread blocks that have a tile to compute."""
         wave = multiprocessors * self.blocks_per_sm
         return self.tiles / (ceil_div(self.tiles, wave) * wave)
 
     def estimate(self, multiprocessors: int) -> float:
-        """The wave model: an op takes as long as the SM that gets the most tiles."""
+        """Estimates its seconds by the wave model: the SM with the most tiles finishes last."""
         return ceil_div(self.tiles, multiprocessors) * self.tile_seconds + self.other_seconds
 
 
@@ -128,5 +133,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
+    """Rounds `size` up to a power of two."""
     return 1 << (size - 1).bit_length()

@@ -7,7 +7,10 @@ from mbuild_plugins.gpu import tiles
 
 @dataclass(frozen=True)
 class Sku:
-    """An engine opens on any GPU of the architecture. The rest guides the build and `inspect`."""
+    """One GPU product. An engine runs on any GPU of its architecture.
+
+    The other fields guide the choice of tactics, and the memory estimates of `mbuild inspect`.
+    """
 
     name: str
     architecture: tiles.Architecture
@@ -15,7 +18,7 @@ class Sku:
     memory_gib: int
     gigabytes_per_second: int
     teraflops: int
-    """The stated rate of dense BF16, with float32 sums."""
+    """NVIDIA's stated rate for dense BF16 with float32 accumulation."""
 
 
 SKUS = {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-_MANY = 2**31
+_NO_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -10,7 +10,7 @@ class GemmTile:
     rows: int
     outputs: int
     input_bytes: int
-    """The depth of one step, in bytes of a row of activations."""
+    """The bytes of each activation row that one iteration of the K loop reads."""
     warps: int
     stages: int
     blocks_per_sm: int
@@ -20,17 +20,17 @@ class GemmTile:
         return f"{self.rows}x{self.outputs}x{self.input_bytes} stages {self.stages}"
 
     @property
-    def max_batch_tokens(self) -> range:
-        """The rows for which it is worth trying."""
-        least = 1 if self.rows <= 32 else self.rows // 2 + 1
-        return range(least, {16: 16, 32: 64, 64: 1024}.get(self.rows, _MANY) + 1)
+    def useful_rows(self) -> range:
+        """The numbers of rows for which this tile is worth trying."""
+        min_rows = 1 if self.rows <= 32 else self.rows // 2 + 1
+        return range(min_rows, {16: 16, 32: 64, 64: 1024}.get(self.rows, _NO_LIMIT) + 1)
 
 
 @dataclass(frozen=True)
 class AttentionTile:
     queries: int
     keys: int
-    """At a head size of 128. Larger heads take proportionally fewer."""
+    """The keys in a block at a head size of 128. Larger heads take proportionally fewer."""
     warps: int
     stages: int
     blocks_per_sm: int
@@ -44,13 +44,14 @@ class AttentionTile:
 class Architecture:
     sm: int
     shared_kib: int
-    """Of one SM. The driver keeps 1 KiB of it for each block."""
+    """The shared memory of one SM. The driver keeps 1 KiB of it for each block."""
     gemm_tiles: tuple[GemmTile, ...]
     converting_gemm_tiles: tuple[GemmTile, ...]
-    """For operands of two types, such as W8A16's, which pass through registers."""
+    """Tiles for operands of two types, as in W8A16, which are converted in registers."""
     decode_tiles: tuple[AttentionTile, ...]
     verify_tiles: tuple[AttentionTile, ...]
-    """For the short sequences of a step that has more than decodes, such as a speculative one."""
+    """Tiles for the short sequences of a step that is not all decodes, such as a speculative step.
+    """
     chunk_tiles: tuple[AttentionTile, ...]
     image_tiles: tuple[AttentionTile, ...]
 
@@ -59,17 +60,17 @@ class Architecture:
 
     @property
     def fp8(self) -> bool:
-        """It multiplies FP8, so FP8 layers can run as W8A8. Otherwise they run as W8A16."""
+        """Whether it has FP8 tensor cores. If so FP8 layers run as W8A8, and otherwise as W8A16."""
         return self.sm >= 89
 
     @property
     def overlaps_launches(self) -> bool:
-        """It uses programmatic dependent launch: see kernels/overlap.py."""
+        """Whether it has programmatic dependent launch: see kernels/overlap.py."""
         return self.sm >= 90
 
 
-NARROW_LOADS_TILE = GemmTile(64, 64, 64, 4, 2, 2)
-"""For rows that are not aligned to 16 bytes, as an image's pixels are. They take many registers."""
+UNALIGNED_TILE = GemmTile(64, 64, 64, 4, 2, 2)
+"""The tile for rows not aligned to 16 bytes, such as pixels, whose loads take many registers."""
 HOPPER = Architecture(
     sm=90,
     shared_kib=228,

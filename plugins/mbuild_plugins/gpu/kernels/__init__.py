@@ -1,11 +1,12 @@
-"""Kernels in the Triton language. `launchers` gives each its grid, tiles and arguments.
+"""GPU kernels in the Triton language. `launchers` chooses their grids, tiles and arguments.
 
-No program reads what another in the same launch writes, and none uses atomics. A pointer that a
-launcher passes as None removes the code that uses it.
+No program reads what another program of the same launch writes, and none uses atomics. When a
+launcher passes None for a pointer, the code that uses it is compiled out. A row is one token of the
+step, or one patch of an image.
 """
 
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-"""Triton's interpreter cannot run inline PTX, so each use of it has a plain twin."""
+"""True under Triton's interpreter, which needs a plain version of any inline PTX."""

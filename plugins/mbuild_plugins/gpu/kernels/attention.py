@@ -1,15 +1,17 @@
-"""Paged window attention, over the cache that kv_cache.py describes.
+"""Paged attention with a sliding window, over the KV cache that kv_cache.py describes.
 
-`attend_decodes` takes the sequences of up to DECODE_ROWS rows, and `attend_chunks` the rest. Both
-split a row's keys among programs according to the step's real lengths. The first split writes the
-row's own line of `attended` and `log_totals`, and later ones write spare lines after the step's
-rows. `spares[row]` tells `merge_splits` the first of those lines, their count and their stride.
+`attend_decodes` takes the sequences with up to DECODE_ROWS new tokens, and `attend_chunks` takes
+the rest. Both split the keys among programs, according to the real lengths in the step. Each split
+writes a partial result to one slot of `attended` and `log_totals`. The first split of a row uses
+the slot with that row's number, and later splits use extra slots after the last row.
+`split_index[row]` holds the first extra slot, the number of them and their stride, which
+`merge_splits` reads.
 """
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import narrow, row_scale, widen
+from mbuild_plugins.gpu.kernels.fp8 import dequantize, quantize, row_scale
 from mbuild_plugins.gpu.kernels.kv_cache import PAGE_TOKENS, head_cache
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.gpu.kernels.softmax import add_block
@@ -18,14 +20,14 @@ _LOWEST = tl.constexpr(-3e38)  # finite, so that a wholly masked block rescales 
 
 
 @triton.jit
-def _extent(
+def _sequence_span(
     sequence: tl.tensor,
     sequences: tl.tensor,
     sequence_offsets: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
 ) -> tl.tensor:
-    """The first row, rows, first position and visible keys of one sequence, or of many."""
+    """Returns the first row, new tokens, first position and visible keys of each sequence."""
     first_row = tl.load(sequence_offsets + sequence, sequence < sequences, 0)
     rows = tl.load(sequence_offsets + sequence + 1, sequence < sequences, 0) - first_row
     position = tl.load(positions + first_row, rows > 0, 0)
@@ -44,8 +46,8 @@ def _attend(
     window: tl.tensor,
     first_key: tl.tensor,
     end_key: tl.tensor,
-    first_line: tl.tensor,
-    spare_lines: tl.tensor,
+    first_slot: tl.tensor,
+    extra_slots: tl.tensor,
     KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -54,15 +56,15 @@ def _attend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Online softmax of some rows over [first_key, end_key), outside which nothing is read."""
-    queries, attended, log_totals, spares = arrays
-    # Widening an FP8 cache to FP16 is one instruction for two values.
+    """Runs online softmax for some rows over keys [first_key, end_key), and reads no others."""
+    queries, attended, log_totals, split_index = arrays
+    # Dequantizing an FP8 cache to FP16 takes one instruction for two values.
     DTYPE: tl.constexpr = tl.bfloat16 if cache.dtype.element_ty.is_bf16() else tl.float16
     lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     token, head = lane // GQA_GROUP, kv_head * GQA_GROUP + lane % GQA_GROUP
     inside = (token < rows)[:, None] & (channel < DIM)
-    own = ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * DIM + channel
-    query = tl.load(queries + own, inside, 0.0).to(DTYPE)
+    query_index = ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * DIM + channel
+    query = tl.load(queries + query_index, inside, 0.0).to(DTYPE)
 
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -72,24 +74,24 @@ def _attend(
         stored = tl.minimum(key, end_key - 1).to(tl.uint32)
         page = tl.load(table + stored // PAGE_TOKENS).to(tl.uint32).to(tl.int64)
         keys = cache + (page * PAGE_SIZE + stored % PAGE_TOKENS * DIM)[:, None] + channel
-        scores = tl.dot(query, widen(_load_heads(keys, channel, DIM), DTYPE).T)
+        scores = tl.dot(query, dequantize(_load_heads(keys, channel, DIM), DTYPE).T)
         # Only the blocks at the diagonal and at the window's edge hold a key that a row cannot see.
         if (start + BLOCK_KEYS > position + 1) | (position + rows - start > window):
             distance = (position + tl.minimum(token, rows - 1))[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-        values = widen(_load_heads(keys + PAGE_TOKENS * DIM, channel, DIM), DTYPE)
+        values = dequantize(_load_heads(keys + PAGE_TOKENS * DIM, channel, DIM), DTYPE)
         weighted, total, peak = add_block(weighted, total, peak, scores, values)
 
     total = tl.maximum(total, 1e-30)  # a row may see none of this split's keys
-    line = (first_line + token) * (KV_HEADS * GQA_GROUP) + head
+    result_slot = (first_slot + token) * (KV_HEADS * GQA_GROUP) + head
     result = (weighted / total[:, None]).to(tl.bfloat16)
-    tl.store(attended + line[:, None] * DIM + channel, result, inside)
-    tl.store(log_totals + line, peak + tl.log2(total), token < rows)
-    if (first_line == first_row) & (kv_head == 0):
-        first, count, stride = spare_lines
-        tl.store(spares + (first_row + lane) * 3, first + lane, lane < rows)
-        tl.store(spares + (first_row + lane) * 3 + 1, count, lane < rows)
-        tl.store(spares + (first_row + lane) * 3 + 2, stride, lane < rows)
+    tl.store(attended + result_slot[:, None] * DIM + channel, result, inside)
+    tl.store(log_totals + result_slot, peak + tl.log2(total), token < rows)
+    if (first_slot == first_row) & (kv_head == 0):
+        first, count, stride = extra_slots
+        tl.store(split_index + (first_row + lane) * 3, first + lane, lane < rows)
+        tl.store(split_index + (first_row + lane) * 3 + 1, count, lane < rows)
+        tl.store(split_index + (first_row + lane) * 3 + 2, stride, lane < rows)
 
 
 @triton.jit
@@ -102,8 +104,8 @@ def attend_decodes(
     queries: tl.tensor,
     attended: tl.tensor,
     log_totals: tl.tensor,
-    spares: tl.tensor,
-    first_spare: tl.tensor,
+    split_index: tl.tensor,
+    first_extra_slot: tl.tensor,
     window: tl.tensor,
     positions: tl.tensor,
     sequence_offsets: tl.tensor,
@@ -125,38 +127,43 @@ def attend_decodes(
     BLOCK_SEQUENCES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is (KV heads, shares), and fills the GPU once.
+    """Attends for short sequences. The grid is (KV heads, shares), and fills the GPU once.
 
     The sequences' blocks of keys are laid end to end and cut into equal shares, as in Stream-K.
     Each sequence is followed by one empty block, which stands for the cost of starting it.
     """
     let_next_kernel_start(OVERLAP)
     kv_head, program = tl.program_id(0), tl.program_id(1)
-    every = tl.arange(0, BLOCK_SEQUENCES)
-    _, all_rows, _, all_keys = _extent(every, sequences, sequence_offsets, positions, window)
-    taken = (all_rows > 0) & (all_rows <= DECODE_ROWS)
-    costs = tl.where(taken, tl.cdiv(all_keys, BLOCK_KEYS) + 1, 0)
+    all_sequences = tl.arange(0, BLOCK_SEQUENCES)
+    _, all_rows, _, all_keys = _sequence_span(
+        all_sequences, sequences, sequence_offsets, positions, window
+    )
+    is_decode = (all_rows > 0) & (all_rows <= DECODE_ROWS)
+    costs = tl.where(is_decode, tl.cdiv(all_keys, BLOCK_KEYS) + 1, 0)
     ends = tl.cumsum(costs)
     # A split of under 128 keys would cost more to merge than it saves.
     share = tl.maximum(tl.cdiv(tl.sum(costs), tl.num_programs(1)), 128 // BLOCK_KEYS)
     low, high = program * share, (program + 1) * share
-    mine = taken & (ends > low) & (ends - costs < high)
+    in_share = is_decode & (ends > low) & (ends - costs < high)
     start = tl.sum(tl.where(ends <= low, costs, 0))
-    first, last = tl.min(tl.where(mine, every, sequences)), tl.max(tl.where(mine, every, -1))
+    first, last = (
+        tl.min(tl.where(in_share, all_sequences, sequences)),
+        tl.max(tl.where(in_share, all_sequences, -1)),
+    )
     cache = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE)
 
     wait_for_inputs(OVERLAP)
     for sequence in range(first, last + 1):
         table = page_table + tl.load(table_offsets + group * sequences + sequence)
-        row, rows, position, keys = _extent(
+        row, rows, position, keys = _sequence_span(
             sequence, sequences, sequence_offsets, positions, window
         )
         if rows <= DECODE_ROWS:
             end, oldest = start + tl.cdiv(keys, BLOCK_KEYS), position + rows - keys
-            line = first_spare + program * DECODE_ROWS
+            result_slot = first_extra_slot + program * DECODE_ROWS
             if low < end:
                 _attend(
-                    (queries, attended, log_totals, spares),
+                    (queries, attended, log_totals, split_index),
                     cache,
                     table,
                     kv_head,
@@ -166,8 +173,8 @@ def attend_decodes(
                     window,
                     oldest + tl.maximum(low - start, 0) * BLOCK_KEYS,
                     oldest + tl.minimum((high - start) * BLOCK_KEYS, keys),
-                    tl.where(low <= start, row, line),
-                    (line + DECODE_ROWS, (end - 1) // share - program, DECODE_ROWS),
+                    tl.where(low <= start, row, result_slot),
+                    (result_slot + DECODE_ROWS, (end - 1) // share - program, DECODE_ROWS),
                     KV_HEADS,
                     GQA_GROUP,
                     DIM,
@@ -184,9 +191,9 @@ def attend_chunks(
     queries: tl.tensor,
     attended: tl.tensor,
     log_totals: tl.tensor,
-    spares: tl.tensor,
-    first_spare: tl.tensor,
-    spare_tiles: tl.tensor,
+    split_index: tl.tensor,
+    first_extra_slot: tl.tensor,
+    max_extra_tiles: tl.tensor,
     window: tl.tensor,
     positions: tl.tensor,
     sequence_offsets: tl.tensor,
@@ -208,21 +215,24 @@ def attend_chunks(
     BLOCK_SEQUENCES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid fills the GPU once, and its programs take (tile, split, KV head) tasks in turn.
+    """Attends for prefill chunks. The grid fills the GPU once, and programs take tasks in turn.
 
-    Every tile has the same number of splits, so that tiles read the same keys at the same time,
-    from L2. The number is the one that ends soonest, by whole waves of tasks.
+    A task is one (tile, split, KV head). Every tile has the same number of splits, so that tiles
+    read the same keys at the same time, from L2. The kernel picks the number of splits that
+    finishes soonest, counting whole waves of tasks.
     """
     let_next_kernel_start(OVERLAP)
     ROWS: tl.constexpr = BLOCK_QUERIES // GQA_GROUP
-    programs, every = tl.num_programs(0), tl.arange(0, BLOCK_SEQUENCES)
-    _, all_rows, _, all_keys = _extent(every, sequences, sequence_offsets, positions, window)
+    programs, all_sequences = tl.num_programs(0), tl.arange(0, BLOCK_SEQUENCES)
+    _, all_rows, _, all_keys = _sequence_span(
+        all_sequences, sequences, sequence_offsets, positions, window
+    )
     counts = tl.where(all_rows > DECODE_ROWS, tl.cdiv(all_rows, ROWS), 0)
     tiles, longest = tl.sum(counts), tl.max(tl.where(counts > 0, all_keys, 0))
     choices = 1 + tl.arange(0, 128)
     # Starting and merging a task costs about as much as 128 keys.
     times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (longest // choices + 128)
-    times = tl.where(tiles * (choices - 1) <= spare_tiles, times, 2**31 - 1)
+    times = tl.where(tiles * (choices - 1) <= max_extra_tiles, times, 2**31 - 1)
     splits = tl.min(tl.where(times == tl.min(times), choices, 128))
     tasks, ends = tiles * splits * KV_HEADS, tl.cumsum(counts)
 
@@ -236,7 +246,7 @@ def attend_chunks(
             tile = task // (KV_HEADS * splits)
             sequence = tl.sum((ends <= tile).to(tl.int32))
             skipped = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * ROWS
-            row, rows, position, _keys = _extent(
+            row, rows, position, _keys = _sequence_span(
                 sequence, sequences, sequence_offsets, positions, window
             )
             row, rows, position = (
@@ -246,9 +256,9 @@ def attend_chunks(
             )
             oldest = tl.maximum(position + 1 - window, 0)
             share = tl.cdiv(position + rows - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
-            line = first_spare + tile * (splits - 1) * ROWS
+            result_slot = first_extra_slot + tile * (splits - 1) * ROWS
             _attend(
-                (queries, attended, log_totals, spares),
+                (queries, attended, log_totals, split_index),
                 head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE),
                 page_table + tl.load(table_offsets + group * sequences + sequence),
                 kv_head,
@@ -258,8 +268,8 @@ def attend_chunks(
                 window,
                 oldest + split * share,
                 tl.minimum(oldest + (split + 1) * share, position + rows),
-                tl.where(split == 0, row, line + (split - 1) * ROWS),
-                (line, splits - 1, ROWS),
+                tl.where(split == 0, row, result_slot + (split - 1) * ROWS),
+                (result_slot, splits - 1, ROWS),
                 KV_HEADS,
                 GQA_GROUP,
                 DIM,
@@ -274,7 +284,7 @@ def attend_chunks(
 def merge_splits(
     attended: tl.tensor,
     log_totals: tl.tensor,
-    spares: tl.tensor,
+    split_index: tl.tensor,
     input_scale: tl.tensor,
     out: tl.tensor,
     out_scale: tl.tensor,
@@ -287,7 +297,7 @@ def merge_splits(
     BLOCK_DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Weighs a row's splits by their softmax totals, and may quantize. The grid is the rows."""
+    """Combines a row's splits by their softmax totals, and may quantize. One program per row."""
     let_next_kernel_start(OVERLAP)
     row, rows = tl.program_id(0), tl.load(sequence_offsets + sequences)
     head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
@@ -295,16 +305,18 @@ def merge_splits(
     wait_for_inputs(OVERLAP)
     if row >= rows:
         return
-    first, count = tl.load(spares + row * 3), tl.load(spares + row * 3 + 1)
-    stride = tl.load(spares + row * 3 + 2)
+    first, count = tl.load(split_index + row * 3), tl.load(split_index + row * 3 + 1)
+    stride = tl.load(split_index + row * 3 + 2)
     merged = tl.load(attended + row * (HEADS * DIM) + index, inside, 0.0).to(tl.float32)
     peak = tl.load(log_totals + row * HEADS + head, head < HEADS, 0.0)
     total = tl.full(peak.shape, 1.0, tl.float32)
     for start in range(0, count, 8):
         for step in tl.static_range(8):  # so that several loads are in flight
-            line, present = first + (start + step) * stride, start + step < count
-            part = tl.load(attended + line * (HEADS * DIM) + index, inside & present, 0.0)
-            log = tl.load(log_totals + line * HEADS + head, (head < HEADS) & present, -float("inf"))
+            result_slot, present = first + (start + step) * stride, start + step < count
+            part = tl.load(attended + result_slot * (HEADS * DIM) + index, inside & present, 0.0)
+            log = tl.load(
+                log_totals + result_slot * HEADS + head, (head < HEADS) & present, -float("inf")
+            )
             new_peak = tl.maximum(peak, log)
             decay, weight = tl.exp2(peak - new_peak), tl.exp2(log - new_peak)
             merged, total, peak = merged * decay + part * weight, total * decay + weight, new_peak
@@ -313,4 +325,4 @@ def merge_splits(
         scale = row_scale(tl.max(tl.abs(merged)), input_scale, SCALES)
         tl.store(out_scale + row, scale)
         merged /= scale
-    tl.store(out + row * (HEADS * DIM) + index, narrow(merged, out.dtype.element_ty), inside)
+    tl.store(out + row * (HEADS * DIM) + index, quantize(merged, out.dtype.element_ty), inside)

@@ -24,7 +24,7 @@ def _chunk(
 
 @triton.jit
 def _settings(settings: tl.tensor) -> tl.tensor:
-    """The first four, and whether they filter the tokens."""
+    """Returns 1 / temperature, top-k, top-p, min-p, and whether they filter out any token."""
     settings += tl.program_id(0) * 5
     scale, top_k = tl.load(settings), tl.load(settings + 1)
     top_p, min_p = tl.load(settings + 2), tl.load(settings + 3)
@@ -39,7 +39,7 @@ def _summaries(
     CHUNKS: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    """The row's best score, and each chunk's best score and total weight."""
+    """Returns the row's best score, and each chunk's best score and total weight."""
     chunk = tl.arange(0, BLOCK_CHUNKS)
     peak = tl.load(peaks + tl.program_id(0) * CHUNKS + chunk, chunk < CHUNKS, -float("inf"))
     mass = tl.load(masses + tl.program_id(0) * CHUNKS + chunk, chunk < CHUNKS, 0.0)
@@ -56,7 +56,7 @@ def summarize(
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Writes each chunk's best score, and its total weight beside that score."""
+    """Writes each chunk's best score, and its total weight relative to that score."""
     _, score = _chunk(scores, tl.program_id(1), VOCABULARY, CHUNK)
     peak = tl.max(tl.where(score == score, score, float("inf")))  # so that NaN cannot hide
     weight = tl.exp((score - peak) * tl.load(settings + tl.program_id(0) * 5))
@@ -88,7 +88,7 @@ def shortlist(
         rank = tl.sum((peak[None, :] >= peak[:, None]).to(tl.float32), 1)
         floor = tl.exp((tl.max(tl.where(rank >= top_k, peak, -float("inf"))) - best) * scale)
     else:
-        # All the tokens under this weight add up to less than top-p leaves out.
+        # Together, the tokens under this weight have less mass than top-p discards.
         floor = tl.maximum((1 - top_p) * tl.sum(mass) / (2 * VOCABULARY), min_p)
     _, score = _chunk(scores, tl.program_id(1), VOCABULARY, CHUNK)
     weight = tl.exp((score - best) * scale)
@@ -99,10 +99,10 @@ def shortlist(
 
 
 @triton.jit
-def _survey(
+def _measure_from(
     lists: tl.tensor, count: tl.tensor, longest: tl.tensor, pivot: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
-    """Each chunk's mass or count of weights from `pivot` up, and the nearest weight either side."""
+    """Returns each chunk's mass or count from `pivot` up, and the nearest weights around it."""
     measure = tl.zeros((count.shape[0], _COLUMNS), tl.float32)
     below, above = measure, measure + 1.0
     for start in range(0, longest, _COLUMNS):
@@ -116,7 +116,7 @@ def _survey(
 
 
 @triton.jit
-def _edge(
+def _threshold(
     lists: tl.tensor,
     count: tl.tensor,
     longest: tl.tensor,
@@ -124,7 +124,7 @@ def _edge(
     target: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> tl.tensor:
-    """The largest weight, not under `low`, from which the mass or count reaches `target`.
+    """Returns the largest weight, at least `low`, from which the mass or count reaches `target`.
 
     It bisects the floats' bits and snaps to weights that occur, so it is exact with no sort.
     """
@@ -132,7 +132,7 @@ def _edge(
     while low < high:
         bits = (low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True) + 1) >> 1
         pivot = bits.to(tl.float32, bitcast=True)
-        measure, below, above = _survey(lists, count, longest, pivot, BY_MASS)
+        measure, below, above = _measure_from(lists, count, longest, pivot, BY_MASS)
         enough = tl.sum(measure) >= target
         low, high = tl.where(enough, above, low), tl.where(enough, high, below)
     return low
@@ -140,7 +140,7 @@ def _edge(
 
 @triton.jit
 def _pick(weight: tl.tensor, remaining: tl.tensor) -> tl.tensor:
-    """The entry in which the running total passes `remaining`, and how far into it that is."""
+    """Returns the entry where the running total passes `remaining`, and what then remains."""
     index = tl.arange(0, weight.shape[0])
     before = tl.where(index > 0, tl.cumsum(weight) - weight, 0.0)
     last = tl.max(tl.where((weight > 0) & (before <= remaining), index, -1))
@@ -163,7 +163,7 @@ def draw(
     CHUNKS: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
-    """Greedy ties go to the lower id. A row whose best score is not finite gets the token -1."""
+    """Draws a token, or -1 if the best score is not finite. Greedy ties take the lower id."""
     scale, top_k, top_p, min_p, filtered = _settings(settings)
     best, peak, mass = _summaries(peaks, masses, scale, CHUNKS, BLOCK_CHUNKS)
     chunk = tl.arange(0, BLOCK_CHUNKS)
@@ -174,21 +174,23 @@ def draw(
         token, score = _chunk(scores, first, VOCABULARY, CHUNK)
         chosen = tl.min(tl.where(score == best, token, VOCABULARY))
     else:
-        least = scale * 0.0
+        min_weight = scale * 0.0
         if filtered:
             place = tl.program_id(0) * CHUNKS + chunk
             lists, count = weights + place * CHUNK, tl.load(counts + place, chunk < CHUNKS, 0)
             longest = tl.max(count)
             if top_k > 0:
-                least = _edge(lists, count, longest, least, top_k, False)
-                mass = _survey(lists, count, longest, least, True)[0]
+                min_weight = _threshold(lists, count, longest, min_weight, top_k, False)
+                mass = _measure_from(lists, count, longest, min_weight, True)[0]
             if top_p < 1:
-                least = _edge(lists, count, longest, least, top_p * tl.sum(mass), True)
-            least = tl.maximum(least, min_p)
-            mass = _survey(lists, count, longest, least, True)[0]
+                min_weight = _threshold(
+                    lists, count, longest, min_weight, top_p * tl.sum(mass), True
+                )
+            min_weight = tl.maximum(min_weight, min_p)
+            mass = _measure_from(lists, count, longest, min_weight, True)[0]
         uniform = tl.load(settings + tl.program_id(0) * 5 + 4)
         first, remaining = _pick(mass, uniform * tl.sum(mass))
         token, score = _chunk(scores, first, VOCABULARY, CHUNK)
         weight = tl.exp((score - best) * scale)
-        chosen = first * CHUNK + _pick(tl.where(weight >= least, weight, 0.0), remaining)[0]
+        chosen = first * CHUNK + _pick(tl.where(weight >= min_weight, weight, 0.0), remaining)[0]
     tl.store(tokens + tl.program_id(0), chosen)

@@ -8,8 +8,8 @@ from mbuild_plugins.gpu.kernels import INTERPRETED
 FP8_MAX = tl.constexpr(448.0)
 
 
-def _widening_ptx(kind: str, shift: int, factor: int) -> tl.constexpr:
-    """Moves four codes into the fields of 16-bit floats, and multiplies away the exponent bias."""
+def _dequantizing_ptx(kind: str, shift: int, factor: int) -> tl.constexpr:
+    """Returns PTX that moves four FP8 codes into 16-bit floats and corrects their exponent bias."""
     magnitudes = 0x7F007F00 >> shift
     pairs = "".join(
         f"prmt.b32 pair, $2, 0, {selector}; shr.b32 low, pair, {shift};"
@@ -21,17 +21,17 @@ def _widening_ptx(kind: str, shift: int, factor: int) -> tl.constexpr:
     return tl.constexpr(f"{{ .reg .b32 pair, low, factor, zero; {constants} {pairs} }}")
 
 
-_TO_BF16 = _widening_ptx("bf16", 4, 0x7B80)  # 2^120
-_TO_FP16 = _widening_ptx("f16", 1, 0x5C00)  # 2^8
+_TO_BF16 = _dequantizing_ptx("bf16", 4, 0x7B80)  # 2^120
+_TO_FP16 = _dequantizing_ptx("f16", 1, 0x5C00)  # 2^8
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 to `dtype`, rounding to nearest. FP8 saturates."""
+def quantize(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts float32 to `dtype`, rounding to nearest. FP8 saturates. It applies no scale."""
     if dtype.primitive_bitwidth > 8:
-        narrowed = x.to(dtype)
+        result = x.to(dtype)
     elif dtype.is_fp8():
-        narrowed = tl.minimum(tl.maximum(x, -FP8_MAX), FP8_MAX).to(dtype)
+        result = tl.minimum(tl.maximum(x, -FP8_MAX), FP8_MAX).to(dtype)
     else:
         magnitude = tl.minimum(tl.abs(x), FP8_MAX)
         bits = magnitude.to(tl.int32, bitcast=True)
@@ -39,32 +39,32 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         # At 2^14, float32 counts in FP8's subnormal steps of 2^-9.
         subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) - 0x46800000
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-        narrowed = (tl.where(magnitude < 0.015625, subnormal, normal) | sign).to(tl.uint8)
-    return narrowed
+        result = (tl.where(magnitude < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+    return result
 
 
 @triton.jit
-def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """FP8 to BF16 or FP16, exactly. Any other type is just cast."""
+def dequantize(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts FP8 exactly to BF16 or FP16, and casts any other type. It applies no scale."""
     if x.dtype.primitive_bitwidth > 8 or (x.dtype.is_fp8() and dtype.is_fp16()):
-        widened = x.to(dtype)
+        result = x.to(dtype)
     elif INTERPRETED:
         # Moved into a float16's fields, a code reads as its value / 256, subnormals included.
         codes = x.to(tl.uint8, bitcast=True).to(tl.uint16)
         half = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.float16, bitcast=True)
-        widened = (half.to(tl.float32) * 256.0).to(dtype)
+        result = (half.to(tl.float32) * 256.0).to(dtype)
     else:
         codes = x.to(tl.uint8, bitcast=True)
         if dtype.is_fp16():
-            widened = tl.inline_asm_elementwise(_TO_FP16, "=r,=r,r", [codes], tl.float16, True, 4)
+            result = tl.inline_asm_elementwise(_TO_FP16, "=r,=r,r", [codes], tl.float16, True, 4)
         else:
-            widened = tl.inline_asm_elementwise(_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
-    return widened
+            result = tl.inline_asm_elementwise(_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+    return result
 
 
 @triton.jit
 def row_scale(largest: tl.tensor, input_scale: tl.tensor, SCALES: tl.constexpr) -> tl.tensor:
-    """What a row is divided by to become FP8: the largest stored scale, or else its own."""
+    """Returns the FP8 scale of a row: the largest static scale, or else one from its own values."""
     if input_scale is None:
         scale = tl.maximum(largest / FP8_MAX, 1e-12)
     else:

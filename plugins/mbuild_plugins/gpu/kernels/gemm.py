@@ -1,9 +1,9 @@
-"""out = x * weight^T, in BF16, W8A16 or W8A8."""
+"""The GEMM kernels, which compute out = x * weight^T in BF16, W8A16 or W8A8."""
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import widen
+from mbuild_plugins.gpu.kernels.fp8 import dequantize
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.panels import INPUT_MULTIPLE, WIDTH
 
@@ -15,7 +15,10 @@ _BAND_ROWS = tl.constexpr(1024)
 def _tile_origin(
     rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
-    """The tile's first row and output. Neighbours share weights, and a band of rows stays in L2."""
+    """Returns the first row and first output of this program's tile.
+
+    Tiles are ordered so that neighbours share weights, and a band of rows stays in L2.
+    """
     BAND: tl.constexpr = _BAND_ROWS // ROWS
     band_tiles = BAND * tl.cdiv(outputs, OUTPUTS)
     band, within = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
@@ -43,11 +46,12 @@ def gemm(
     WEIGHT_FIRST: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, splits). With `keep_float32`, split s writes partial_sums[s], not `out`.
+    """Computes one tile for one split of the inputs (split-K). The grid is (tiles, splits).
 
-    GATED applies SwiGLU, so the weight has twice `outputs` rows. WEIGHT_FIRST makes the weight the
-    left operand: Hopper's instructions need 64 rows there but only 16 columns on the right, so a
-    decode step can use them too.
+    With `keep_float32`, split s writes partial_sums[s] instead of `out`. GATED applies SwiGLU, so
+    the weight has twice `outputs` rows. WEIGHT_FIRST makes the weight the left operand: Hopper's
+    instructions need 64 rows there but only 16 columns on the right, so a decode step can use them
+    too.
     """
     let_next_kernel_start(OVERLAP)
     OUTPUTS: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
@@ -74,7 +78,7 @@ def gemm(
             left = tl.load(xs + start, (row < rows)[:, None] & (depth < inputs - start), 0.0)
             right = tl.load(weights + start, depth < inputs - start, 0.0)
         if x_scale is None:
-            left, right = left.to(tl.bfloat16), widen(right, tl.bfloat16)
+            left, right = left.to(tl.bfloat16), dequantize(right, tl.bfloat16)
         sums = tl.dot(right, left.T, sums) if WEIGHT_FIRST else tl.dot(left, right.T, sums)
     product = sums.T if WEIGHT_FIRST else sums
 
@@ -143,7 +147,7 @@ def sum_splits(
 def unpack_panels(
     panels: tl.tensor, out: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The layout of mbuild_plugins/panels.py to rows. The grid is (panels, blocks of inputs)."""
+    """Converts a weight from panels (see panels.py) to rows. The grid is (panels, input blocks)."""
     lane = tl.arange(0, _PANEL_WIDTH)[:, None]
     column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     first = tl.program_id(0).to(tl.int64) * _PANEL_WIDTH

@@ -1,9 +1,9 @@
-"""The encoder's own ops. Its rows are the patches of several images, end to end."""
+"""Kernels of the image encoder. Its rows are the patches of several images, end to end."""
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.softmax import add_block, owner
+from mbuild_plugins.gpu.kernels.softmax import add_block, find_sequence
 
 
 @triton.jit
@@ -26,13 +26,13 @@ def grid_rotary_table(
 def rotate_patches(
     qkv: tl.tensor,
     rotary: tl.tensor,
-    turned: tl.tensor,
+    rotated: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """Writes each row's queries, then its keys. Queries take softmax's scale, in base 2."""
+    """Applies RoPE to a row's queries and keys. Queries also get softmax's scale, in base 2."""
     row = tl.program_id(0).to(tl.int64)
     HALF: tl.constexpr = DIM // 2
     head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM // 2)[None, :]
@@ -41,16 +41,16 @@ def rotate_patches(
     cos = tl.load(rotary + row * DIM + channel, channel < HALF, 0.0) * scale
     sin = tl.load(rotary + row * DIM + HALF + channel, channel < HALF, 0.0) * scale
     qkv += (row * 3 * HEADS + head) * DIM + channel
-    turned += (row * 2 * HEADS + head) * DIM + channel
+    rotated += (row * 2 * HEADS + head) * DIM + channel
     low, high = tl.load(qkv, inside, 0.0), tl.load(qkv + HALF, inside, 0.0)
-    tl.store(turned, (low * cos - high * sin).to(tl.bfloat16), inside)
-    tl.store(turned + HALF, (high * cos + low * sin).to(tl.bfloat16), inside)
+    tl.store(rotated, (low * cos - high * sin).to(tl.bfloat16), inside)
+    tl.store(rotated + HALF, (high * cos + low * sin).to(tl.bfloat16), inside)
 
 
 @triton.jit
 def attend_patches(
     qkv: tl.tensor,
-    turned: tl.tensor,
+    rotated: tl.tensor,
     out: tl.tensor,
     image_offsets: tl.tensor,
     images: tl.tensor,
@@ -60,8 +60,8 @@ def attend_patches(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """The grid is (rows // BLOCK_QUERIES + images, heads)."""
-    image, head = owner(image_offsets, images, BLOCK_QUERIES, 1), tl.program_id(1)
+    """Attends within each image. The grid is (rows // BLOCK_QUERIES + images, heads)."""
+    image, head = find_sequence(image_offsets, images, BLOCK_QUERIES, 1), tl.program_id(1)
     begin, end = tl.load(image_offsets + image), tl.load(image_offsets + image + 1)
     first_row = begin + (tl.program_id(0) - begin // BLOCK_QUERIES - image) * BLOCK_QUERIES
     if first_row >= end:
@@ -69,7 +69,7 @@ def attend_patches(
     channel = tl.arange(0, BLOCK_DIM)[None, :]
     row = (first_row + tl.arange(0, BLOCK_QUERIES)).to(tl.int64)[:, None]
     own = (row < end) & (channel < DIM)
-    query = tl.load(turned + (row * 2 * HEADS + head) * DIM + channel, own, 0.0)
+    query = tl.load(rotated + (row * 2 * HEADS + head) * DIM + channel, own, 0.0)
 
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -77,7 +77,7 @@ def attend_patches(
     for start in range(begin, end, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
         heads, inside = key.to(tl.int64)[:, None] * HEADS, (key < end)[:, None] & (channel < DIM)
-        keys = tl.load(turned + (2 * heads + HEADS + head) * DIM + channel, inside, 0.0)
+        keys = tl.load(rotated + (2 * heads + HEADS + head) * DIM + channel, inside, 0.0)
         scores = tl.dot(query, tl.trans(keys))
         if start + BLOCK_KEYS > end:
             scores = tl.where((key < end)[None, :], scores, -float("inf"))

@@ -1,16 +1,16 @@
-"""The first launch of paged attention: RoPE, and the write to the KV cache.
+"""The first launch of paged attention, which applies RoPE and writes to the KV cache.
 
-The pool is [page][layer of the group][KV head][keys, values][16 tokens][DIM], in CACHE's type.
-A step's sequences are padded with empty ones, and its rows with rows of no sequence.
+The pool is [page][layer of the group][KV head][keys, values][16 tokens][DIM], in CACHE's type. A
+step is padded with empty sequences, and with rows that belong to no sequence.
 """
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import narrow
+from mbuild_plugins.gpu.kernels.fp8 import quantize
 from mbuild_plugins.gpu.kernels.gemm import load_product
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
-from mbuild_plugins.gpu.kernels.softmax import owner
+from mbuild_plugins.gpu.kernels.softmax import find_sequence
 
 PAGE_TOKENS = tl.constexpr(16)
 
@@ -19,7 +19,7 @@ PAGE_TOKENS = tl.constexpr(16)
 def head_cache(
     kv_pool: tl.tensor, head: tl.tensor, DIM: tl.constexpr, CACHE: tl.constexpr
 ) -> tl.tensor:
-    """Where a KV head has its keys in page 0. Heads are counted over the layers of a group."""
+    """Returns the address of a KV head's keys in page 0. `head` counts over a group's layers."""
     pool = tl.multiple_of(tl.load(kv_pool).to(tl.pointer_type(CACHE)), 16)
     return pool + head * (2 * PAGE_TOKENS * DIM)
 
@@ -50,7 +50,7 @@ def rotate_and_cache(
     BLOCK_HEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The grid is (rows, KV heads). A program takes GQA_GROUP query heads, a key and a value."""
+    """Handles GQA_GROUP query heads, one key and one value. The grid is (rows, KV heads)."""
     let_next_kernel_start(OVERLAP)
     HALF: tl.constexpr = DIM // 2
     WIDTH: tl.constexpr = (GQA_GROUP + 2) * KV_HEADS * DIM
@@ -59,7 +59,7 @@ def rotate_and_cache(
         wait_for_inputs(OVERLAP)
         return
     position = tl.load(positions + row)
-    sequence = owner(sequence_offsets, sequences, 1, 0)
+    sequence = find_sequence(sequence_offsets, sequences, 1, 0)
     table = page_table + tl.load(table_offsets + group * sequences + sequence)
     page = tl.load(table + position // PAGE_TOKENS).to(tl.int64)
     keys = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE) + page * PAGE_SIZE
@@ -68,14 +68,14 @@ def rotate_and_cache(
     is_query, inside = member < GQA_GROUP, (member < GQA_GROUP + 2) & (channel < HALF)
     head = tl.where(is_query, kv_head * GQA_GROUP + member, member * KV_HEADS + kv_head)
     index, size = row * WIDTH + head * DIM + channel, tl.num_programs(0) * WIDTH
-    # The queries take softmax's scale, in base 2, and their own.
+    # Queries get their position-dependent scale, and softmax's scale in base 2.
     scale = 1.0 + beta * tl.log(1.0 + (position // scale_length).to(tl.float32))
     scale = tl.where(is_query, scale * (1.4426950408889634 / DIM**0.5), 1.0)
 
     wait_for_inputs(OVERLAP)
-    turning = (member <= GQA_GROUP) & (channel < HALF)
-    angles = tl.broadcast_to(rotary + row * DIM + channel, turning.shape)
-    cos, sin = tl.load(angles, turning, 1.0) * scale, tl.load(angles + HALF, turning, 0.0) * scale
+    rotates = (member <= GQA_GROUP) & (channel < HALF)
+    angles = tl.broadcast_to(rotary + row * DIM + channel, rotates.shape)
+    cos, sin = tl.load(angles, rotates, 1.0) * scale, tl.load(angles + HALF, rotates, 0.0) * scale
     low = load_product(qkv, partial_sums, splits, size, index, inside)
     high = load_product(qkv, partial_sums, splits, size, index + HALF, inside)
     low, high = low * cos - high * sin, high * cos + low * sin
@@ -84,5 +84,5 @@ def rotate_and_cache(
     tl.store(queries, low.to(tl.bfloat16), inside & is_query)
     tl.store(queries + HALF, high.to(tl.bfloat16), inside & is_query)
     cached = keys + ((member - GQA_GROUP) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM + channel
-    tl.store(cached, narrow(low, CACHE), inside & ~is_query)
-    tl.store(cached + HALF, narrow(high, CACHE), inside & ~is_query)
+    tl.store(cached, quantize(low, CACHE), inside & ~is_query)
+    tl.store(cached + HALF, quantize(high, CACHE), inside & ~is_query)

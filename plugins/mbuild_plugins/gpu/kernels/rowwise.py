@@ -1,9 +1,9 @@
-"""The ops that treat each row alone. The grid's first axis is the row."""
+"""Kernels that treat each row separately. The grid's first axis is the row."""
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import narrow, row_scale
+from mbuild_plugins.gpu.kernels.fp8 import quantize, row_scale
 from mbuild_plugins.gpu.kernels.gemm import load_product
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.schemas import IMAGE_TOKEN
@@ -28,7 +28,7 @@ def rms_norm(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Residual, norm and quantization in one pass, with the whole row in registers."""
+    """Adds the residual, normalizes and quantizes in one pass, with the whole row in registers."""
     let_next_kernel_start(OVERLAP)
     column = tl.arange(0, BLOCK)
     index, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
@@ -45,7 +45,7 @@ def rms_norm(
         scale = row_scale(tl.max(tl.abs(values)), input_scale, SCALES)
         tl.store(out_scale + tl.program_id(0), scale)
         values /= scale
-    tl.store(out + index, narrow(values, out.dtype.element_ty), inside)
+    tl.store(out + index, quantize(values, out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def copy(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Copies or quantizes. A scale that comes from the row itself needs it all in one block."""
+    """Copies or quantizes a row. With a dynamic scale, the row must fit in one block."""
     let_next_kernel_start(OVERLAP)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     first = tl.program_id(0).to(tl.int64) * WIDTH
@@ -69,14 +69,14 @@ def copy(
         scale = row_scale(tl.max(tl.abs(values)), input_scale, SCALES)
         tl.store(out_scale + tl.program_id(0), scale, tl.program_id(1) == 0)
         values /= scale
-    tl.store(out + first + column, narrow(values, out.dtype.element_ty), column < WIDTH)
+    tl.store(out + first + column, quantize(values, out.dtype.element_ty), column < WIDTH)
 
 
 @triton.jit
 def join_shards(
     shards: tl.tensor, out: tl.tensor, SHARD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """From [ranks, rows, SHARD], as an all-gather leaves it, to [rows, WIDTH]."""
+    """Rearranges the result of an all-gather, [ranks, rows, SHARD], into [rows, WIDTH]."""
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = (column // SHARD * tl.num_programs(0) + row) * SHARD + column % SHARD
     tl.store(out + row * WIDTH + column, tl.load(shards + source, column < WIDTH), column < WIDTH)

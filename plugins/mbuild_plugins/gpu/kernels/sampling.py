@@ -1,4 +1,4 @@
-"""The steps of sampling before and after the draw. They follow runtime/csrc/sampler.cpp."""
+"""Sampling kernels that run before and after the draw. They match runtime/csrc/sampler.cpp."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def mask_logits(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A mask has a bit for each token. A row whose mask is -1 allows them all."""
+    """Applies grammar masks, which have a bit for each token. Mask -1 allows every token."""
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index, inside = tl.program_id(0) * VOCABULARY + token, token < VOCABULARY
     mask = tl.load(mask_of_row + tl.program_id(0))
@@ -28,7 +28,7 @@ def mask_logits(
 def penalize(
     scores: tl.tensor, indices: tl.tensor, changes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """`changes` is [count, 3]: a bias, a repetition penalty, then an amount to subtract."""
+    """Applies `changes`, [count, 3]: a bias, a repetition penalty, and an amount to subtract."""
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = entry < count
     score = scores + tl.load(indices + entry, inside, 0)
@@ -46,7 +46,7 @@ def _best_after(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The token that ranks next below (value, after), and its score. Ties go to the lower id."""
+    """Returns the token and score that rank next below (value, after). Lower ids win ties."""
     best = tl.full((BLOCK,), -float("inf"), tl.float32)
     where = tl.full((BLOCK,), VOCABULARY, tl.int32)
     for start in range(0, VOCABULARY, BLOCK):
@@ -70,7 +70,7 @@ def report(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fills each row's span with its most likely tokens, best first, and then the chosen one."""
+    """Writes a row's top log-probabilities, best first, and then that of the chosen token."""
     first, last = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1) - 1
     if last < first:
         return
@@ -95,7 +95,7 @@ def report(
 def fill_in_tokens(
     tokens: tl.tensor, sampled: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """In a step planned ahead, the token -1 - i stands for sample i of the step before."""
+    """In a step that was planned ahead, replaces token -1 - i with the last step's sample i."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(tokens + row, row < rows, 0)
     # A failed sample's request is about to end, but its row must still index the embedding.

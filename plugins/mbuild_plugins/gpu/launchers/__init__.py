@@ -1,5 +1,6 @@
-"""Turns an op into its tactics, when a target is built. Launches depend on shapes and never on
-values, so a CUDA graph can replay them.
+"""Launchers turn an op into its tactics when a target is built. `LAUNCHERS` maps ops to them.
+
+Launches depend on shapes and never on values, so a CUDA graph can replay them.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Paged attention's tactics are its tiles. The kernels split the keys for themselves."""
+"""The launcher of paged attention. Each tile is a tactic, and the kernels split the keys."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ from mbuild_plugins.gpu.tiles import AttentionTile
 
 _PAGE_TOKENS = 16
 _NO_WINDOW = 2**30
-_SPARE_WAVES = 3
+_EXTRA_WAVES = 3
 """How many waves of tasks the splits of prefill chunks may add."""
 
 
 def attention(call: OpCall) -> list[Tactic]:
-    """Every tile fills the GPU, so the architecture's first is the default."""
+    """Every tile fills the GPU, so the architecture's first tile is the default."""
     architecture, layer = call.setup.sku.architecture, _Layer(call)
     verifying = architecture.verify_tiles
     options: list[tuple[AttentionTile, AttentionTile | None]]
@@ -35,13 +35,13 @@ def attention(call: OpCall) -> list[Tactic]:
     return [_Layer(call).tactic(*option) for option in options[: None if layer.dim > 32 else 1]]
 
 
-def tiling(tile: AttentionTile, dim: int, least_queries: int = 16) -> dict[str, Any]:
+def tiling(tile: AttentionTile, dim: int, min_queries: int = 16) -> dict[str, Any]:
     shrink = max(power_of_two(dim) // 128, 1)
     return {
         "warps": tile.warps,
         "stages": tile.stages,
         "blocks_per_sm": tile.blocks_per_sm,
-        "BLOCK_QUERIES": max(tile.queries // shrink, least_queries, 16),
+        "BLOCK_QUERIES": max(tile.queries // shrink, min_queries, 16),
         "BLOCK_KEYS": max(tile.keys // shrink, 16),
     }
 
@@ -67,22 +67,22 @@ class _Layer:
 
     def tactic(self, decode: AttentionTile, chunk: AttentionTile | None) -> Tactic:
         decode_rows = 1 if self.call.decoding else self.tile_rows(decode)
-        chunk_spares = self.rows + (self._wave(decode) + 1) * decode_rows
-        spare_tiles = _SPARE_WAVES * self._wave(chunk) if chunk else 0
-        lines = chunk_spares + (spare_tiles * self.tile_rows(chunk) if chunk else 0)
+        first_chunk_slot = self.rows + (self._wave(decode) + 1) * decode_rows
+        max_extra_tiles = _EXTRA_WAVES * self._wave(chunk) if chunk else 0
+        slots = first_chunk_slot + (max_extra_tiles * self.tile_rows(chunk) if chunk else 0)
         results: dict[str, Any] = {
-            "attended": self.workspace.take("BF16", lines, self.heads, self.dim),
-            "log_totals": self.workspace.take("F32", lines, self.heads),
-            "spares": self.workspace.take("I32", self.rows, 3),
+            "attended": self.workspace.take("BF16", slots, self.heads, self.dim),
+            "log_totals": self.workspace.take("F32", slots, self.heads),
+            "split_index": self.workspace.take("I32", self.rows, 3),
         }
 
-        def attend(function: str, grid: Any, tile: AttentionTile, **spares: Any) -> Launch:
+        def attend(function: str, grid: Any, tile: AttentionTile, **extra_slots: Any) -> Launch:
             return self.launch(
                 f"attention.{function}",
                 grid,
                 queries=self.queries,
                 **results,
-                **spares,
+                **extra_slots,
                 window=self.window,
                 **self._paging(),
                 DECODE_ROWS=decode_rows,
@@ -92,17 +92,17 @@ class _Layer:
 
         shares = Symbol("multiprocessors", times=decode.blocks_per_sm, per=self.kv_heads)
         launches = [
-            attend("attend_decodes", (self.kv_heads, shares), decode, first_spare=self.rows)
+            attend("attend_decodes", (self.kv_heads, shares), decode, first_extra_slot=self.rows)
         ]
         if chunk:
             grid = (Symbol("multiprocessors", times=chunk.blocks_per_sm),)
-            spares = {"first_spare": chunk_spares, "spare_tiles": spare_tiles}
-            launches.append(attend("attend_chunks", grid, chunk, **spares))
+            extra_slots = {"first_extra_slot": first_chunk_slot, "max_extra_tiles": max_extra_tiles}
+            launches.append(attend("attend_chunks", grid, chunk, **extra_slots))
         launches = [self._rotate_and_cache(), *launches, self._merge(results)]
         return Tactic((chunk or decode).name, tuple(launches), self.workspace.used)
 
     def _paging(self) -> dict[str, Any]:
-        setup, arrays = self.call.setup, ("positions", "sequence_offsets", "table_offsets")
+        config, arrays = self.call.setup, ("positions", "sequence_offsets", "table_offsets")
         return {
             **{name: Tensor.named(name, "I32") for name in (*arrays, "page_table")},
             "kv_pool": Tensor.named("kv_pool", "I64"),
@@ -110,8 +110,8 @@ class _Layer:
             "KV_HEADS": self.kv_heads,
             "GQA_GROUP": self.gqa_group,
             "DIM": self.dim,
-            "PAGE_SIZE": setup.layers_per_group * self.kv_heads * 2 * _PAGE_TOKENS * self.dim,
-            "CACHE": setup.triton_type(setup.kv_dtype),
+            "PAGE_SIZE": config.layers_per_group * self.kv_heads * 2 * _PAGE_TOKENS * self.dim,
+            "CACHE": config.triton_type(config.kv_dtype),
             "BLOCK_DIM": power_of_two(self.dim),
             "OVERLAP": self.call.overlap,
         }

@@ -1,4 +1,4 @@
-"""What a launcher is given, and how it describes a launch."""
+"""A launcher's input (`OpCall`), and the classes with which it describes launches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Tensor:
 
 
 class Width(int):
-    """An argument that the kernel is specialised on, if it is a multiple of 16."""
+    """An integer argument. If it is a multiple of 16, the kernel is compiled to assume so."""
 
 
 class Workspace:
@@ -39,7 +39,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class TargetConfig:
-    """What every launch of one engine has in common."""
+    """The GPU and KV cache layout that every launch of one target shares."""
 
     sku: Sku
     kv_dtype: str
@@ -60,7 +60,10 @@ class TargetConfig:
         blocks_per_sm: int | None = None,
         **given: Tensor | Symbol | float | str | None,
     ) -> Launch:
-        """Arguments come in the function's order. Capitals and None are compile-time constants."""
+        """Describes one launch. `given` must follow the order of the kernel's parameters.
+
+        Upper-case names, strings and None are compile-time constants.
+        """
         parameters, constants = [], []
         arguments: list[Argument] = []
         for name, value in given.items():
@@ -83,11 +86,12 @@ class OpCall:
     """One op at one shape."""
 
     setup: TargetConfig
+    """The target that is being built."""
     tensors: Mapping[str, Tensor]
     """Its activations, weights and outputs, by their names in the op's schema."""
     attributes: Mapping[str, float]
     decoding: bool = False
-    """Every sequence of the step has one row."""
+    """Whether every sequence of the step has exactly one token."""
 
     @property
     def overlap(self) -> bool:

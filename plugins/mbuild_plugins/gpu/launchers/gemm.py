@@ -1,4 +1,4 @@
-"""A GEMM's tactics are its architecture's tiles, each with the inputs split a few ways."""
+"""The GEMM launcher. Its tactics are the architecture's tiles, each with a few split-K factors."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,12 +7,12 @@ from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Launch, Symbol, Tactic, ceil_div
 from mbuild_plugins.gpu.launchers import rowwise
 from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor, Width, Workspace
-from mbuild_plugins.gpu.tiles import NARROW_LOADS_TILE, GemmTile
+from mbuild_plugins.gpu.tiles import UNALIGNED_TILE, GemmTile
 
 MIN_WAVE_USE = 0.7
 MAX_TACTICS = 4
 MIN_TUNED_BYTES = 2**20
-"""A smaller GEMM's time is that of its launch, whatever its tactic."""
+"""A GEMM with smaller weights gets one tactic, since launch overhead is nearly all of its time."""
 _MAX_SPLITS = 8
 _STEPS_PER_SPLIT = 4  # fewer would never fill the pipeline of loads
 _MAX_PARTIAL_BYTES = 2**26
@@ -25,24 +25,26 @@ _TILE_START_SECONDS = 2e-6
 
 def gemm(call: OpCall) -> list[Tactic]:
     problem, multiprocessors = _Gemm(call), call.setup.sku.multiprocessors
-    usual = [tile for tile in problem.tiles() if problem.rows in tile.max_batch_tokens]
+    usual = [tile for tile in problem.tiles() if problem.rows in tile.useful_rows]
     options = problem.options(usual or problem.tiles())
-    if not _filling(options, multiprocessors):
+    if not _filling_the_gpu(options, multiprocessors):
         # Shorter tiles make more thread blocks.
         shorter = problem.options(tile for tile in problem.tiles() if tile.rows < problem.rows)
-        options |= {tactic: shorter[tactic] for tactic in _filling(shorter, multiprocessors)}
+        options |= {
+            tactic: shorter[tactic] for tactic in _filling_the_gpu(shorter, multiprocessors)
+        }
     kept = best_few(list(options), multiprocessors, problem.weight_bytes)
     return [problem.with_launches(tactic, options[tactic]) for tactic in kept]
 
 
 def best_few(tactics: list[Tactic], multiprocessors: int, weight_bytes: int) -> list[Tactic]:
-    """Those that the wave model ranks best, of those that keep the GPU full."""
-    full = _filling(tactics, multiprocessors)
+    """Returns the tactics that the wave model ranks best, preferring those that fill the GPU."""
+    full = _filling_the_gpu(tactics, multiprocessors)
     ranked = sorted(full or tactics, key=lambda tactic: tactic.estimate(multiprocessors))
     return ranked[: MAX_TACTICS if weight_bytes >= MIN_TUNED_BYTES else 1]
 
 
-def _filling(tactics: Iterable[Tactic], multiprocessors: int) -> list[Tactic]:
+def _filling_the_gpu(tactics: Iterable[Tactic], multiprocessors: int) -> list[Tactic]:
     return [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= MIN_WAVE_USE]
 
 
@@ -61,7 +63,7 @@ class _Gemm:
     def tiles(self) -> Sequence[GemmTile]:
         architecture = self.sku.architecture
         if self.inputs % 16 or self.x.dtype == "F32":
-            return [NARROW_LOADS_TILE]
+            return [UNALIGNED_TILE]
         return architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
 
     def options(self, tiles: Iterable[GemmTile]) -> dict[Tactic, GemmTile]:
@@ -69,12 +71,12 @@ class _Gemm:
 
     def splits(self, tile: GemmTile) -> range:
         """SwiGLU needs whole sums, so a gated GEMM is never split."""
-        most = min(
+        max_splits = min(
             _MAX_SPLITS,
             self.inputs // (self._depth(tile) * _STEPS_PER_SPLIT),
             _MAX_PARTIAL_BYTES // (4 * self.rows * self.out.shape[1]),
         )
-        return range(1, 1 + (1 if self.gated else max(most, 1)))
+        return range(1, 1 + (1 if self.gated else max(max_splits, 1)))
 
     def _depth(self, tile: GemmTile) -> int:
         return tile.input_bytes // self.x_item
@@ -83,7 +85,10 @@ class _Gemm:
         return ceil_div(self.rows, tile.rows) * ceil_div(self.weight.shape[0], tile.outputs)
 
     def estimated(self, tile: GemmTile, splits: int) -> Tactic:
-        """A tile is bound by its arithmetic, by its loads from L2, or by its share of memory."""
+        """Returns a tactic with estimated times and no launches.
+
+        A tile is bound by its arithmetic, its loads from L2, or its share of memory bandwidth.
+        """
         sku, inputs = self.sku, self.inputs / splits
         flops = sku.teraflops * 1e12 * (2 if self.x_item == 1 else 1) / sku.multiprocessors
         bandwidth = sku.gigabytes_per_second * 1e9 / sku.multiprocessors
@@ -106,7 +111,7 @@ class _Gemm:
         )
 
     def with_launches(self, tactic: Tactic, tile: GemmTile) -> Tactic:
-        setup, splits = self.call.setup, tactic.splits
+        config, splits = self.call.setup, tactic.splits
         workspace, launches = Workspace(), list[Launch]()
         sums = workspace.take("F32", splits, *self.out.shape) if splits > 1 else self.out
         x, x_scale = self.x, self.call.tensors.get("x_scale")
@@ -117,7 +122,7 @@ class _Gemm:
         launches.append(self._multiply(tile, splits, x, x_scale, sums))
         if splits > 1:
             size = Width(self.rows * self.out.shape[1])
-            add = setup.launch(
+            add = config.launch(
                 "gemm.sum_splits",
                 (ceil_div(size, 1024),),
                 partial_sums=sums,
@@ -160,9 +165,9 @@ class _Gemm:
         )
 
 
-def unpack_panels(setup: TargetConfig, dtype: str, inputs: int) -> Launch:
-    """From the stored layout to the rows that the GEMM reads."""
-    return setup.launch(
+def unpack_panels(config: TargetConfig, dtype: str, inputs: int) -> Launch:
+    """Returns the launch that converts a stored weight into the rows that the GEMM reads."""
+    return config.launch(
         "gemm.unpack_panels",
         (Symbol("panel_count"), ceil_div(inputs, 256)),
         panels=Tensor.named("panels", dtype),

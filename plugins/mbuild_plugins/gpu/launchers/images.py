@@ -1,3 +1,5 @@
+"""Launchers of the image encoder's rotary table and attention."""
+
 from typing import Any
 
 from mbuild_plugins.gpu.launch import Symbol, Tactic, power_of_two
@@ -24,14 +26,14 @@ def grid_rotary_table(call: OpCall) -> list[Tactic]:
 def attention(call: OpCall) -> list[Tactic]:
     qkv, rotary, workspace = call.tensors["qkv"], call.tensors["rotary"], Workspace()
     (rows, dim), heads = rotary.shape, int(call.attributes["heads"])
-    turned = workspace.take("BF16", rows, 2 * heads * dim)
+    rotated = workspace.take("BF16", rows, 2 * heads * dim)
     sizes: dict[str, Any] = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": max(power_of_two(dim), 16)}
     rotate = call.setup.launch(
         "images.rotate_patches",
         (rows,),
         qkv=qkv,
         rotary=rotary,
-        turned=turned,
+        rotated=rotated,
         **sizes,
         BLOCK_HEADS=power_of_two(2 * heads),
     )
@@ -42,7 +44,7 @@ def attention(call: OpCall) -> list[Tactic]:
             "images.attend_patches",
             (Symbol("images", offset=rows // tiled["BLOCK_QUERIES"]), heads),
             qkv=qkv,
-            turned=turned,
+            rotated=rotated,
             out=call.tensors["out"],
             image_offsets=Tensor.named("image_offsets", "I32"),
             images=Symbol("images"),

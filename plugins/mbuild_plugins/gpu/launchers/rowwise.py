@@ -1,4 +1,4 @@
-"""The ops that treat each row alone. Each has one tactic."""
+"""Launchers of the ops that treat each row separately. Each has one tactic."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ _BLOCK = 1024
 
 
 def only(*launches: Launch, workspace: int = 0) -> list[Tactic]:
+    """Returns the tactics of an op that has just one."""
     return [Tactic("only", launches, workspace)]
 
 

@@ -1,4 +1,4 @@
-"""Sampling runs after the graph, for the rows that a step really has."""
+"""The sampling launches. They run after the CUDA graph, on the step's rows without padding."""
 
 from typing import Any
 
@@ -12,15 +12,15 @@ def _tensors(*names: str) -> dict[str, Any]:
     return {name: Tensor.named(name, "F32" if name in _FLOATS else "I32") for name in names}
 
 
-def sampling_launches(setup: TargetConfig, vocabulary: int) -> dict[str, Launch]:
-    """By their kernels' names. kernels/sampling.py and kernels/draw.py describe the arrays."""
+def sampling_launches(config: TargetConfig, vocabulary: int) -> dict[str, Launch]:
+    """Returns each launch by its kernel's name. sampling.py and draw.py describe the arrays."""
     rows, count, chunks = Symbol("rows"), Symbol("count"), ceil_div(vocabulary, SAMPLING_CHUNK)
     entries = (Symbol("count", offset=1, per=SAMPLING_CHUNK),)
     chunked: dict[str, Any] = {"VOCABULARY": vocabulary, "CHUNK": SAMPLING_CHUNK}
     summarized = chunked | {"CHUNKS": chunks, "BLOCK_CHUNKS": power_of_two(chunks)}
     summaries = _tensors("scores", "settings", "peaks", "masses")
     launches = [
-        setup.launch(
+        config.launch(
             "rowwise.gather",
             (rows, chunks),
             table=Tensor.named("all_logits", "F32"),
@@ -29,29 +29,29 @@ def sampling_launches(setup: TargetConfig, vocabulary: int) -> dict[str, Launch]
             WIDTH=vocabulary,
             BLOCK=SAMPLING_CHUNK,
         ),
-        setup.launch(
+        config.launch(
             "sampling.mask_logits",
             (rows, chunks),
             **_tensors("logits", "masks", "mask_of_row", "scores"),
             VOCABULARY=vocabulary,
             BLOCK=SAMPLING_CHUNK,
         ),
-        setup.launch(
+        config.launch(
             "sampling.penalize",
             entries,
             **_tensors("scores", "indices", "changes"),
             count=count,
             BLOCK=SAMPLING_CHUNK,
         ),
-        setup.launch("draw.summarize", (rows, chunks), **summaries, **chunked),
-        setup.launch(
+        config.launch("draw.summarize", (rows, chunks), **summaries, **chunked),
+        config.launch(
             "draw.shortlist",
             (rows, chunks),
             **summaries,
             **_tensors("counts", "weights"),
             **summarized,
         ),
-        setup.launch(
+        config.launch(
             "draw.draw",
             (rows,),
             warps=8,
@@ -59,7 +59,7 @@ def sampling_launches(setup: TargetConfig, vocabulary: int) -> dict[str, Launch]
             **_tensors("counts", "weights", "tokens"),
             **summarized,
         ),
-        setup.launch(
+        config.launch(
             "sampling.report",
             (rows,),
             warps=16,
@@ -67,7 +67,7 @@ def sampling_launches(setup: TargetConfig, vocabulary: int) -> dict[str, Launch]
             VOCABULARY=vocabulary,
             BLOCK=min(power_of_two(vocabulary), 4096),
         ),
-        setup.launch(
+        config.launch(
             "sampling.fill_in_tokens",
             entries,
             **_tensors("tokens", "sampled"),
