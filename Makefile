@@ -6,16 +6,21 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport MAKEFLAGS # ninja cannot join this make's pool of jobs
 unexport PYTHONDONTWRITEBYTECODE # or every process that a test starts compiles torch again
 CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -name '*.cpp')
+# torch and NumPy get one thread, since their idle threads would spin on the other worker's core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test soak sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
+.PHONY: demo test test-quick soak sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
-# One thread for torch and NumPy, whose idle threads would spin on the other worker's core.
 test: .venv/.built
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+# tests/support/tiers.py chooses these tests.
+test-quick: .venv/.built
+	$(PYTEST) -m quick
 
 soak: .venv/.built
 	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 10000
@@ -38,12 +43,12 @@ gpu-kit: .venv/.built
 	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check.kit $(KIT) \
 		$${TARGET:+--target "$$TARGET"} $${HOST_PYTHON:+--python "$$HOST_PYTHON"}
 
-# With the host's own Python and packages, or with .venv where there is one.
+# This uses .venv if there is one, and otherwise the host's own Python and packages.
 gpu-check:
 	@test -d $(KIT)/engine || $(MAKE) gpu-kit
 	PYTHONPATH=benchmarks:$$PYTHONPATH $(PYTHON) -m gpu_check --kit $(KIT) --output $(RESULTS) $(FLAGS)
 
-# As JSON, for a workflow's matrix.
+# Lists the recipes as JSON, for a workflow's matrix.
 recipes:
 	@$(PYTHON) .ci/prebuilt.py
 
@@ -68,7 +73,7 @@ format: .venv/.built
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -r pyproject.toml --extra dev
 	touch $@
 
-# Editable, with a lasting build folder: a change to the C++ recompiles only what it touches.
+# The install is editable and keeps its build folder, so a C++ change recompiles only what it touches.
 .venv/.built: .venv/.dependencies CMakeLists.txt $(CXX_SOURCES)
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e . \
 		--config-settings=build-dir=build/dev \

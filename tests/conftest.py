@@ -1,4 +1,7 @@
+"""Options, test tiers, and the miniature models and engines that many test files share."""
+
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -10,13 +13,15 @@ from support.cli import compile_engine
 from support.exports import remember_exports
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
+from support.tiers import is_quick, longest_first
 
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
 os.environ["TRITON_INTERPRET"] = "1"
-remember_exports()
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-_LONG_FILES = ("test_gpu_targets", "test_gpu_check", "test_executors", "test_router", "test_ranks")
+# torch and transformers make millions of objects that live for ever. Collecting less often saves
+# scanning them again and again.
+gc.set_threshold(50_000, 20, 100)
 _KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
 
 
@@ -25,14 +30,29 @@ def pytest_addoption(parser):
     parser.addoption("--soak", type=int, default=200, help="how many requests the soak sends")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: run by `make test-quick` (see support/tiers.py)")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    """Long files go first, so that both workers end together."""
-    items.sort(key=lambda item: item.path.stem not in _LONG_FILES)
+    items.sort(key=longest_first)
+    for item in filter(is_quick, items):
+        item.add_marker(pytest.mark.quick)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_exports(tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # each worker's folder is inside the run's
+        folder = folder.parent
+    (folder / "exports").mkdir(exist_ok=True)
+    remember_exports(folder / "exports")
 
 
 @pytest.fixture(params=_KERNELS)
 def kernels(request):
-    """Each version in turn. A processor without AVX-512 BF16 runs that one's source, emulated."""
+    """Names each version of the CPU kernels. AVX-512 BF16 is emulated where the CPU lacks it."""
     for name in (request.param, f"{request.param}_emulated"):
         if name in _core.available_kernels():
             return name
@@ -41,7 +61,7 @@ def kernels(request):
 
 @pytest.fixture(scope="session")
 def windowed():
-    """Ministral-8B in miniature: one full layer, then three with a window."""
+    """A miniature of Ministral-8B, with one full-attention layer and three windowed ones."""
     return Miniature("ministral-8b")
 
 
@@ -67,7 +87,7 @@ def engine_copy(windowed_engine, tmp_path):
 
 @pytest.fixture(scope="session")
 def tekken_engine(tmp_path_factory):
-    """Given a tokenizer version, a miniature that has it."""
+    """Returns a function from a Tekken version to a miniature engine with that tokenizer."""
     # Imported here, so that tests/gpu runs without mistral-common.
     from support.tekken import TEKKEN_VOCABULARY, write_tekken
 
@@ -85,7 +105,7 @@ def tekken_engine(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
-    """Given a family, its miniature with a tokenizer. Engines are compiled as they are used."""
+    """Returns a function from a family to its VisionModel, whose engines compile on first use."""
     from support.images import VisionModel
 
     return functools.cache(lambda family: VisionModel(family, tmp_path_factory.mktemp(family)))
@@ -93,5 +113,5 @@ def vision_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm(tmp_path_factory):
-    """SmolLM2-135M-Instruct, with its real weights."""
+    """The engine of SmolLM2-135M-Instruct, with its real weights."""
     return compile_engine("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("smollm"))

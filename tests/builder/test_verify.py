@@ -1,3 +1,5 @@
+"""`mbuild verify` passes a correct engine, and names what is wrong with a damaged one."""
+
 import pytest
 
 from support.cli import compile_engine, mbuild, refusal

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-// Unlike assert, it stays in every kind of build.
+// An assertion that, unlike assert, stays in release builds.
 #define CHECK(condition)                                                           \
   do {                                                                             \
     if (!(condition)) {                                                            \

@@ -1,4 +1,5 @@
-// For ThreadSanitizer. Tasks touch plain memory, so a missing ordering in the pool is a data race.
+// Tests the thread pool under ThreadSanitizer. Tasks touch plain memory, so a missing ordering in
+// the pool shows as a data race.
 #include "thread_pool.h"
 
 #include <chrono>

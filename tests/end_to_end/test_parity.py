@@ -1,15 +1,24 @@
 """Compiled miniatures against transformers. Every control is a wrong reference that must fail."""
 
+import copy
+
 import pytest
 
 from mbuild_runtime import Engine, SamplingParams
 from support.cli import compile_engine
-from support.layouts import edit_tensors, save_hugging_face, save_native
+from support.layouts import (
+    edit_tensors,
+    save_hugging_face,
+    save_native,
+    stored_weights_in,
+    with_fp8_weights,
+)
 from support.miniature import WINDOW, YARN_LENGTH, Miniature
 from support.parity import (
     BF16_GAP,
     FP8_GAP,
     GREEDY,
+    assert_agrees,
     gaps,
     load_reference,
     mean_gap,
@@ -49,24 +58,37 @@ def generate(engine, **options):
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_miniature_agrees_with_transformers(family, layout, tmp_path):
     miniature = Miniature(family)
-    twin = save_hugging_face(miniature, tmp_path / "hf")
-    checkpoint = twin if layout == "hf" else save_native(miniature, tmp_path / "native")
+    hugging_face = save_hugging_face(miniature, tmp_path / "hf")
+    checkpoint = hugging_face if layout == "hf" else save_native(miniature, tmp_path / "native")
     results = generate(compile_engine(checkpoint, tmp_path / "engine"))
 
     limit = FP8_GAP if "quantization_config" in miniature.config else BF16_GAP
-    assert mean_gap(load_reference(twin), results) < limit
+    assert_agrees(load_reference(hugging_face), results, limit)
     for control in CONTROLS[family]:
         assert mean_gap(miniature.altered(**control), results) > limit, control
+    if limit == FP8_GAP:
+        # The CPU never rounds activations, and neither does this reference.
+        stored_weights_in(miniature.model, hugging_face)
+        assert_agrees(miniature.model, results, BF16_GAP)
 
 
 def test_each_kernel_version_agrees(windowed, windowed_engine, kernels):
     results = generate(windowed_engine, executor=kernels)
-    assert mean_gap(windowed.model, results) < BF16_GAP
+    assert_agrees(windowed.model, results, BF16_GAP)
     assert mean_gap(windowed.altered(**OTHER_THETA), results) > BF16_GAP
+
+
+def test_one_wrong_token_fails_although_the_mean_passes(windowed, windowed_engine):
+    results = copy.deepcopy(generate(windowed_engine))
+    results[0].logprobs[3][results[0].token_ids[3]] -= 0.5
+    assert mean_gap(windowed.model, results) < BF16_GAP
+    with pytest.raises(AssertionError, match="largest gap"):
+        assert_agrees(windowed.model, results, BF16_GAP)
 
 
 def test_quantize_fp8_stays_close_to_the_bf16_model(windowed, windowed_checkpoint, tmp_path):
     results = generate(compile_engine(windowed_checkpoint, tmp_path / "e", "--quantize", "fp8"))
+    assert_agrees(with_fp8_weights(windowed.model), results, BF16_GAP)
     assert mean_gap(windowed.model, results) < FP8_GAP
     assert mean_gap(windowed.altered(**OTHER_THETA), results) > FP8_GAP
 
@@ -81,7 +103,7 @@ def test_an_fp8_cache_takes_half_the_bytes_and_stays_close(
     ):
         assert fp8.stats().total_pages == 2 * bf16.stats().total_pages
         results = fp8.generate(PROMPTS, GREEDY)
-    assert mean_gap(windowed.model, results) < FP8_GAP
+    assert_agrees(windowed.model, results, FP8_GAP)
     assert mean_gap(windowed.altered(**OTHER_THETA), results) > FP8_GAP
 
 
@@ -100,7 +122,7 @@ def test_shards_and_new_prefixes_change_nothing(tmp_path):
     edit_tensors(renamed, use_new_prefixes)
     results = generate(compile_engine(sharded, tmp_path / "a"))
     assert results == generate(compile_engine(renamed, tmp_path / "b"))
-    assert mean_gap(miniature.model, results) < BF16_GAP
+    assert_agrees(miniature.model, results, BF16_GAP)
 
 
 def test_every_step_across_a_short_window_matches_an_uncached_pass(tmp_path):
@@ -127,6 +149,6 @@ def test_smollm2_360m_agrees_with_transformers(tmp_path):
             for question in ("Why is the sky blue?", "Write a Python function that sorts a list.")
         ]
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    assert mean_gap(model, results) < 0.1
+    assert_agrees(model, results, 0.1)
     model.model.rotary_emb.inv_freq *= 2
     assert mean_gap(model, results) > 0.1

@@ -15,7 +15,7 @@ from support.miniature import Miniature
 
 @pytest.fixture(scope="module", autouse=True)
 def no_cubins_for_the_simulated_driver(request):
-    """It never reads them, and each target's would take twenty seconds to compile."""
+    """The simulated driver never reads cubins, which take twenty seconds a target to compile."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.config.getoption("--gpu"):
             patch.setattr("mbuild.targets.gpu.compile_cubins", skip_compiling)
@@ -60,7 +60,7 @@ def rig_for(request, use_gpu):
 
 @pytest.fixture(scope="session")
 def own_sku(request, real_gpu):
-    """For tests that hold on any SKU with FP8."""
+    """The SKU of tests that hold on any GPU with FP8: the real one, or else a simulated H100."""
     if not request.config.getoption("--gpu"):
         return "h100"
     return skus_for(real_gpu)[0]

@@ -21,7 +21,7 @@ def check_step(
     """A span is a sequence's cached length and its new rows. `padding` is rows and sequences."""
     shape = {"heads": gqa_group * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
-    setup = replace(rig.setup, kv_dtype="F8_E4M3" if fp8 else "BF16", layers_per_group=LAYERS)
+    config = replace(rig.setup, kv_dtype="F8_E4M3" if fp8 else "BF16", layers_per_group=LAYERS)
     ends = [cached + new for cached, new in spans]
     qkv = [noise(end, (gqa_group + 2) * KV_HEADS * dim, seed=end).bfloat16() for end in ends]
     qkv[0][-1, -1] = 1000  # past FP8's range
@@ -43,8 +43,8 @@ def check_step(
         for at in range(oldest, cached):
             pool[pages[at // PAGE], SLOT, :, :, at % PAGE] = torch.stack([keys[at], values[at]], 1)
     pool = reference.to_fp8(pool) if fp8 else pool.bfloat16()
-    memory = rig.empty(setup.kv_dtype, first_page + len(pool), *pool.shape[1:])
-    rig.write(memory.address + first_page * pool[0].nbytes, pool.to(to_torch(setup.kv_dtype)))
+    memory = rig.empty(config.kv_dtype, first_page + len(pool), *pool.shape[1:])
+    rig.write(memory.address + first_page * pool[0].nbytes, pool.to(to_torch(config.kv_dtype)))
 
     positions = [at for cached, new in spans for at in range(cached, cached + new)]
     offsets = [0, *itertools.accumulate(new for _, new in spans)]
@@ -63,7 +63,7 @@ def check_step(
     out = rig.empty("BF16", len(step["positions"]), gqa_group * KV_HEADS * dim)
     arrays = {name: rig.put(tensor) for name, tensor in inputs.items()} | {"out": out}
     decoding = len(step["positions"]) == len(tables)
-    tactics = rig.tactics("PagedWindowAttention", arrays, shape, setup, decoding)
+    tactics = rig.tactics("PagedWindowAttention", arrays, shape, config, decoding)
     counts = {"group": GROUP, "slot": SLOT, "sequences": len(tables)}
     [ours] = rig.run(tactics[tactic % len(tactics)].launches, arrays, out, **counts)
 

@@ -73,7 +73,7 @@ def test_verify_follows_an_image_into_the_decoder(built, use_gpu):
 
 @pytest.mark.skipif(not find_spec("mistral_common"), reason="mistral-common is not installed")
 def test_a_chat_with_an_image_while_running_ahead(request, use_gpu, own_sku):
-    from support.images import IMAGE_GAP, IMG, asking, picture
+    from support.images import IMG, asking, picture
 
     subject = request.getfixturevalue("vision_model")("small-3.1")
     folder = compile_engine(subject.checkpoint, subject.folder / "gpu", "--target", own_sku)
@@ -84,4 +84,4 @@ def test_a_chat_with_an_image_while_running_ahead(request, use_gpu, own_sku):
     )
     with Engine(folder, max_batch_tokens=7, max_num_seqs=1, kv_cache_bytes=2**16) as engine:
         result = engine.chat(chat, params)
-    assert subject.gap(subject.miniature.model, [chat], [result]) < IMAGE_GAP
+    subject.assert_agrees([chat], [result])

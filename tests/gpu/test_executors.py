@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mbuild.graph import trace
 from mbuild_plugins import gpu
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import Engine, InputError, MbuildError
@@ -21,7 +22,7 @@ from support.cli import compile_engine, mbuild, refusal
 from support.gpu_models import MODELS, PARAMS, PROMPTS, SMALL
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
-from support.parity import BF16_GAP, load_reference, mean_gap, random_prompts
+from support.parity import BF16_GAP, assert_agrees, load_reference, mean_gap, random_prompts
 
 SIMULATED = [("windows", "h100"), ("static fp8", "l40s"), ("static fp8", "a100")]
 SIMULATED += [("dynamic fp8", "h100"), ("bias and fp8 cache", "h100")]
@@ -45,7 +46,7 @@ def test_generation_agrees_with_transformers(case, built, use_gpu, own_sku):
         at_start_up = driver and driver.graphs_captured
         results = engine.generate(PROMPTS, PARAMS)
     *_, limit, control = MODELS[model]
-    assert mean_gap(load_reference(checkpoint), results) < limit
+    assert_agrees(load_reference(checkpoint), results, limit)
     assert mean_gap(miniature.altered(**control), results) > limit
     if driver:
         assert driver.graphs_captured - at_start_up == 2  # for the two steps that prefill
@@ -64,7 +65,7 @@ def test_stops_cache_hits_and_preemption_while_running_ahead(built, use_gpu, own
         whole = results[1].prompt_token_ids + results[1].token_ids
         [again] = engine.generate(whole[:-2], replace(PARAMS, stop_token_ids=whole[-2:-1]))
     assert (again.token_ids, again.finish_reason, again.cached_tokens) == (whole[-2:-1], "stop", 16)
-    assert mean_gap(miniature.model, [*results, again]) < BF16_GAP
+    assert_agrees(miniature.model, [*results, again], BF16_GAP)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +84,7 @@ def test_a_draft_is_verified_on_the_gpu(own_draft, use_gpu, own_sku):
     with Engine(folder, **SMALL) as engine:
         results = engine.generate(random_prompts(3), replace(PARAMS, max_tokens=4))
     assert results[0].accepted_tokens > 0
-    assert mean_gap(miniature.model, results) < BF16_GAP
+    assert_agrees(miniature.model, results, BF16_GAP)
 
 
 def test_a_large_draft_leaves_the_model_its_share_of_memory(own_draft, use_gpu):
@@ -105,7 +106,7 @@ def test_a_weight_only_checkpoint_keeps_its_activations_in_bf16(use_gpu, own_sku
     with Engine(folder, **SMALL) as engine:
         results = engine.generate(PROMPTS[1], PARAMS)
     # With FP8 activations the gap is 0.07.
-    assert mean_gap(load_reference(checkpoint), results) < 0.03
+    assert_agrees(load_reference(checkpoint), results, 0.03)
 
 
 def test_verify_follows_the_layers_on_the_gpu(built, use_gpu, own_sku):
@@ -130,9 +131,24 @@ def test_a_plans_graph_agrees_with_transformers(
         results = engine.generate(PROMPTS, PARAMS)
     assert any("NVIDIA does not support" in str(w.message) for w in recwarn) == (target == "a100")
     *_, limit, control = MODELS[model]
-    assert mean_gap(load_reference(checkpoint), results) < limit
+    assert_agrees(load_reference(checkpoint), results, limit)
     assert mean_gap(miniature.altered(**control), results) > limit
     assert sum(len(context.captured_shapes) == 1 for context in contexts) == driver.graphs_captured
+
+
+def test_a_build_exports_as_often_for_three_targets_as_for_one(built, monkeypatch, tmp_path):
+    checkpoint, export, exported = built("windows", "h100")[1], trace._export, []
+
+    def counted(module, *positional, **named):
+        exported.append(type(module))
+        return export(module, *positional, **named)
+
+    monkeypatch.setattr(trace, "_export", counted)
+    compile_engine(checkpoint, tmp_path / "one")
+    for_one = exported.copy()
+    exported.clear()
+    compile_engine(checkpoint, tmp_path / "three", "--target=cpu", "--target=h100", "--target=b200")
+    assert exported == for_one != []
 
 
 def test_with_no_gpu_the_advised_command_adds_the_cpu(built, real_gpu, tmp_path):
@@ -144,7 +160,7 @@ def test_with_no_gpu_the_advised_command_adds_the_cpu(built, real_gpu, tmp_path)
     assert "built for h100 (sm90), and this machine has no GPU" in message
     mbuild(*shlex.split(message.split("`")[1])[1:])
     with pytest.warns(UserWarning, match="running on the CPU"), Engine(folder) as engine:
-        assert mean_gap(miniature.model, engine.generate(PROMPTS, PARAMS)) < BF16_GAP
+        assert_agrees(miniature.model, engine.generate(PROMPTS, PARAMS), BF16_GAP)
     with pytest.raises(MbuildError, match="no GPU"):
         Engine(folder, device="cuda")
 

@@ -1,3 +1,5 @@
+"""Every GEMM tile of every architecture, against the torch reference."""
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ SHAPES = [(1, 70, 2100), (16, 64, 2048), (17, 130, 1040), (65, 129, 1040), (1100
 
 
 def operands(op, rows, outputs, inputs):
-    """The op's inputs, and the reference's result."""
+    """Returns the op's inputs and the reference's result."""
     x, weight = noise(rows, inputs), noise(outputs, inputs, seed=1)
     if op == "Bf16Gemm":
         given = {"x": x.bfloat16(), "weight": (weight / inputs**0.5).bfloat16()}
@@ -45,7 +47,7 @@ def test_every_tile_whole_split_and_gated(rig_for, monkeypatch, target, op):
                     assert_bf16_close(out, reference.swiglu(expected) if gated else expected)
 
 
-def test_sm80_widens_every_fp8_code_exactly(rig_for):
+def test_sm80_dequantizes_every_fp8_code_exactly(rig_for):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
     weight = codes.view(torch.float8_e4m3fn)[:, None]
     given = {"x": torch.ones(1, 1).bfloat16(), "weight": weight, "scale": torch.ones(len(codes))}

@@ -1,3 +1,5 @@
+"""The GPU kernels that treat each row separately, against their torch references."""
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ WIDTHS = [37, 9000]
 
 
 def plain_case(op, width):
-    """Its inputs and attributes, and the reference's outputs."""
+    """Returns an op's inputs and attributes, and the reference's outputs."""
     x, residual, weight = noise(ROWS, width).bfloat16(), noise(ROWS, width, seed=1), noise(width)
     x[1] = residual[1] = 0  # a row of zeros has no scale of its own
     if op == "RmsNorm":

@@ -51,7 +51,7 @@ def driver(use_gpu):
 
 @pytest.fixture
 def names(untuned):
-    """The default first."""
+    """The names of the three tactics, with the default first."""
     return [t.name for t in StoredLaunches.read(untuned / "targets/h100").ops[OP].tactics[SHAPE]]
 
 

@@ -1,3 +1,5 @@
+"""A miniature with an image encoder, and its open engine."""
+
 import pytest
 
 from mbuild_runtime import Engine

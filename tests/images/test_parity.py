@@ -59,7 +59,7 @@ CONTROLS = {
 def test_a_miniature_agrees_with_transformers_in_both_layouts(vision_model, family):
     subject = vision_model(family)
     results = answers(subject.engine, max_batch_tokens=7)
-    assert subject.gap(subject.miniature.model, CHATS, results) < IMAGE_GAP
+    subject.assert_agrees(CHATS, results)
     for spoil in CONTROLS[family]:
         spoil(wrong := copy.deepcopy(subject.miniature.model))
         assert subject.gap(wrong, CHATS, results) > IMAGE_GAP, spoil.__name__
@@ -67,12 +67,10 @@ def test_a_miniature_agrees_with_transformers_in_both_layouts(vision_model, fami
 
 
 def test_each_kernel_version_agrees(small, kernels):
-    assert (
-        small.gap(small.miniature.model, CHATS, answers(small.engine, executor=kernels)) < IMAGE_GAP
-    )
+    small.assert_agrees(CHATS, answers(small.engine, executor=kernels))
 
 
-def test_a_70_by_30_picture_is_two_rows_of_three(engine):
+def test_a_70_by_30_image_is_two_rows_of_three(engine):
     tokens = engine.chat(CHATS[0], PARAMS).prompt_token_ids
     assert [token for token in tokens if 10 <= token <= 13] == [10, 10, 10, 12, 10, 10, 10, 13]
 

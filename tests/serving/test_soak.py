@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from support import census
 from support.cli import compile_engine
 from support.images import asking, picture
 from support.servers import ask, events, eventually, send, serving
@@ -14,12 +15,14 @@ from support.tools import TOOLS, WEATHER, user
 
 CHAT = "/v1/chat/completions"
 CLIENTS, ROUNDS = 12, 4
-# One leaked request's prompt and grammar would be kilobytes. The allocator's own drift is this.
+# Live objects are counted by class, which shows a leak in a short run. Caches may drift this much.
+CACHE_DRIFT_OBJECTS, OPEN_REQUESTS = 5, 64
+# Resident memory shows a leak in native code, in a long run. The allocator drifts by megabytes.
 DRIFT_BYTES, BYTES_PER_REQUEST = 16 * 2**20, 256
 BAD = [
     b'{"messages": ',
     {"messages": [user("a " * 3000)]},
-    {"messages": asking(b"no picture")},
+    {"messages": asking(b"no image")},
     {"messages": [user("a")], "guided_regex": "("},
     {"messages": [user("a")], "temperature": -1},
 ]
@@ -27,7 +30,7 @@ BAD = [
 
 def greedy_requests():
     generator, requests = random.Random(0), []
-    forms = [
+    kinds = [
         {"ignore_eos": True},
         {"guided_regex": "[a-z ]{40}"},
         {"guided_json": WEATHER["function"]["parameters"]},
@@ -37,7 +40,7 @@ def greedy_requests():
         text = " ".join(generator.choices(["sun", "rain", "é", "42"], k=generator.randint(1, 40)))
         images = [picture(generator.randint(20, 150), 60, seed=n) for _ in range(n % 3)]
         body = {"messages": asking(*images, text), "max_tokens": generator.randint(20, 70)}
-        requests.append(body | forms[n % 4] | {"temperature": 0, "return_token_ids": True})
+        requests.append(body | kinds[n % 4] | {"temperature": 0, "return_token_ids": True})
     return requests
 
 
@@ -76,6 +79,15 @@ def resident_bytes(server):
     return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024
 
 
+def census_with_open_requests(server):
+    body = {"messages": [user("a")], "n": OPEN_REQUESTS, "max_tokens": 150, "ignore_eos": True}
+    with closing(send(server, CHAT, body | {"stream": True})) as connection:
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        server.wait_for(lambda: server.metric("requests_running"))
+        return census.live_objects(server)
+
+
 def test_soak(vision_model, tmp_path, pytestconfig):
     small, requests = vision_model("small-3.1"), greedy_requests()
     folder = compile_engine(small.checkpoint, tmp_path / "e", "--draft", small.checkpoint)
@@ -83,17 +95,31 @@ def test_soak(vision_model, tmp_path, pytestconfig):
         solo = [answer(server, body) for body in requests]
 
     share, memory = pytestconfig.getoption("--soak") // ROUNDS, []
+    alive = []
     flags = "--kv-cache-bytes", "192KiB", "--image-cache-bytes", "32KiB", "--max-batch-tokens", 64
-    with serving(folder, *flags) as server, ThreadPoolExecutor(CLIENTS) as clients:
+    with (
+        serving(folder, *flags, command=census.COMMAND) as server,
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
         for first in range(0, ROUNDS * share, share):
             seeds = range(first, first + share)
             list(clients.map(lambda seed: one_client(server, requests, solo, seed), seeds))
             held = "requests_running", "requests_waiting", "kv_pages_used"
             eventually(lambda held=held: not any(map(server.metric, held)))
             memory.append(resident_bytes(server))
+            alive.append(census.live_objects(server))
+        busy = census_with_open_requests(server)
         counted = "preemptions", "accepted_tokens", "prefix_cache_hit_tokens", "encoded_images"
         counts = {name: server.metric(f"{name}_total") for name in counted}
         assert "Traceback" not in server.log.read_text()
     print(json.dumps(counts | {"MiB": [round(size / 2**20, 1) for size in memory]}))
     assert all(counts.values()), counts
     assert memory[-1] - memory[0] < DRIFT_BYTES + BYTES_PER_REQUEST * (ROUNDS - 1) * share
+    growth = alive[-1] - alive[0]
+    assert max(growth.values(), default=0) <= CACHE_DRIFT_OBJECTS, growth
+    # The control: the count does see requests. None of their objects outlives the traffic.
+    per_request = [
+        name for name, count in (busy - alive[-1]).items() if count >= OPEN_REQUESTS // 2
+    ]
+    assert any(name.startswith("mbuild_runtime.") for name in per_request), busy
+    assert all(alive[-1][name] <= CACHE_DRIFT_OBJECTS for name in per_request), alive[-1]

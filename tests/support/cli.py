@@ -16,7 +16,7 @@ def mbuild(*arguments, stdin=None):
 
 
 def refusal(*arguments):
-    """The one message of a command that must fail."""
+    """Runs a command that must fail, and returns its one error message."""
     result = invoke(*arguments)
     assert result.exit_code != 0, result.output
     [message] = [line for line in result.stderr.splitlines() if line.startswith("Error: ")]

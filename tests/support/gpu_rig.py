@@ -73,7 +73,7 @@ class Rig:
         return LAUNCHERS[op](OpCall(setup or self.setup, tensors, attributes or {}, decoding))
 
     def run(self, launches, arrays, *outputs, **counts):
-        """Twice, the second time with each grid in reverse. A race would change the bits."""
+        """Runs the launches twice, the second time with reversed grids, to expose any race."""
         values = {"workspace": self.workspace, "partial_sums": 0, "splits": 1}
         values |= {name: array.address for name, array in arrays.items()} | counts
         results = []
@@ -90,7 +90,7 @@ class Rig:
         return results[0]
 
     def op(self, op, inputs, outputs, counts=None, **attributes):
-        """`inputs` are tensors, and `outputs` a dtype and a shape, by their names in the schema."""
+        """Runs an op's first tactic. `inputs` has tensors, and `outputs` has (dtype, *shape)."""
         written = {name: self.empty(*kind) for name, kind in outputs.items()}
         arrays = {name: self.put(tensor) for name, tensor in inputs.items()} | written
         tactic, *_ = self.tactics(op, arrays, attributes)

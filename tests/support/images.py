@@ -1,4 +1,4 @@
-"""Vision miniatures, and transformers fed by mistral-common as their reference."""
+"""Miniatures with an image encoder. Their reference is transformers, fed by mistral-common."""
 
 import base64
 import io
@@ -13,12 +13,12 @@ from PIL import Image
 from support.cli import compile_engine
 from support.layouts import save_hugging_face, save_native
 from support.miniature import Miniature
-from support.parity import gaps
+from support.parity import assert_agrees, gaps
 from support.tekken import TEKKEN_VOCABULARY, write_tekken
 
 IMAGE_GAP = 0.05
 IMG = 10
-# The tokenizer's version, the patch and merge sizes, and a longest side that test images pass.
+# Each family's tokenizer version, patch size, merge size, and limit on the longest side.
 _FORMATS = {"small-3.1": ("v7", 14, 2, 420), "pixtral": ("v3", 16, 1, 208)}
 
 
@@ -43,7 +43,7 @@ def part(image):
 
 
 def asking(*parts):
-    """Each is a text, an image, its file's bytes, or a part."""
+    """Returns a chat of one user message. A part is text, an image, a file's bytes, or a dict."""
     content = [
         {"type": "text", "text": p} if isinstance(p, str) else p if isinstance(p, dict) else part(p)
         for p in parts
@@ -76,16 +76,25 @@ class VisionModel:
     def _tokenizer(self):
         return MistralTokenizer.from_file(self.checkpoint / "tekken.json")
 
+    def _image_arguments(self, messages, result):
+        """Returns the images as transformers takes them, and checks the prompt's tokens."""
+        encoded = self._tokenizer.encode_chat_completion(
+            ChatCompletionRequest.from_openai(messages)
+        )
+        assert result.prompt_token_ids == encoded.tokens
+        sizes = torch.tensor([image.shape[1:] for image in encoded.images])
+        pixels = torch.zeros(len(sizes), 3, *sizes.amax(0))
+        for padded, image in zip(pixels, encoded.images, strict=True):
+            padded[:, : image.shape[1], : image.shape[2]] = torch.from_numpy(image)
+        return {"pixel_values": pixels, "image_sizes": sizes}
+
     def gap(self, model, chats, results):
+        """Returns the mean gap between the results and `model`."""
         found = []
         for messages, result in zip(chats, results, strict=True):
-            encoded = self._tokenizer.encode_chat_completion(
-                ChatCompletionRequest.from_openai(messages)
-            )
-            assert result.prompt_token_ids == encoded.tokens
-            sizes = torch.tensor([image.shape[1:] for image in encoded.images])
-            pixels = torch.zeros(len(sizes), 3, *sizes.amax(0))
-            for padded, image in zip(pixels, encoded.images, strict=True):
-                padded[:, : image.shape[1], : image.shape[2]] = torch.from_numpy(image)
-            found += gaps(model, result, pixel_values=pixels, image_sizes=sizes)
+            found += gaps(model, result, **self._image_arguments(messages, result))
         return sum(found) / len(found)
+
+    def assert_agrees(self, chats, results):
+        images = [self._image_arguments(*pair) for pair in zip(chats, results, strict=True)]
+        assert_agrees(self.miniature.model, results, IMAGE_GAP, images)

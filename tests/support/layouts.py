@@ -32,7 +32,7 @@ _LARGEST_ACTIVATION = 24
 
 
 def save_hugging_face(miniature, folder, *, shard_size="9GB"):
-    """In FP8 if the published config says so."""
+    """Saves the Hugging Face layout, in FP8 if the published config says so."""
     copy.deepcopy(miniature.model).bfloat16().save_pretrained(folder, max_shard_size=shard_size)
     (folder / "config.json").write_text(json.dumps(miniature.config))
     if quantization := miniature.config.get("quantization_config"):
@@ -41,13 +41,13 @@ def save_hugging_face(miniature, folder, *, shard_size="9GB"):
 
 
 def save_native(miniature, folder):
-    source = save_hugging_face(miniature, folder.with_name(f"{folder.name}-twin"))
+    source = save_hugging_face(miniature, folder.with_name(f"{folder.name}-hf"))
     head_dim = text_of(miniature.config)["head_dim"]
     tensors = {}
     for name, tensor in load_file(source / "model.safetensors").items():
         if re.search(r"[qk]_proj\.weight$", name):
-            order = torch.arange(len(tensor)).view(-1, 2, head_dim // 2).transpose(1, 2)
-            tensor = tensor[order.flatten()]
+            interleaved = torch.arange(len(tensor)).view(-1, 2, head_dim // 2).transpose(1, 2)
+            tensor = tensor[interleaved.flatten()]
         for pattern, replacement in _NATIVE_NAMES.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor
@@ -62,7 +62,18 @@ def stored_weights_in(model, folder):
     stored, weights = load_file(folder / "model.safetensors"), dict(model.named_parameters())
     for name in filter(_PROJECTION.fullmatch, stored):
         [own] = [w for key, w in weights.items() if key.endswith(name[name.index(".layers.") :])]
-        own.data = stored[name].float() * stored[f"{name}_scale"].float()
+        scale = stored.get(f"{name}_scale", stored.get(f"{name}_scale_inv"))
+        own.data = stored[name].float() * scale.float()
+
+
+def with_fp8_weights(model):
+    """Returns a copy whose projections are rounded to FP8 row by row, as --quantize fp8 does."""
+    model = copy.deepcopy(model)
+    for name, weight in model.named_parameters():
+        if _PROJECTION.fullmatch(name):
+            scale = weight.data.abs().amax(1, keepdim=True) / 448
+            weight.data = (weight.data / scale).to(torch.float8_e4m3fn).float() * scale
+    return model
 
 
 def edit_tensors(folder, edit, file="model.safetensors"):

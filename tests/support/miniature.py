@@ -22,7 +22,8 @@ FAMILIES = {
 }
 WINDOW, YARN_LENGTH, VOCABULARY = 24, 32, 512
 
-# Hidden / heads is 20, so a reader that ignores head_dim goes wrong. Each has its native name.
+# Each config.json key has its params.json name and its size. Hidden / heads is 20, so a reader that
+# ignores head_dim goes wrong.
 _SIZES = {
     "hidden_size": ("dim", 80),
     "intermediate_size": ("hidden_dim", 168),
@@ -52,7 +53,10 @@ def text_of(config):
 
 
 class Miniature:
-    """`config` and `params` are the published files, shrunk. `model` holds BF16 values."""
+    """A small seeded model. `config` and `params` are the published files, with small sizes.
+
+    `model` is the transformers model in float32, with weights that BF16 holds exactly.
+    """
 
     def __init__(self, family, **sizes):
         self.family = family
@@ -97,7 +101,7 @@ class Miniature:
         return model
 
     def altered(self, **changes):
-        """The same weights under a wrong config: the control that a parity test must fail."""
+        """Returns the same weights under a wrong config, as a control that must fail parity."""
         config = copy.deepcopy(self.config)
         for key, value in changes.items():
             rope = text_of(config).get("rope_parameters", {})

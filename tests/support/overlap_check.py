@@ -1,6 +1,6 @@
-"""Holds kernels to the rules of programmatic dependent launch, which the interpreter cannot break.
+"""Checks that kernels follow the rules of programmatic dependent launch, in kernels/overlap.py.
 
-The rules are in kernels/overlap.py.
+The interpreter runs launches one after another, so a broken rule would change no result.
 """
 
 import numpy as np

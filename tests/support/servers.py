@@ -20,7 +20,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(condition, explain=lambda: "it did not happen"):
-    """The limit only keeps a fault from hanging the suite."""
+    """Waits until `condition` is true. The deadline only keeps a bug from hanging the suite."""
     deadline = time.monotonic() + 120
     while not (value := condition()):
         assert time.monotonic() < deadline, explain()
@@ -35,7 +35,7 @@ def free_ports(count):
 
 
 def get(url):
-    """None until something answers there with a 200."""
+    """Returns the body, or None unless the URL answers with a 200."""
     with suppress(OSError), _DIRECT.open(url, timeout=10) as response:
         return response.read().decode() or "ok"
 

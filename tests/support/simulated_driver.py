@@ -36,21 +36,21 @@ def _has_a_real_driver():
 
 class SimulatedDriver:
     def __init__(self, name, sm, multiprocessors=6, memory=8 * 2**30):
-        """It has few SMs unless told otherwise, since kernels that fill the GPU are slow here."""
+        """The default has few SMs, since a kernel that fills the GPU is slow to interpret."""
         self.name, self.sm, self.multiprocessors, self.memory = name, sm, multiprocessors, memory
         self.version, self.devices, self.nccl = 13000, 1, None
         self.launched = []
-        """Each launch's kernel, when it is queued or captured."""
+        """The kernel of each launch, recorded when it is queued or captured."""
         self.reverse = False
         self.allocations, self.pinned, self.handles = {}, {}, {}
         self.graphs_captured = self.max_steps_queued = 0
         self._queue, self._capture, self._starts = deque(), None, []
         self._running, self._overlap = threading.Lock(), OverlapCheck()
 
-    def install(self, patch, meeting=None):
-        """`patch` is setattr, or monkeypatch's. A sharded engine's ranks need `meeting`."""
-        if meeting:
-            self.devices, self.nccl = 8, SimulatedNccl(self, meeting)
+    def install(self, patch, rendezvous=None):
+        """Replaces the driver, using setattr or monkeypatch's. Ranks need a `rendezvous` folder."""
+        if rendezvous:
+            self.devices, self.nccl = 8, SimulatedNccl(self, rendezvous)
             patch(nccl, "_library", lambda: self.nccl)
 
         def noting_the_source(call, module, kernel, *rest):
@@ -162,7 +162,7 @@ class SimulatedDriver:
         return 1000 * (self.handles[end] - self.handles[start])
 
     def _cuEventSynchronize(self, event):
-        steps = sum(isinstance(work, _Replay) for work in list(self._queue))
+        steps = sum(isinstance(work, _Graph) for work in list(self._queue))
         self.max_steps_queued = max(self.max_steps_queued, steps)
         with self._running:
             while event in list(self._queue):
@@ -209,7 +209,7 @@ class SimulatedDriver:
         self.enqueue(partial(interpret, kernel, (x, y, z), arguments, **options))
 
     def _cuStreamBeginCapture(self, stream, mode):
-        self._capture = _Replay()
+        self._capture = _Graph()
 
     def _cuStreamEndCapture(self, stream):
         graph, self._capture = self._capture, None
@@ -232,7 +232,7 @@ def _arguments(kernel, parameters):
         yield struct.unpack(layout, ctypes.string_at(pointer, struct.calcsize(layout)))[0]
 
 
-class _Replay(list):
+class _Graph(list):
     def __call__(self):
         for work in self:
             work()

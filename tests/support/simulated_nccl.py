@@ -1,4 +1,4 @@
-"""Stands in for NCCL between processes on the simulated driver. Ranks meet in a folder."""
+"""Simulates NCCL between processes on the simulated driver, by exchanging files in a folder."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ import numpy as np
 
 _DTYPES = {2: np.int32, 7: np.float32, 9: ml_dtypes.bfloat16}
 MEMORY = 1600 * 2**20
-"""What the real one has been seen to take at its first collective."""
+"""The GPU memory that the real NCCL has been seen to take at its first collective."""
 
 
 class SimulatedNccl:
@@ -67,8 +67,8 @@ class SimulatedNccl:
     def _exchange(self, data):
         self._count += 1
         paths = [self._folder / f"{self._name}.{self._count}.{rank}" for rank in range(self._size)]
-        (draft := paths[self.rank].with_name(f"draft.{self.rank}")).write_bytes(data)
-        draft.rename(paths[self.rank])
+        (unfinished := paths[self.rank].with_name(f"unfinished.{self.rank}")).write_bytes(data)
+        unfinished.rename(paths[self.rank])
         while not all(path.exists() for path in paths):
             if self._aborted:
                 return []

@@ -1,3 +1,5 @@
+"""Seeded tensors, and the tolerance of a BF16 result."""
+
 import torch
 
 

@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, every Python process that opens a GPU gets a simulated H100.
 
-SIMULATED_HOST is a folder in which ranks meet.
+SIMULATED_HOST is the folder through which ranks exchange data.
 """
 
 import importlib.machinery

@@ -1,0 +1,59 @@
+"""Chooses the tests of `make test-quick`, and the order in which files run."""
+
+# The files that take longest, longest first. They start first, so that both workers end together.
+_LONG_FILES = (
+    "gpu/test_gpu_check",
+    "builder/test_gpu_targets",
+    "gpu/test_executors",
+    "serving/test_router",
+    "runtime/test_ranks",
+    "gpu/test_gpu_ranks",
+    "end_to_end/test_parity",
+    "end_to_end/test_install",
+)
+# The quick tier runs every test of a file that is not named here, so a new file is in it. Of these
+# files, it runs only the tests whose names hold one of the given texts. What it leaves out
+# compiles cubins, installs packages, needs real weights, or starts many processes.
+_PARTLY_QUICK = {
+    "builder/test_compile": ("stacked_projection", "standard_onnx", "only_an_engine"),
+    "builder/test_gpu_targets": (),
+    "builder/test_recipes": ("every_config", "a_bad_recipe", "editor", "every_option"),
+    "chat/test_grammars": ("regex", "choices", "lark", "refused", "matcher_error"),
+    "chat/test_tool_calls": ("one_call", "under_auto", "none_forbids", "cut_off", "sent_back"),
+    "compatibility/test_old_files": ("same_output", "folder_alone", "gpu_target", "recipes"),
+    "end_to_end/test_endings": (),
+    "end_to_end/test_install": (),
+    "end_to_end/test_parity": ("ministral-3-native", "each_kernel", "quantize_fp8", "fp8_cache"),
+    "end_to_end/test_smollm": (),
+    "gpu/test_attention": ("ragged_step[h100", "speculative"),
+    "gpu/test_encoder": (),
+    "gpu/test_executors": ("('windows'", "wrong_gpu", "known_by", "cannot_do", "bucket"),
+    "gpu/test_gemm": ("h100-W8A8Gemm", "fp8_code", "panels"),
+    "gpu/test_gpu_check": (),
+    "gpu/test_gpu_ranks": (),
+    "gpu/test_sampler": ("penalties", "masks", "ties"),
+    "gpu/test_tune": ("winner",),
+    "images/test_parity": ("each_kernel", "70_by_30"),
+    "images/test_serving": (),
+    "runtime/test_ranks": ("does_not_divide",),
+    "runtime/test_speculation": ("greedy_output", "ngram_finds", "refused", "loses_no_page"),
+    "runtime/test_windows": ("inspect",),
+    "serving/test_bench": ("regression", "baseline"),
+    "serving/test_faults": ("a_bad_chat", "a_bad_body", "unknown_route"),
+    "serving/test_router": (),
+    "serving/test_soak": (),
+    "serving/test_triton": ("never_replaced",),
+}
+
+
+def _file(item):
+    return f"{item.path.parent.name}/{item.path.stem}"
+
+
+def is_quick(item):
+    wanted = _PARTLY_QUICK.get(_file(item))
+    return wanted is None or any(text in item.name for text in wanted)
+
+
+def longest_first(item):
+    return _LONG_FILES.index(_file(item)) if _file(item) in _LONG_FILES else len(_LONG_FILES)
