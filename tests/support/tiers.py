@@ -19,11 +19,11 @@ _PARTLY_QUICK = {
     "builder/test_gpu_targets": (),
     "builder/test_recipes": ("every_config", "a_bad_recipe", "editor", "every_option"),
     "chat/test_grammars": ("regex", "choices", "lark", "refused", "matcher_error"),
-    "chat/test_tool_calls": ("one_call", "under_auto", "none_forbids", "cut_off", "sent_back"),
+    "chat/test_tool_calls": ("one_call", "none_forbids", "cut_off", "sent_back"),
     "compatibility/test_old_files": ("same_output", "folder_alone", "gpu_target", "recipes"),
     "end_to_end/test_endings": (),
     "end_to_end/test_install": (),
-    "end_to_end/test_parity": ("ministral-3-native", "each_kernel", "quantize_fp8", "fp8_cache"),
+    "end_to_end/test_parity": ("ministral-3-native", "each_kernel", "fp8_cache"),
     "end_to_end/test_smollm": (),
     "gpu/test_attention": ("ragged_step[h100", "speculative"),
     "gpu/test_encoder": (),
@@ -51,6 +51,9 @@ def _file(item):
 
 
 def is_quick(item):
+    # Most processors emulate AVX-512 BF16, slowly. The parity tests still run those kernels.
+    if "avx512_bf16" in item.name and item.path.stem != "test_parity":
+        return False
     wanted = _PARTLY_QUICK.get(_file(item))
     return wanted is None or any(text in item.name for text in wanted)
 
