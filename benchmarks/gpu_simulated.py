@@ -31,7 +31,7 @@ def reference_reply(model: str, prompt: str, tokens: int) -> str:
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--prompt", default="Why is the sky blue?")
-@click.option("--tokens", default=4)
+@click.option("--tokens", default=3)
 def main(model: str, prompt: str, tokens: int) -> None:
     mbuild = [sys.executable, "-m", "mbuild"]
     flags = [f"--max-tokens={tokens}", "--temperature=0", "--max-num-seqs=1", "--max-model-len=256"]

@@ -39,7 +39,7 @@ from support.cli import compile_engine, mbuild
 from support.gpu_rig import skip_compiling
 from support.layouts import edit_tensors, save_hugging_face
 from support.miniature import Miniature
-from support.parity import BF16_GAP, GREEDY, mean_gap, random_prompts
+from support.parity import BF16_GAP, GREEDY, assert_agrees, mean_gap, random_prompts
 from support.simulated_driver import SimulatedDriver
 
 CAP = 0.5
@@ -108,7 +108,8 @@ def test_both_run_on_each_back_end(folder, miniature, reference, monkeypatch, ex
     SimulatedDriver("NVIDIA H100", 90).install(monkeypatch.setattr)
     with Engine(folder, executor=executor, max_num_seqs=1, kv_cache_bytes=2**16) as engine:
         results = engine.generate(PROMPTS, PARAMS)
-    assert mean_gap(reference, results) < BF16_GAP < mean_gap(miniature.model, results)
+    assert_agrees(reference, results, BF16_GAP)
+    assert mean_gap(miniature.model, results) > BF16_GAP
 
 
 def test_onnx_runtime_runs_their_function_bodies(folder):

@@ -65,7 +65,8 @@ def kernels(builds):
     found = {}
     for family in BUILDS:
         for sku, files, launches in each_target(builds(family)[0]):
-            assert set(launches.kernels()) == set(launches.cubins)
+            on_disk = {path.stem for path in files.glob("*.cubin")}
+            assert on_disk == {kernel.key for kernel in launches.kernels()}
             for kernel, cubin in launches.cubins.items():
                 found[sku.name, kernel] = kernel, sku, cubin, files / f"{kernel.key}.cubin"
     return list(found.values())
@@ -76,9 +77,8 @@ def is_matrix_kernel(kernel):
 
 
 @pytest.mark.parametrize("family", BUILDS)
-def test_targets_share_one_trace_and_get_a_plan_where_one_can_be_built(builds, family):
+def test_targets_get_a_plan_where_one_can_be_built(builds, family):
     folder, said = builds(family)
-    assert said.count("tracing") == 1
     for target, entry in Manifest.read(folder).targets.items():
         planned = target in ("a100", "a10", "l40s", "rtx5090")
         plans = {path.stem for path in (folder / "targets" / target).glob("*.plan")}

@@ -88,8 +88,7 @@ def test_its_gpu_target_is_refused_with_a_command_that_works(folder, simulated_h
     assert "window 24" in shown
     assert_same_output(folder)
 
-    assert "version 1" in refusal("run", folder, "Hello")
-    message = refusal("run", folder, "Hello", "--speculate", "off")
+    message = refusal("run", folder, "Hello")
     assert "version 1" in message
     assert not simulated_h100.handles
     mbuild(*shlex.split(message.split("`")[1])[1:])

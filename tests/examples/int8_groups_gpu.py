@@ -31,7 +31,7 @@ def gemm(
 
 def launcher(call):
     outputs, inputs = call.tensors["weight"].shape
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "int8_groups_gpu.gemm",
         (call.tensors["x"].shape[0],),
         **{name: call.tensors[name] for name in ("x", "weight", "scale", "out")},

@@ -17,7 +17,7 @@ def soft_cap(x, out, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 def launcher(call):
     rows, width = call.tensors["x"].shape
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "soft_cap_gpu.soft_cap",
         (rows,),
         x=call.tensors["x"],

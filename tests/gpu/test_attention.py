@@ -21,7 +21,7 @@ def check_step(
     """A span is a sequence's cached length and its new rows. `padding` is rows and sequences."""
     shape = {"heads": gqa_group * KV_HEADS, "kv_heads": KV_HEADS, "window": window}
     shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
-    config = replace(rig.setup, kv_dtype="F8_E4M3" if fp8 else "BF16", layers_per_group=LAYERS)
+    config = replace(rig.config, kv_dtype="F8_E4M3" if fp8 else "BF16", layers_per_group=LAYERS)
     ends = [cached + new for cached, new in spans]
     qkv = [noise(end, (gqa_group + 2) * KV_HEADS * dim, seed=end).bfloat16() for end in ends]
     qkv[0][-1, -1] = 1000  # past FP8's range
@@ -118,7 +118,7 @@ def test_a_short_chunk_after_a_long_prefix_is_split(rig, window):
 @pytest.mark.parametrize("target", ["a100", "l40s", "h100"])
 def test_every_tile(rig_for, target):
     rig = rig_for(target)
-    architecture = rig.setup.sku.architecture
+    architecture = rig.config.sku.architecture
     for tiles, spans in (
         (architecture.decode_tiles, [(300, 1), (20, 1)]),
         (architecture.verify_tiles, [(300, 3)]),

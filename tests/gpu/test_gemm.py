@@ -60,6 +60,6 @@ def test_panels_become_rows(rig, dtype):
     weight = noise(37, 301).to(dtype)
     stored = rig.put(panels.pack(weight))
     out = rig.empty(stored.dtype, *weight.shape)
-    launch = gemm.unpack_panels(rig.setup, out.dtype, 301)
+    launch = gemm.unpack_panels(rig.config, out.dtype, 301)
     [rows] = rig.run([launch], {"panels": stored, "out": out}, out, panel_count=3, outputs=37)
     assert torch.equal(rows.float(), weight.float())

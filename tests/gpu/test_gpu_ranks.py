@@ -15,7 +15,7 @@ from support.cli import compile_engine, mbuild
 from support.gpu_models import PARAMS, SMALL
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
-from support.parity import BF16_GAP, mean_gap, random_prompts
+from support.parity import BF16_GAP, assert_agrees, random_prompts
 from support.servers import eventually
 
 TESTS = Path(__file__).parents[1]
@@ -49,7 +49,7 @@ def test_a_step_is_one_graph_and_runs_ahead(two_ranks, driver):
         assert 2**30 <= driver.free_memory() < 2**30 + 2**20
         warming_up = len(driver.nccl.queued)
         results = engine.generate(random_prompts(27, 3, vocabulary=VOCABULARY), PARAMS)
-    assert mean_gap(miniature.model, results) < BF16_GAP
+    assert_agrees(miniature.model, results, BF16_GAP)
     assert driver.max_steps_queued == 2
     # The one graph that was captured later is the prefill's.
     names = ["broadcast", *["reduce"] * 4, "gather"]
@@ -65,7 +65,7 @@ def test_every_rank_pads_a_speculative_step_alike(two_ranks, driver):
             random_prompts(3, vocabulary=VOCABULARY), replace(PARAMS, max_tokens=8)
         )
     assert result.accepted_tokens >= 2
-    assert mean_gap(miniature.model, [result]) < BF16_GAP
+    assert_agrees(miniature.model, [result], BF16_GAP)
 
 
 def test_when_a_rank_dies_its_step_gives_no_token(two_ranks, driver):

@@ -44,7 +44,7 @@ def test_plain_ops(rig, op, width):
     ("op", "static"), [key for key in schemas.QUANTIZING if "Attention" not in key[0]]
 )
 def test_quantizing_ops(rig, op, static, width):
-    if not rig.setup.sku.architecture.fp8:
+    if not rig.config.sku.architecture.fp8:
         pytest.skip("this GPU runs FP8 layers as W8A16")
     schema = schemas.QUANTIZING[op, static]
     inputs, attributes, (expected, *_) = plain_case(op, width)

@@ -17,7 +17,7 @@ PROMPT = LOGITS[0].topk(3).indices.tolist()
 
 def sample(rig, states, masks=None, logits=LOGITS):
     sampler = GpuSampler(
-        rig.device, sampling_launches(rig.setup, VOCABULARY), len(states), VOCABULARY
+        rig.device, sampling_launches(rig.config, VOCABULARY), len(states), VOCABULARY
     )
     rows = rig.put(logits.expand(len(states), -1))
     sampler.start(rows.address, states, masks or [None] * len(states))

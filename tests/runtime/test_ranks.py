@@ -20,7 +20,15 @@ from support.cli import compile_engine, mbuild, refusal
 from support.images import IMAGE_GAP, IMG, asking, picture
 from support.layouts import save_hugging_face
 from support.miniature import WINDOW, Miniature
-from support.parity import BF16_GAP, FP8_GAP, GREEDY, load_reference, mean_gap, random_prompts
+from support.parity import (
+    BF16_GAP,
+    FP8_GAP,
+    GREEDY,
+    assert_agrees,
+    load_reference,
+    mean_gap,
+    random_prompts,
+)
 from support.servers import eventually, free_ports
 
 PROMPTS = random_prompts(5 * WINDOW + 1, 30)
@@ -72,7 +80,7 @@ def test_four_ranks_share_two_kv_heads(windowed, windowed_checkpoint, tmp_path):
         results, ranks = engine.generate(PROMPTS, GREEDY), ranks_under(os.getpid())
         assert engine.generate(PROMPTS[1], GREEDY)[0].logprobs == results[1].logprobs
         mapped = [Path(f"/proc/{pid}/maps").read_text() for pid in ranks]
-    assert mean_gap(windowed.model, results) < BF16_GAP
+    assert_agrees(windowed.model, results, BF16_GAP)
     assert mean_gap(windowed.altered(sliding_window=WINDOW + 1), results) > BF16_GAP
     assert results[0].accepted_tokens
     own = sorted([n for n in range(4) if f"weights.{n}.safetensors" in maps] for maps in mapped)
@@ -91,7 +99,7 @@ def test_scales_and_biases_are_split_with_their_rows(family, ranks, tmp_path):
     assert "of transformers" in mbuild("verify", folder, "--against", "transformers").stdout
     if family == "devstral-2":
         with Engine(folder) as engine:
-            assert mean_gap(load_reference(checkpoint), engine.generate(PROMPTS, GREEDY)) < FP8_GAP
+            assert_agrees(load_reference(checkpoint), engine.generate(PROMPTS, GREEDY), FP8_GAP)
 
 
 def test_images_reach_every_rank(vision_model, tmp_path):

@@ -4,7 +4,7 @@ from mbuild_runtime import Engine, SamplingParams
 from support.cli import compile_engine, mbuild
 from support.layouts import save_hugging_face
 from support.miniature import CONFIGS, FAMILIES, Miniature
-from support.parity import BF16_GAP, mean_gap, random_prompts
+from support.parity import BF16_GAP, assert_agrees, random_prompts
 
 
 def test_eight_windows_run_in_under_40_percent_of_the_pages(tmp_path):
@@ -20,7 +20,7 @@ def test_eight_windows_run_in_under_40_percent_of_the_pages(tmp_path):
         assert engine.stats().total_pages == pages
         assert engine.stats().preemptions == 0
     assert len(result.token_ids) == 32
-    assert mean_gap(miniature.model, [result]) < BF16_GAP
+    assert_agrees(miniature.model, [result], BF16_GAP)
 
 
 def test_inspect_shows_ministral_8b_at_44_percent():

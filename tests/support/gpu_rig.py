@@ -47,8 +47,8 @@ class LoadingDevice(cuda.Device):
 
 class Rig:
     def __init__(self, target, driver):
-        self.setup, self.driver = TargetConfig(SKUS[target], "BF16", 1), driver
-        self.device = LoadingDevice(self.setup.sku, driver)
+        self.config, self.driver = TargetConfig(SKUS[target], "BF16", 1), driver
+        self.device = LoadingDevice(self.config.sku, driver)
         self.workspace = self.device.allocate(2**27, "the workspace")
 
     def empty(self, dtype, *shape):
@@ -68,9 +68,9 @@ class Rig:
         self.device.wait()
         return torch.from_numpy(raw).view(to_torch(array.dtype)).view(array.shape)
 
-    def tactics(self, op, arrays, attributes=None, setup=None, decoding=False):
+    def tactics(self, op, arrays, attributes=None, config=None, decoding=False):
         tensors = {name: Tensor.named(name, a.dtype, *a.shape) for name, a in arrays.items()}
-        return LAUNCHERS[op](OpCall(setup or self.setup, tensors, attributes or {}, decoding))
+        return LAUNCHERS[op](OpCall(config or self.config, tensors, attributes or {}, decoding))
 
     def run(self, launches, arrays, *outputs, **counts):
         """Runs the launches twice, the second time with reversed grids, to expose any race."""

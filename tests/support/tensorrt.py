@@ -33,8 +33,8 @@ _DTYPES = {
 def simulate_plans(monkeypatch, driver, folder, target):
     """Replaces TensorRT's runtime. Returns a list that collects each execution context."""
     spec, engines, contexts = EngineFolder(folder).spec, {}, []
-    setup = target_config(spec, target)
-    architecture, collector = setup.sku.architecture, LaunchCollector(setup, spec.vocab_size)
+    config = target_config(spec, target)
+    architecture, collector = config.sku.architecture, LaunchCollector(config, spec.vocab_size)
     for path in folder.glob("*.onnx"):
         step = layout(spec, path.stem)
         graph = ir.to_proto(

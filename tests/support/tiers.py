@@ -16,6 +16,7 @@ _LONG_FILES = (
 # compiles cubins, installs packages, needs real weights, or starts many processes.
 _PARTLY_QUICK = {
     "builder/test_compile": ("stacked_projection", "standard_onnx", "only_an_engine"),
+    "builder/test_extending": (),
     "builder/test_gpu_targets": (),
     "builder/test_recipes": ("every_config", "a_bad_recipe", "editor", "every_option"),
     "chat/test_grammars": ("regex", "choices", "lark", "refused", "matcher_error"),

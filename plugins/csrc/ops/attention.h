@@ -74,7 +74,7 @@ class Attention {
       const int32_t end = batch_.sequence_offsets[s + 1];
       for (int32_t row = batch_.sequence_offsets[s]; row < end;) {
         const int32_t position = batch_.positions[row];
-        const int32_t tokens = least(end - row, kPageTokens - position % kPageTokens);
+        const int32_t tokens = min_of(end - row, kPageTokens - position % kPageTokens);
         spans[count++] = {row, tokens, position, batch_.table_offsets[s]};
         row += tokens;
       }
@@ -133,7 +133,7 @@ class Attention {
     }
     float rotated[kMaxHeadDim];
     rotate_head(row, head, rotated);
-    const int32_t first_key = layer_.window ? most(0, position - layer_.window + 1) : 0;
+    const int32_t first_key = layer_.window ? max_of(0, position - layer_.window + 1) : 0;
     softmax_.start(rotated, scale, first_key, position, query);
   }
 

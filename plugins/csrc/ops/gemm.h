@@ -34,14 +34,14 @@ class Gemm {
     const int64_t block_rows = rows_per_block();
     const int64_t column_blocks = ceil_div(panels_, kBlockPanels);
     pool_.reserve_thread_scratch(sizeof(Workspace));
-    pool_.parallel_for(
-        ceil_div(x_.rows, block_rows) * column_blocks, [&](int64_t task, int thread) {
-          const int64_t row = task / column_blocks * block_rows;
-          const int64_t panel = task % column_blocks * kBlockPanels;
-          run_block(
-              {row, least(block_rows, x_.rows - row), panel, least(kBlockPanels, panels_ - panel)},
-              *static_cast<Workspace*>(pool_.thread_scratch(thread)));
-        });
+    pool_.parallel_for(ceil_div(x_.rows, block_rows) * column_blocks,
+                       [&](int64_t task, int thread) {
+                         const int64_t row = task / column_blocks * block_rows;
+                         const int64_t panel = task % column_blocks * kBlockPanels;
+                         run_block({row, min_of(block_rows, x_.rows - row), panel,
+                                    min_of(kBlockPanels, panels_ - panel)},
+                                   *static_cast<Workspace*>(pool_.thread_scratch(thread)));
+                       });
   }
 
  private:
@@ -59,7 +59,8 @@ class Gemm {
   // The blocks of rows are equal, and small enough to stay in L3: every column block rereads them.
   int64_t rows_per_block() const {
     constexpr int64_t kCachedBytes = 8 << 20;
-    const int64_t limit = least(kMaxBlockRows, most(96, kCachedBytes / (depth_ * sizeof(Operand))));
+    const int64_t limit =
+        min_of(kMaxBlockRows, max_of(96, kCachedBytes / (depth_ * sizeof(Operand))));
     return round_up(ceil_div(x_.rows, ceil_div(x_.rows, limit)), kTileRows);
   }
 
@@ -75,7 +76,7 @@ class Gemm {
       for (int64_t input = 0; input < x_.columns; input += kBlockDepth) {
         const float* from = x_.row(row) + input;
         Operand* to = operands(row, input);
-        for_each_vector(least(kBlockDepth, x_.columns - input), [&](int64_t i, int count) {
+        for_each_vector(min_of(kBlockDepth, x_.columns - input), [&](int64_t i, int count) {
           store_operands(to + i, load(from + i, count));
         });
       }
@@ -87,7 +88,7 @@ class Gemm {
     const Weight* first = weight_.panels.data + block.first_panel * stride;
     for (int64_t input = 0; input < depth_; input += kBlockDepth) {
       const Weight* weights = first + input * kPanelWidth;
-      const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
+      const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
       const bool last = input + kBlockDepth >= depth_;
       const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
       constexpr int kFromRows = widen_from_rows(std::is_same_v<Weight, Fp8>);
@@ -125,12 +126,12 @@ class Gemm {
   void multiply(const Block& block, int64_t input, const Source* weights, int64_t stride,
                 const Weight* next, float* sums) const {
     constexpr int kQuadBytes = kQuadElements * sizeof(Weight);
-    const int64_t quads = least(kBlockDepth, depth_ - input) / kQuad;
+    const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
     const int64_t next_stride = depth_ * kPanelWidth * sizeof(Weight);
     const int64_t next_input = input + kBlockDepth < depth_ ? input + kBlockDepth : 0;
-    const int64_t next_quads = least(kBlockDepth, depth_ - next_input) / kQuad;
+    const int64_t next_quads = min_of(kBlockDepth, depth_ - next_input) / kQuad;
     const int64_t tiles = ceil_div(block.rows, kTileRows);
-    const int64_t step = least(kQuadBytes, ceil_div(next_quads * kQuadBytes, tiles * quads));
+    const int64_t step = min_of(kQuadBytes, ceil_div(next_quads * kQuadBytes, tiles * quads));
     // Each line is prefetched only once: Skylake repeats the page walk for every prefetch of a page
     // that is not in the TLB.
     const int64_t skip = (1 << (31 - __builtin_clz(kQuadBytes / step))) - 1;
@@ -205,7 +206,7 @@ class Gemm {
     const int64_t column = block.first_panel * kPanelWidth;
     for (int64_t row = 0; row < rows; ++row) {
       float* to = out_.row(block.first_row + first + row) + column;
-      for_each_vector(least(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
+      for_each_vector(min_of(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
         const Floats sum = load(sums + row * kBlockWidth + i);
         store(to + i, weight_.dequantize(sum, column + i, count), count);
       });

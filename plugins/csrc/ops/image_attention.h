@@ -58,7 +58,7 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
   pool.parallel_for(ceil_div(part.rows, kTaskQueries), [&](int64_t task, int thread) {
     Query* queries = static_cast<Query*>(pool.thread_scratch(thread));
     const int64_t first = part.first_row + task * kTaskQueries;
-    const int64_t count = least(kTaskQueries, part.first_row + part.rows - first);
+    const int64_t count = min_of(kTaskQueries, part.first_row + part.rows - first);
     float rotated[kMaxHeadDim] = {};
     for (int64_t q = 0; q < count; ++q) {
       rotate(head_of(first + q, 0), rotary.row(first + q), dim, rotated);

@@ -152,7 +152,7 @@ double exp_sum(const float* x, int64_t size, float shift, float scale, float* ou
   double total = 0;
   for (int64_t first = 0; first < size; first += kRun) {
     Floats sum{};
-    for_each_vector(least(kRun, size - first), [&](int64_t i, int count) {
+    for_each_vector(min_of(kRun, size - first), [&](int64_t i, int count) {
       const Floats value = exp_nonpositive((load(x + first + i, count, -INFINITY) - shift) * scale);
       store(out + first + i, value, count);
       sum += value;

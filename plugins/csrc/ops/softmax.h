@@ -58,12 +58,12 @@ class Softmax {
   void attend(Query* queries, int64_t count, int64_t page, int64_t end_page,
               const PageAt& page_at) const {
     while (page < end_page) {
-      const int64_t pages = least(end_page, round_up(page + 1, kBlockPages)) - page;
+      const int64_t pages = min_of(end_page, round_up(page + 1, kBlockPages)) - page;
       // The second half is the next block, to prefetch. Past the end, the last page stands in.
       const Cache* block[2 * kBlockPages];
-      for (int64_t i = 0; i < 2 * pages; ++i) block[i] = page_at(least(page + i, end_page - 1));
+      for (int64_t i = 0; i < 2 * pages; ++i) block[i] = page_at(min_of(page + i, end_page - 1));
       for (int64_t q = 0; q < count; q += kTileRows) {
-        with_rows(least(kTileRows, count - q), [&]<int Rows>(Count<Rows>) {
+        with_rows(min_of(kTileRows, count - q), [&]<int Rows>(Count<Rows>) {
           attend_block<Rows>(queries + q, block, pages, page * kPageTokens);
         });
       }
@@ -132,7 +132,7 @@ class Softmax {
   // Turns a block's scores into weights, and rescales what the query has summed so far.
   void update_softmax(Query& query, int32_t first_key, int64_t count, float* scores,
                       Operand* weights) const {
-    for (int64_t i = 0; i < least(count, query.first_key - first_key); ++i) scores[i] = -INFINITY;
+    for (int64_t i = 0; i < min_of(count, query.first_key - first_key); ++i) scores[i] = -INFINITY;
     for (int64_t i = query.last_key + 1 - first_key; i < count; ++i) scores[i] = -INFINITY;
 
     Floats peaks = splat(query.peak);

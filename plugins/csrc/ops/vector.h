@@ -23,8 +23,8 @@ MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t min_of(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max_of(int64_t a, int64_t b) { return a > b ? a : b; }
 
 MBUILD_INLINE Floats splat(float x) { return x - Floats{}; }
 MBUILD_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
@@ -118,7 +118,7 @@ void for_each_row(ThreadPool& pool, Matrix shape, const Body& body) {
   constexpr int64_t kElementsPerTask = 8192;
   const int64_t rows_per_task = ceil_div(kElementsPerTask, shape.columns);
   pool.parallel_for(ceil_div(shape.rows, rows_per_task), [&](int64_t task, int) {
-    const int64_t end = least(shape.rows, (task + 1) * rows_per_task);
+    const int64_t end = min_of(shape.rows, (task + 1) * rows_per_task);
     for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
   });
 }

@@ -24,8 +24,9 @@ from mbuild_runtime.format.tensor_file import TensorFile
 class EngineFolder:
     """Opening checks the durable files. A target's own files are checked when it is asked for."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, parent: Path | None = None) -> None:
+        """`parent` is the engine folder that holds this one as its draft."""
+        self.path, self._parent = path, parent
         self.manifest = Manifest.read(path)
         self.spec = self.manifest.spec
         for name in self.durable_files():
@@ -55,7 +56,7 @@ class EngineFolder:
         return self.path / TARGETS / target
 
     def draft(self) -> "EngineFolder | None":
-        return EngineFolder(self.path / DRAFT) if self.manifest.has_draft else None
+        return EngineFolder(self.path / DRAFT, self.path) if self.manifest.has_draft else None
 
     def all_files(self) -> list[str]:
         inner = draft.all_files() if (draft := self.draft()) else []
@@ -99,7 +100,9 @@ class EngineFolder:
         return shlex.join(["mbuild", "compile", source.model, "-o", str(self.path), *flags])
 
     def retarget_command(self, target: str) -> str:
-        return shlex.join(["mbuild", "compile", str(self.path), "--target", target])
+        """Returns the command that builds a target, for a model and its draft together."""
+        folder = self._parent or self.path
+        return shlex.join(["mbuild", "compile", str(folder), "--target", target])
 
 
 def _damage(path: Path, record: FileRecord, thorough: bool) -> str | None:

@@ -10,25 +10,23 @@ from mbuild_plugins.gpu.launch import Tactic
 from mbuild_plugins.gpu.launchers import attention, gemm, images, rowwise
 from mbuild_plugins.gpu.launchers.call import OpCall
 
-_BY_SCHEMA = [
-    (schemas.EMBEDDING, rowwise.embedding),
-    (schemas.ROTARY_TABLE, rowwise.rotary_table),
-    (schemas.RMS_NORM, rowwise.rms_norm),
-    (schemas.ADD_RMS_NORM, rowwise.rms_norm),
-    (schemas.BIAS_ADD, rowwise.bias_add),
-    (schemas.COPY, rowwise.copy),
-    (schemas.GATHER_ROWS, rowwise.gather_rows),
-    (schemas.JOIN_SHARDS, rowwise.join_shards),
-    *((schema, gemm.gemm) for schema in schemas.GEMMS),
-    (schemas.PAGED_WINDOW_ATTENTION, attention.attention),
-    (schemas.EMBEDDING_WITH_IMAGES, rowwise.embedding_with_images),
-    (schemas.GRID_ROTARY_TABLE, images.grid_rotary_table),
-    (schemas.IMAGE_ATTENTION, images.attention),
-    (schemas.MERGE_PATCHES, rowwise.copy),  # a cell's patches are adjacent
-    (schemas.RESIDUAL_ADD, rowwise.residual_add),
-    (schemas.GELU, rowwise.gelu),
-]
 LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
-    schema.name: launcher for schema, launcher in _BY_SCHEMA
+    schemas.EMBEDDING.name: rowwise.embedding,
+    schemas.ROTARY_TABLE.name: rowwise.rotary_table,
+    schemas.RMS_NORM.name: rowwise.rms_norm,
+    schemas.ADD_RMS_NORM.name: rowwise.rms_norm,
+    schemas.BIAS_ADD.name: rowwise.bias_add,
+    schemas.COPY.name: rowwise.copy,
+    schemas.GATHER_ROWS.name: rowwise.gather_rows,
+    schemas.JOIN_SHARDS.name: rowwise.join_shards,
+    **{schema.name: gemm.gemm for schema in schemas.GEMMS},
+    schemas.PAGED_WINDOW_ATTENTION.name: attention.attention,
+    schemas.EMBEDDING_WITH_IMAGES.name: rowwise.embedding_with_images,
+    schemas.GRID_ROTARY_TABLE.name: images.grid_rotary_table,
+    schemas.IMAGE_ATTENTION.name: images.attention,
+    schemas.MERGE_PATCHES.name: rowwise.copy,  # a cell's patches are adjacent
+    schemas.RESIDUAL_ADD.name: rowwise.residual_add,
+    schemas.GELU.name: rowwise.gelu,
+    schemas.SWIGLU.name: rowwise.swiglu,
 }
 LAUNCHERS |= {fused.name: LAUNCHERS[name] for (name, _), fused in schemas.QUANTIZING.items()}

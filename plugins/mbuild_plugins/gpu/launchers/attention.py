@@ -22,7 +22,7 @@ _EXTRA_WAVES = 3
 
 def attention(call: OpCall) -> list[Tactic]:
     """Every tile fills the GPU, so the architecture's first tile is the default."""
-    architecture, layer = call.setup.sku.architecture, _Layer(call)
+    architecture, layer = call.config.sku.architecture, _Layer(call)
     verifying = architecture.verify_tiles
     options: list[tuple[AttentionTile, AttentionTile | None]]
     if call.decoding:
@@ -48,7 +48,7 @@ def tiling(tile: AttentionTile, dim: int, min_queries: int = 16) -> dict[str, An
 
 class _Layer:
     def __init__(self, call: OpCall) -> None:
-        self.call, self.launch, self.workspace = call, call.setup.launch, Workspace()
+        self.call, self.launch, self.workspace = call, call.config.launch, Workspace()
         self.heads, self.kv_heads = int(call.attributes["heads"]), int(call.attributes["kv_heads"])
         self.gqa_group = self.heads // self.kv_heads
         self.rows, self.dim = call.tensors["rotary"].shape
@@ -102,7 +102,7 @@ class _Layer:
         return Tactic((chunk or decode).name, tuple(launches), self.workspace.used)
 
     def _paging(self) -> dict[str, Any]:
-        config, arrays = self.call.setup, ("positions", "sequence_offsets", "table_offsets")
+        config, arrays = self.call.config, ("positions", "sequence_offsets", "table_offsets")
         return {
             **{name: Tensor.named(name, "I32") for name in (*arrays, "page_table")},
             "kv_pool": Tensor.named("kv_pool", "I64"),

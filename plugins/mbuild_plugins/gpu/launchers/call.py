@@ -85,7 +85,7 @@ class TargetConfig:
 class OpCall:
     """One op at one shape."""
 
-    setup: TargetConfig
+    config: TargetConfig
     """The target that is being built."""
     tensors: Mapping[str, Tensor]
     """Its activations, weights and outputs, by their names in the op's schema."""
@@ -95,7 +95,7 @@ class OpCall:
 
     @property
     def overlap(self) -> bool:
-        return self.setup.sku.architecture.overlaps_launches
+        return self.config.sku.architecture.overlaps_launches
 
     @property
     def stored_scales(self) -> int:

@@ -24,7 +24,7 @@ _TILE_START_SECONDS = 2e-6
 
 
 def gemm(call: OpCall) -> list[Tactic]:
-    problem, multiprocessors = _Gemm(call), call.setup.sku.multiprocessors
+    problem, multiprocessors = _Gemm(call), call.config.sku.multiprocessors
     usual = [tile for tile in problem.tiles() if problem.rows in tile.useful_rows]
     options = problem.options(usual or problem.tiles())
     if not _filling_the_gpu(options, multiprocessors):
@@ -50,7 +50,7 @@ def _filling_the_gpu(tactics: Iterable[Tactic], multiprocessors: int) -> list[Ta
 
 class _Gemm:
     def __init__(self, call: OpCall) -> None:
-        self.call, self.sku = call, call.setup.sku
+        self.call, self.sku = call, call.config.sku
         self.x, self.weight, self.out = (call.tensors[name] for name in ("x", "weight", "out"))
         self.rows, self.inputs = self.x.shape
         self.gated = self.weight.shape[0] != self.out.shape[1]
@@ -111,7 +111,7 @@ class _Gemm:
         )
 
     def with_launches(self, tactic: Tactic, tile: GemmTile) -> Tactic:
-        config, splits = self.call.setup, tactic.splits
+        config, splits = self.call.config, tactic.splits
         workspace, launches = Workspace(), list[Launch]()
         sums = workspace.take("F32", splits, *self.out.shape) if splits > 1 else self.out
         x, x_scale = self.x, self.call.tensors.get("x_scale")
@@ -139,7 +139,7 @@ class _Gemm:
         self, tile: GemmTile, splits: int, x: Tensor, x_scale: Tensor | None, sums: Tensor
     ) -> Launch:
         depth = self._depth(tile)
-        return self.call.setup.launch(
+        return self.call.config.launch(
             "gemm.gemm",
             (self._tile_count(tile), splits),
             warps=tile.warps,

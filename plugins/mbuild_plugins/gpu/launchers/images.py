@@ -10,7 +10,7 @@ from mbuild_plugins.gpu.launchers.rowwise import only
 
 def grid_rotary_table(call: OpCall) -> list[Tactic]:
     rows, width = call.tensors["out"].shape
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "images.grid_rotary_table",
         (rows,),
         warps=1,
@@ -28,7 +28,7 @@ def attention(call: OpCall) -> list[Tactic]:
     (rows, dim), heads = rotary.shape, int(call.attributes["heads"])
     rotated = workspace.take("BF16", rows, 2 * heads * dim)
     sizes: dict[str, Any] = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": max(power_of_two(dim), 16)}
-    rotate = call.setup.launch(
+    rotate = call.config.launch(
         "images.rotate_patches",
         (rows,),
         qkv=qkv,
@@ -38,9 +38,9 @@ def attention(call: OpCall) -> list[Tactic]:
         BLOCK_HEADS=power_of_two(2 * heads),
     )
     tactics = []
-    for tile in call.setup.sku.architecture.image_tiles[: None if dim > 32 else 1]:
+    for tile in call.config.sku.architecture.image_tiles[: None if dim > 32 else 1]:
         tiled = tiling(tile, dim)
-        attend = call.setup.launch(
+        attend = call.config.launch(
             "images.attend_patches",
             (Symbol("images", offset=rows // tiled["BLOCK_QUERIES"]), heads),
             qkv=qkv,

@@ -21,7 +21,7 @@ def rms_norm(call: OpCall) -> list[Tactic]:
     tensors = call.tensors
     rows, width = tensors["x"].shape
     product: dict[str, Any] = PARTIAL_SUMS if "residual" in tensors else dict.fromkeys(PARTIAL_SUMS)
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "rowwise.rms_norm",
         (rows,),
         warps=min(warps_for(power_of_two(width), 8), 16),
@@ -47,7 +47,7 @@ def copy(call: OpCall) -> list[Tactic]:
     rows, width = tensors["out"].shape
     whole_row = "out_scale" in tensors and "input_scale" not in tensors
     block = power_of_two(width if whole_row else min(width, 2 * _BLOCK))
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "rowwise.copy",
         (rows, ceil_div(width, block)),
         warps=warps_for(block, 16),
@@ -67,7 +67,7 @@ def _by_blocks(call: OpCall, function: str, **inputs: Any) -> list[Tactic]:
     out = call.tensors["out"]
     rows, width = out.shape
     grid = (rows, ceil_div(width, _BLOCK))
-    return only(call.setup.launch(function, grid, **inputs, out=out, WIDTH=width, BLOCK=_BLOCK))
+    return only(call.config.launch(function, grid, **inputs, out=out, WIDTH=width, BLOCK=_BLOCK))
 
 
 def bias_add(call: OpCall) -> list[Tactic]:
@@ -90,6 +90,10 @@ def residual_add(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.residual_add", residual=tensors["residual"], x=tensors["x"])
 
 
+def swiglu(call: OpCall) -> list[Tactic]:
+    return _by_blocks(call, "rowwise.swiglu", gate_up=call.tensors["gate_up"])
+
+
 def gelu(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.gelu", x=call.tensors["x"])
 
@@ -107,7 +111,7 @@ def join_shards(call: OpCall) -> list[Tactic]:
 
 def rotary_table(call: OpCall) -> list[Tactic]:
     rows, width = call.tensors["out"].shape
-    launch = call.setup.launch(
+    launch = call.config.launch(
         "rowwise.rotary_table",
         (rows,),
         warps=1,
