@@ -20,8 +20,9 @@ import torch
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.graph.inject import inject_encoder_plugins
+from mbuild.graph.join import join
 from mbuild.graph.lowering import lower
-from mbuild.graph.trace import join, trace_encoder_parts
+from mbuild.graph.trace import trace_encoder_parts
 from mbuild.output.weights import stored_types
 from mbuild_runtime import _core
 from mbuild_runtime.executors.cpu.encoder import CpuEncoder

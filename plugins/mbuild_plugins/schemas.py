@@ -85,7 +85,7 @@ PAGED_WINDOW_ATTENTION = Schema(
     },
 )
 PLACE_ATTRIBUTES = ("group", "slot")
-"""They give a layer's place in the KV cache. Layers that differ only in these share launches."""
+"""The attributes that place a layer in the KV cache. They do not affect its launches."""
 
 ALL_REDUCE = Schema("AllReduce", ("x",))
 """Sums over the ranks, in place. It has no kernel: NCCL or the executor's caller does the sum."""
@@ -109,8 +109,8 @@ COPY = Schema("Copy", ("x",), reference=lambda x: x)
 QUANTIZING = {
     (plain.name, static): replace(
         plain,
-        name=f"{plain.name}To{'Static' * static}Fp8",
-        weights=plain.weights + ("input_scale",) * static,
+        name=f"{plain.name}ToStaticFp8" if static else f"{plain.name}ToFp8",
+        weights=(*plain.weights, "input_scale") if static else plain.weights,
         outputs=(*plain.outputs, "out_scale"),
         reference=None,
     )

@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from mbuild.graph.inject import inject_plugins
-from mbuild.graph.trace import join, trace_parts
+from mbuild.graph.join import join
+from mbuild.graph.trace import trace_parts
 from mbuild_runtime import Engine, MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import compile_engine, mbuild, refusal

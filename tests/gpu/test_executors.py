@@ -137,13 +137,13 @@ def test_a_plans_graph_agrees_with_transformers(
 
 
 def test_a_build_exports_as_often_for_three_targets_as_for_one(built, monkeypatch, tmp_path):
-    checkpoint, export, exported = built("windows", "h100")[1], trace._export, []
+    checkpoint, export, exported = built("windows", "h100")[1], trace.export_module, []
 
     def counted(module, *positional, **named):
         exported.append(type(module))
         return export(module, *positional, **named)
 
-    monkeypatch.setattr(trace, "_export", counted)
+    monkeypatch.setattr(trace, "export_module", counted)
     compile_engine(checkpoint, tmp_path / "one")
     for_one = exported.copy()
     exported.clear()

@@ -12,7 +12,7 @@ from mbuild.graph import trace
 
 def remember_exports(folder):
     """Keeps the exports in `folder`, which the workers of one test run share."""
-    export = trace._export
+    export = trace.export_module
 
     def remembered(module, *positional, **named):
         settings = [
@@ -29,7 +29,7 @@ def remember_exports(folder):
             unfinished.replace(path)
         return onnx.load_from_string(path.read_bytes())
 
-    trace._export = remembered
+    trace.export_module = remembered
 
 
 @functools.cache

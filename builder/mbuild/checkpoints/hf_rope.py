@@ -14,9 +14,9 @@ def read_rope(
     if new and old and any(new.get(key) != old.get(key) for key in old.keys()):  # noqa: SIM118
         text.fail("rope_scaling", "contradicts rope_parameters: keep one")
     if new and old:
-        new = text.block("rope_parameters")  # with every key unread again
+        new = text.block("rope_parameters")  # the comparison marked its keys as read
     if (block := new or old) is None:
-        if kind == "ministral3":  # transformers then takes the values of the 8B
+        if kind == "ministral3":  # transformers then takes Ministral-3-8B's values
             return 1e6, Yarn(16, 16384, 32, 1, 1.0), QueryScaling(0.1, 16384)
         return text.number("rope_theta", 1e4), None, None
 
@@ -34,10 +34,12 @@ def read_rope(
 def _yarn(block: Fields, length: int, positions: int) -> Yarn:
     block.choice("truncate", True)
     factor = block.number("factor", positions / length)
-    above, below = (block.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    mscale, mscale_all_dim = (
+        block.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim")
+    )
     implied = yarn_gain(factor)
-    if above and below:
-        implied = yarn_gain(factor, above) / yarn_gain(factor, below)
+    if mscale and mscale_all_dim:
+        implied = yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all_dim)
     return Yarn(
         factor=factor,
         original_length=length,

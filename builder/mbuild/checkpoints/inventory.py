@@ -31,7 +31,7 @@ class StoredModule:
     """One projection or norm, as the checkpoint stores it."""
 
     tensors: dict[str, StoredTensor]
-    """By their names in the weight format."""
+    """The stored tensors, by their names in the weight format."""
     format: WeightFormat = BF16
     bias: StoredTensor | None = None
 

@@ -15,8 +15,9 @@ from mbuild.compiler.open_checkpoint import open_checkpoint
 from mbuild.compiler.prebuilt import check_same_graph, completed_by
 from mbuild.config.build import BuildConfig
 from mbuild.graph.inject import inject_encoder_plugins, inject_plugins
+from mbuild.graph.join import join
 from mbuild.graph.shard import shard, weight_splits
-from mbuild.graph.trace import join, trace_encoder_parts, trace_parts
+from mbuild.graph.trace import trace_encoder_parts, trace_parts
 from mbuild.output.staging import check_destination, link_or_copy, staged
 from mbuild.output.weights import write_weights
 from mbuild.targets import cpu, gpu

@@ -111,7 +111,7 @@ def _memory_rows(spec: DecoderSpec) -> Rows:
     parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
     rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
 
-    each = " on each rank" * (spec.tp > 1)
+    each = " on each rank" if spec.tp > 1 else ""
     if spec.tp > 1:
         own = format_bytes(weight_bytes(spec.one_rank()))
         rows.append(("ranks", f"{spec.tp}, each with {own} of weights"))

@@ -24,18 +24,27 @@ def expected_plugins(spec: DecoderSpec) -> Counter[str]:
     for layer in spec.layers:
         nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.SWIGLU, *[schemas.ADD_RMS_NORM] * 2]
         nodes += [WEIGHT_FORMATS[name].gemm for name in layer.weight_formats.values()]
-        nodes += [schemas.BIAS_ADD] * spec.qkv_bias
+        if spec.qkv_bias:
+            nodes.append(schemas.BIAS_ADD)
     return Counter(schema.name for schema in nodes)
 
 
 def expected_encoder_plugins(vision: VisionSpec) -> Counter[str]:
-    layer = [schemas.IMAGE_ATTENTION, schemas.SWIGLU, *[schemas.ADD_RMS_NORM] * 2]
-    nodes = [schemas.GRID_ROTARY_TABLE, *[schemas.RMS_NORM] * 2, *layer * vision.layers]
-    if vision.projector_norm_epsilon is None:
-        nodes[-1] = schemas.RESIDUAL_ADD
-    nodes += [schemas.BF16_GEMM] * (3 + 4 * vision.layers + vision.merger)
-    nodes += [schemas.MERGE_PATCHES] * (vision.merge_size > 1)
-    nodes += [schemas.GELU, *[schemas.BIAS_ADD] * 2 * vision.projector_bias]
+    """Counts the nodes that the patterns must find in the image encoder."""
+    stem = [schemas.BF16_GEMM, schemas.RMS_NORM, schemas.GRID_ROTARY_TABLE]
+    layer = [schemas.IMAGE_ATTENTION, schemas.SWIGLU, *[schemas.BF16_GEMM] * 4]
+    # Each norm but the first is fused with the residual addition before it.
+    norms = [schemas.RMS_NORM, *[schemas.ADD_RMS_NORM] * (2 * vision.layers - 1)]
+    has_norm = vision.projector_norm_epsilon is not None
+    projector = [schemas.ADD_RMS_NORM if has_norm else schemas.RESIDUAL_ADD]
+    projector += [schemas.BF16_GEMM, schemas.GELU, schemas.BF16_GEMM]
+    if vision.merger:
+        projector.append(schemas.BF16_GEMM)
+    if vision.merge_size > 1:
+        projector.append(schemas.MERGE_PATCHES)
+    if vision.projector_bias:
+        projector += [schemas.BIAS_ADD] * 2
+    nodes = [*stem, *layer * vision.layers, *norms, *projector]
     return Counter(schema.name for schema in nodes)
 
 

@@ -23,7 +23,7 @@ def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:
 
 
 def declared_modules(spec: DecoderSpec) -> dict[str, Linear | Norm]:
-    """Returns the modules whose weights come from a checkpoint, by name. A tied head is one."""
+    """Returns the modules whose weights come from a checkpoint, a tied head included, by name."""
     return {
         prefix + name: module
         for prefix, part in _parts(spec)

@@ -98,6 +98,7 @@ def _compile(kernel: Kernel, architecture: Architecture, folder: Path) -> Cubin:
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
     threads, blocks = 32 * kernel.warps, kernel.blocks_per_sm
     if blocks:
+        # Registers are allocated in eights, and a thread has at most 255.
         options["maxnreg"] = min(_REGISTERS // (blocks * threads) // 8 * 8, 255)
     compiled = triton.compile(source, GPUTarget("cuda", architecture.sm, 32), options)
     metadata = compiled.metadata

@@ -19,13 +19,16 @@ _DRIVER_BYTES, _WORKSPACE_BYTES, _NCCL_BYTES = 2**29, 2**28, 2**31
 def working_bytes(spec: DecoderSpec) -> int:
     """Returns the memory that either executor needs beside the weights and the KV cache."""
 
-    def activations(rows: int, hidden: int, mlp: int) -> int:
-        """Assumes no fusion, since that is how a TensorRT plan may hold them."""
-        return rows * (6 * mlp + 32 * hidden)
+    def activations(tokens: int, hidden: int, mlp: int) -> int:
+        """A TensorRT plan may hold gate, up and their product in BF16, and eight float32 rows."""
+        return tokens * (3 * 2 * mlp + 8 * 4 * hidden)
 
-    size = _DRIVER_BYTES + RESERVE_BYTES + _WORKSPACE_BYTES + _NCCL_BYTES * (spec.tp > 1)
+    logits_bytes = 4 * _SEQUENCES * spec.vocab_size
+    size = _DRIVER_BYTES + RESERVE_BYTES + _WORKSPACE_BYTES
     size += activations(_BATCH_TOKENS, spec.hidden_size, spec.mlp_size // spec.tp)
-    size += (4 + 2 * (spec.tp > 1)) * 4 * _SEQUENCES * spec.vocab_size  # logits, and the sampler's
+    size += 4 * logits_bytes  # the sampler has three arrays of the same size
+    if spec.tp > 1:
+        size += _NCCL_BYTES + 2 * logits_bytes  # the shards are gathered before they are joined
     if vision := spec.vision:
         patches = vision.max_cells * vision.cell_patches
         size += activations(patches, vision.hidden_size, vision.mlp_size)

@@ -15,6 +15,7 @@ from mbuild.targets.plan_graph import plan_graph
 from mbuild.targets.stored_launches import LaunchCollector, target_config
 from mbuild.utils.progress import note
 from mbuild_plugins.gpu.launch import Arena
+from mbuild_plugins.gpu.skus import Sku
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket, Layout
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
@@ -35,6 +36,7 @@ def build(graphs: dict[str, ir.Model], spec: DecoderSpec, folder: Path) -> dict[
     library = plan_library(architecture.sm) if spec.tp == 1 else None
     w8a8 = architecture.fp8 and not spec.weight_only
     collector, plans = LaunchCollector(config, spec.vocab_size), {}
+    # Each plan is built in the background, while the kernels compile.
     with ThreadPoolExecutor(1) as pool:
         for name, graph in graphs.items():
             model = specialize(graph, w8a8=w8a8, head_shards=spec.tp if name == DECODER else 1)
@@ -54,12 +56,7 @@ def build(graphs: dict[str, ir.Model], spec: DecoderSpec, folder: Path) -> dict[
         layers = {name: future.result()["layers"] for name, future in plans.items()}
         plan = plans[DECODER].result() | {"layers": layers}
     else:
-        why = (
-            "it is sharded"
-            if spec.tp > 1
-            else f"no TensorRT here can build for sm{architecture.sm}"
-        )
-        note(f"{folder.name} has cubins for the direct executor, and no TensorRT plan: {why}")
+        _explain_missing_plan(spec, config.sku)
     return {
         "version": GPU_TARGET_VERSION,
         "kernels": kernel_fingerprint(),
@@ -67,6 +64,13 @@ def build(graphs: dict[str, ir.Model], spec: DecoderSpec, folder: Path) -> dict[
         "triton": triton,
         "plan": plan,
     }
+
+
+def _explain_missing_plan(spec: DecoderSpec, sku: Sku) -> None:
+    reason = f"no TensorRT here can build for sm{sku.architecture.sm}"
+    if spec.tp > 1:
+        reason = "it is sharded"
+    note(f"{sku.name} has cubins for the direct executor, and no TensorRT plan: {reason}")
 
 
 def layout(spec: DecoderSpec, graph: str, listed_pages: int = 1) -> Layout:
@@ -77,6 +81,7 @@ def layout(spec: DecoderSpec, graph: str, listed_pages: int = 1) -> Layout:
 
 
 def _profile(spec: DecoderSpec, graph: str, program: Program) -> Profile:
+    """Returns the minimum, optimum and maximum shapes that TensorRT builds the plan for."""
     largest = layout(spec, graph).largest
     buckets = [Bucket(1, 1), Bucket(512, 64), largest]
     if graph != DECODER:

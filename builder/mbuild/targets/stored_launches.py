@@ -89,7 +89,8 @@ class LaunchCollector:
         ]
         words += [f"scales={w.shape[0]}" for role, w in op.weights.items() if role == "input_scale"]
         words += [f"{key}={value:g}" for key, value in op.attributes.items() if value]
-        words += [f"cache={self._config.kv_dtype}"] * ("kv_heads" in op.attributes)
+        if "kv_heads" in op.attributes:
+            words.append(f"cache={self._config.kv_dtype}")
         return " ".join(words)
 
     def _call(self, op: Op, bucket: Bucket, shape: str) -> OpCall:

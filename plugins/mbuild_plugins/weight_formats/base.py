@@ -48,7 +48,7 @@ class WeightFormat:
     op_name: str
     """The name of the plugin op that multiplies by such a weight."""
     tensors: dict[str, WeightTensor]
-    """By their names in the engine, in the order in which the op takes them. "weight" is first."""
+    """The tensors by name, in the order in which the op takes them. "weight" comes first."""
     dequantize: Callable[..., "Tensor"]
     """Given the tensors, returns the float32 weight [outputs, inputs]."""
     quantize: Callable[["Tensor"], dict[str, "Tensor"]] | None = None

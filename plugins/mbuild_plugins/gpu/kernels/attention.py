@@ -5,13 +5,13 @@ the rest. Both split the keys among programs, according to the real lengths in t
 writes a partial result to one slot of `attended` and `log_totals`. The first split of a row uses
 the slot with that row's number, and later splits use extra slots after the last row.
 `split_index[row]` holds the first extra slot, the number of them and their stride, which
-`merge_splits` reads.
+attention_merge.py reads.
 """
 
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.fp8 import dequantize, quantize, row_scale
+from mbuild_plugins.gpu.kernels.fp8 import dequantize
 from mbuild_plugins.gpu.kernels.kv_cache import PAGE_TOKENS, head_cache
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.gpu.kernels.softmax import add_block
@@ -278,51 +278,3 @@ def attend_chunks(
                 BLOCK_QUERIES,
                 BLOCK_KEYS,
             )
-
-
-@triton.jit
-def merge_splits(
-    attended: tl.tensor,
-    log_totals: tl.tensor,
-    split_index: tl.tensor,
-    input_scale: tl.tensor,
-    out: tl.tensor,
-    out_scale: tl.tensor,
-    sequence_offsets: tl.tensor,
-    sequences: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALES: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Combines a row's splits by their softmax totals, and may quantize. One program per row."""
-    let_next_kernel_start(OVERLAP)
-    row, rows = tl.program_id(0), tl.load(sequence_offsets + sequences)
-    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    index, inside = head * DIM + channel, (head < HEADS) & (channel < DIM)
-    wait_for_inputs(OVERLAP)
-    if row >= rows:
-        return
-    first, count = tl.load(split_index + row * 3), tl.load(split_index + row * 3 + 1)
-    stride = tl.load(split_index + row * 3 + 2)
-    merged = tl.load(attended + row * (HEADS * DIM) + index, inside, 0.0).to(tl.float32)
-    peak = tl.load(log_totals + row * HEADS + head, head < HEADS, 0.0)
-    total = tl.full(peak.shape, 1.0, tl.float32)
-    for start in range(0, count, 8):
-        for step in tl.static_range(8):  # so that several loads are in flight
-            result_slot, present = first + (start + step) * stride, start + step < count
-            part = tl.load(attended + result_slot * (HEADS * DIM) + index, inside & present, 0.0)
-            log = tl.load(
-                log_totals + result_slot * HEADS + head, (head < HEADS) & present, -float("inf")
-            )
-            new_peak = tl.maximum(peak, log)
-            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log - new_peak)
-            merged, total, peak = merged * decay + part * weight, total * decay + weight, new_peak
-    merged /= total
-    if out_scale is not None:
-        scale = row_scale(tl.max(tl.abs(merged)), input_scale, SCALES)
-        tl.store(out_scale + row, scale)
-        merged /= scale
-    tl.store(out + row * (HEADS * DIM) + index, quantize(merged, out.dtype.element_ty), inside)

@@ -136,7 +136,7 @@ class _Layer:
     def _merge(self, results: dict[str, Any]) -> Launch:
         tensors = self.call.tensors
         return self.launch(
-            "attention.merge_splits",
+            "attention_merge.merge_splits",
             (self.rows,),
             warps=min(warps_for(power_of_two(self.heads) * power_of_two(self.dim), 8), 16),
             **results,

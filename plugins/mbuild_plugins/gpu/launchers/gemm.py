@@ -99,15 +99,15 @@ class _Gemm:
             loaded / _L2_BYTES_PER_SECOND,
             weights / ceil_div(self.rows, tile.rows) / bandwidth,
         )
-        sums = 4 * splits * self.rows * self.out.shape[1] * (splits > 1)
+        partial_bytes = 4 * splits * self.rows * self.out.shape[1] if splits > 1 else 0
         return Tactic(
-            tile.name + f" split {splits}" * (splits > 1),
+            f"{tile.name} split {splits}" if splits > 1 else tile.name,
             (),
             splits=splits,
             tiles=self._tile_count(tile) * splits,
             blocks_per_sm=tile.blocks_per_sm,
             tile_seconds=seconds + _TILE_START_SECONDS / tile.blocks_per_sm,
-            other_seconds=2 * sums / (sku.multiprocessors * _SUMMED_BYTES_PER_SECOND),
+            other_seconds=2 * partial_bytes / (sku.multiprocessors * _SUMMED_BYTES_PER_SECOND),
         )
 
     def with_launches(self, tactic: Tactic, tile: GemmTile) -> Tactic:
