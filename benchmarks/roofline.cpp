@@ -1,4 +1,4 @@
-// The machine's limits, for cpu_roofline.py: loops that do nothing but read, or nothing but multiply.
+// Loops that only read or only multiply, with which cpu_roofline.py measures the machine's peaks.
 #include <immintrin.h>
 
 #include <cstdint>
