@@ -1,4 +1,4 @@
-"""The layout in which weight matrices are stored, which `Panels` in csrc/kernels.h reads.
+"""The layout in which weight matrices are stored, which `Panels` in csrc/ops/panels.h reads.
 
 A panel holds 16 outputs, with their inputs interleaved in pairs, so that one SIMD load gets a pair
 of inputs for every output.
