@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 from mbuild_plugins.step_inputs import STEP_INPUTS
 from mbuild_runtime import Engine, MbuildError, SamplingParams, _core
+from mbuild_runtime.distributed.rank import Rank
 from mbuild_runtime.distributed.step_message import decode_step, encode_step
 from mbuild_runtime.utils import host
 from support.cli import compile_engine, mbuild, refusal
@@ -181,6 +183,21 @@ def test_under_torchrun(two_ranks, windowed_engine):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == mbuild("run", windowed_engine, *flags).stdout.split()
+
+
+def test_a_closed_rank_leaves_no_gloo_thread(tmp_path):
+    """One that is still running when Python exits can abort the process."""
+
+    def gloo_threads():
+        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+        return sum(name.startswith("pt_gloo") for name in names)
+
+    before = gloo_threads()
+    rank = Rank(str(tmp_path / "store"), 0, 1, SimpleNamespace(pages=3), None)
+    assert rank.start() == 3
+    eventually(lambda: gloo_threads() > before)
+    rank.close()
+    eventually(lambda: gloo_threads() == before)
 
 
 def test_a_degree_that_does_not_divide_is_refused(windowed_checkpoint, tmp_path):

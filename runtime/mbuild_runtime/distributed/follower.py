@@ -36,9 +36,11 @@ def main() -> None:
             json.dump(str(error), report)
             return
         json.dump(None, report)
-    with closing(executor):
-        channel = PipeChannel([Connection(config["steps"], writable=False)])
-        own = Rank(config["rendezvous_file"], rank, folder.spec.tp, executor, channel)
+    channel = PipeChannel([Connection(config["steps"], writable=False)])
+    with (
+        closing(executor),
+        closing(Rank(config["rendezvous_file"], rank, folder.spec.tp, executor, channel)) as own,
+    ):
         try:
             own.start()
         except MbuildError:

@@ -81,6 +81,7 @@ class ShardedExecutor:
             self._await_followers()
             channel = PipeChannel(self._pipes) if self._pipes else None
             self._rank = Rank(rendezvous_file, rank or 0, size, self._executor, channel)
+            stack.callback(self._rank.close)
             self.pages = self._rank.start()
             if rank:
                 self._rank.follow()

@@ -100,6 +100,13 @@ class Rank:
         if self._nccl:
             self._nccl.abort()
 
+    def close(self) -> None:
+        """Destroys the process group, which joins gloo's threads.
+
+        A gloo thread that frees a NumPy array while Python is exiting would abort the process.
+        """
+        del self._gloo
+
     def _wait_for_all_gpus(self) -> None:
         # No rank may exit while another GPU is still in the last collective.
         if self._gpu:
