@@ -133,15 +133,15 @@ def main(folder: Path, executor: str | None) -> None:
     print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
     for shape in STEPS.values():
         taken: dict[str, float] = defaultdict(float)
-        least: dict[str, float] = defaultdict(float)
+        ideal: dict[str, float] = defaultdict(float)
         timings = zip(*steps[shape], strict=True)
         for each, seconds in zip(engine.program.instructions, timings, strict=True):
             size, operations = engine.work(each, *shape)
             taken[engine.label(each)] += statistics.median(seconds)
-            least[engine.label(each)] += max(size / bandwidth, operations / flops)
-        taken["whole step"], least["whole step"] = sum(taken.values()), sum(least.values())
+            ideal[engine.label(each)] += max(size / bandwidth, operations / flops)
+        taken["whole step"], ideal["whole step"] = sum(taken.values()), sum(ideal.values())
         for name in taken:
-            share = f" ({least[name] / taken[name]:.0%})" if least[name] else ""
+            share = f" ({ideal[name] / taken[name]:.0%})" if ideal[name] else ""
             cells[name].append(f"{taken[name] * 1e3:.1f}{share}")
     print(f"| Milliseconds (share of the roofline) | {' | '.join(STEPS)} |\n{'|---' * 5}|")
     for name in sorted(cells, key=str.islower):

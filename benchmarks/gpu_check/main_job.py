@@ -119,7 +119,7 @@ def compile_and_generate(target: str, work: Path, report: dict[str, Any], *, sma
     report["mbuild run"] = {
         "tokens": len(ours),
         "the reference's best": int((behind == 0).sum()),
-        "most nats behind it": float(behind.max()),
+        "largest gap to it, in nats": float(behind.max()),
     }
     assert max(found.values()) < FP8_GAP < report["gap with the wrong image"]
     assert report["accepted tokens"]

@@ -51,7 +51,7 @@ def assert_close(ours, expected, tolerance=1e-5):
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
 
 
-# Every tile height, either side of the widening threshold, and past one block of rows or inputs.
+# Every tile height, either side of the upcasting threshold, and past one block of rows or inputs.
 GEMM_SHAPES = [(rows, 37, 50) for rows in range(1, 9)]
 GEMM_SHAPES += [
     (1, 1, 1),

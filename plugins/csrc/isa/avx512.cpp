@@ -13,7 +13,7 @@ constexpr int tile_panels(int /*rows*/, bool /*fp8*/) { return 4; }
 // These were measured on Skylake, whose L3 is slow: a block's rows should stay in L2, and BF16
 // weights converted ahead to float32 cost more in L2 traffic than they save.
 constexpr int kMaxBlockRows = 132;
-constexpr int widen_from_rows(bool fp8) { return fp8 ? 13 : kMaxBlockRows + 1; }
+constexpr int upcast_from_rows(bool fp8) { return fp8 ? 13 : kMaxBlockRows + 1; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -18,7 +18,7 @@ constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool fp8) { return fp8 && rows > 3 ? 2 : 4; }
 // This size was measured on Zen 5.
 constexpr int kMaxBlockRows = 264;
-constexpr int widen_from_rows(bool /*fp8*/) { return 40; }
+constexpr int upcast_from_rows(bool /*fp8*/) { return 40; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -9,7 +9,7 @@ namespace {
 constexpr int kTileRows = 2;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 2 : 1; }
 constexpr int kMaxBlockRows = 516;
-constexpr int widen_from_rows(bool fp8) { return fp8 ? 40 : 256; }
+constexpr int upcast_from_rows(bool fp8) { return fp8 ? 40 : 256; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kBlockPanels = 4;
 constexpr int kBlockWidth = kBlockPanels * kPanelWidth;
-// 2 KiB a row: a tile's rows take 12 KiB of L1, and a widened block 128 KiB of L2.
+// 2 KiB a row: a tile's rows take 12 KiB of L1, and an upcast block 128 KiB of L2.
 constexpr int kBlockDepth = 2048 / sizeof(Operand);
 // The extra cache line keeps a tile's rows out of each other's L1 sets.
 constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
@@ -49,7 +49,7 @@ class Gemm {
 
   struct Workspace {
     float sums[kMaxBlockRows * kBlockWidth];
-    Operand widened[kBlockPanels * kBlockDepth * kPanelWidth];
+    Operand upcast_weights[kBlockPanels * kBlockDepth * kPanelWidth];
   };
 
   struct Block {
@@ -91,11 +91,11 @@ class Gemm {
       const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
       const bool last = input + kBlockDepth >= depth_;
       const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
-      constexpr int kFromRows = widen_from_rows(std::is_same_v<Weight, Fp8>);
+      constexpr int kFromRows = upcast_from_rows(std::is_same_v<Weight, Fp8>);
       if constexpr (!std::is_same_v<Weight, Operand> && kFromRows <= kMaxBlockRows) {
         if (block.rows >= kFromRows) {
-          widen(weights, stride, block.panels, quads, workspace.widened);
-          multiply(block, input, workspace.widened, kBlockDepth * kPanelWidth, next,
+          upcast(weights, stride, block.panels, quads, workspace.upcast_weights);
+          multiply(block, input, workspace.upcast_weights, kBlockDepth * kPanelWidth, next,
                    workspace.sums);
           continue;
         }
@@ -104,8 +104,8 @@ class Gemm {
     }
   }
 
-  static void widen(const Weight* from, int64_t stride, int64_t panels, int64_t quads,
-                    Operand* to) {
+  static void upcast(const Weight* from, int64_t stride, int64_t panels, int64_t quads,
+                     Operand* to) {
     for (int64_t panel = 0; panel < panels; ++panel) {
       for (int64_t quad = 0; quad < quads; ++quad) {
         OperandVector slices[kQuadSlices * kPanelParts];

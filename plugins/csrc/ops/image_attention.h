@@ -38,17 +38,17 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
     Operand *keys = cache + page * 2 * half_page, *values = keys + half_page;
     for (int64_t slot = 0; slot < kPageTokens; ++slot) {
       float wide[2][kMaxHeadDim];
-      Operand narrow[2][kMaxHeadDim];
+      Operand operands[2][kMaxHeadDim];
       for (float* channels : wide) std::memset(channels, 0, padded * sizeof(float));
       if (const int64_t row = page * kPageTokens + slot; row < qkv.rows) {
         rotate(head_of(row, 1), rotary.row(row), dim, wide[0]);
         std::memcpy(wide[1], head_of(row, 2), dim * sizeof(float));
       }
-      for (int i = 0; i < 2; ++i) to_operands(wide[i], padded, narrow[i]);
+      for (int i = 0; i < 2; ++i) to_operands(wide[i], padded, operands[i]);
       for (int64_t i = 0; i < padded; ++i) {
-        keys[panel_index(i, slot)] = narrow[0][i];
+        keys[panel_index(i, slot)] = operands[0][i];
         values[i / kPanelWidth * kPanelWidth * kPageTokens + panel_index(slot, i % kPanelWidth)] =
-            narrow[1][i];
+            operands[1][i];
       }
     }
   });

@@ -12,7 +12,7 @@
 //   kFp8Gain                     the factor that undoes the scaling in its FP8 load_slice
 //   kTileRows, tile_panels       the shapes that fit its registers
 //   kMaxBlockRows                the rows that share one pass over the weights
-//   widen_from_rows              the rows from which weights are converted once, not in each tile
+//   upcast_from_rows             the rows from which weights are converted once, not in each tile
 #pragma once
 
 #include <type_traits>
