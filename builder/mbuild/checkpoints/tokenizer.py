@@ -12,7 +12,7 @@ from mbuild_runtime.tokenizer.choose import HUGGING_FACE, TEKKEN, TEMPLATE, open
 from mbuild_runtime.utils.json_file import read_json_object, refuse_lfs_pointer
 
 
-def copy_tokenizer(checkpoint: Path, destination: Path) -> None:
+def copy_tokenizer(checkpoint: Path, destination: Path, chat_template: Path | None = None) -> None:
     # Tekken first: some of Mistral's tokenizer.json files split text differently from training.
     name = next((name for name in (TEKKEN, HUGGING_FACE) if (checkpoint / name).is_file()), None)
     if name is None:

@@ -1,6 +1,6 @@
 """Splits a reply's tokens into text, reasoning and tool calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mbuild_runtime.chat.call_parser import CallParser
@@ -30,9 +30,9 @@ class ParsedDelta:
 class OutputParser:
     """Parses one reply. Stop strings apply only to its text, so they never cut a call short."""
 
-    def __init__(self, stops: Sequence[str], output_format: OutputFormat | None) -> None:
+    def __init__(self, text: Detokenizer, output_format: OutputFormat | None) -> None:
         self._format = output_format
-        self._text, self._reasoning = Detokenizer(stops), Detokenizer(())
+        self._text, self._reasoning = text, Detokenizer(())
         self._thinking = output_format is not None and output_format.thinking
         self._calls: CallParser | None = None
         self._pieces: list[ParsedDelta] = []

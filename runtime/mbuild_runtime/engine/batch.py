@@ -7,6 +7,7 @@ from mbuild_runtime import _core
 from mbuild_runtime.engine.request_state import Event, RequestState, is_last
 from mbuild_runtime.executors.interface import Sample
 from mbuild_runtime.grammar.matcher import GrammarMatcher
+from mbuild_runtime.utils.arrays import Mask
 
 
 class Batch:
@@ -31,6 +32,10 @@ class Batch:
     def matchers(self) -> list[GrammarMatcher | None]:
         """Returns each sampling request's matcher, or None where its next token is free."""
         return [request.active_matcher() if request.matcher else None for request in self.sampling]
+
+    def restrict(self, masks: Sequence[Mask]) -> list[Mask]:
+        """Adds each sampling request's own restrictions to its grammar's mask."""
+        return [request.restrict(mask) for request, mask in zip(self.sampling, masks, strict=True)]
 
     def logit_rows(self) -> list[int] | None:
         """Returns the row of the logits for each sampling request, or None if that is every row."""

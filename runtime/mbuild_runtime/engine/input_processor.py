@@ -1,7 +1,7 @@
 """Turns a request into jobs: it tokenizes, loads images, checks limits and compiles grammars."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,14 +11,12 @@ from mbuild_runtime.chat.output_parser import OutputFormat
 from mbuild_runtime.engine.admission import Admission
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import ContextError, InputError, in_field, require_text
-from mbuild_runtime.grammar.matcher import CompiledGrammar, GrammarCompiler
-from mbuild_runtime.grammar.sources import answer_grammar, calls_grammar
+from mbuild_runtime.grammar.compiler import GrammarCompiler
 from mbuild_runtime.images.placement import MAX_IMAGES, ImagePlacement, place
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.messages import ImagePart
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Request
 from mbuild_runtime.protocol.sampling_params import SamplingParams
-from mbuild_runtime.protocol.tools import ToolUse
 from mbuild_runtime.tokenizer.interface import Tokenizer
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
@@ -33,20 +31,22 @@ class InputProcessor:
     """Prepares requests on the caller's thread. Any number of threads may use it at once."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, admission: Admission, sources: ImageSources
+        self,
+        tokenizer: Tokenizer | None,
+        admission: Admission,
+        sources: ImageSources,
+        grammars: GrammarCompiler,
+        sampling_defaults: Mapping[str, int | float],
     ) -> None:
-        self._sources = sources
+        self._sources, self._grammars = sources, grammars
         self.tokenizer, self.admission = tokenizer, admission
-        spec = admission.spec
-        self._grammars = (
-            GrammarCompiler(tokenizer, spec.vocab_size, spec.eos_token_ids) if tokenizer else None
-        )
+        self.sampling_defaults = sampling_defaults
 
     def warm_up(self) -> None:
         """Loads the tokenizer and the grammars' token trie, so that no request waits for them."""
-        if self.tokenizer and self._grammars:
+        if self.tokenizer:
             self.tokenizer.encode_literal("a")
-            self._grammars.token_trie()
+            self._grammars.warm_up()
 
     def process(self, request: Request) -> list[Job]:
         """Returns a job for each of the request's `n` replies. It may block for seconds."""
@@ -85,22 +85,17 @@ class InputProcessor:
         job = replace(self._job(prompt, params), output_format=output_format, images=images)
         self.admission.check_images(job)
         if use.callable:
-            job = replace(job, grammar=self._tool_grammar(use, names, call_format, params))
+            job = replace(job, grammar=self._grammars.for_calls(use, names, call_format, params))
         return job
 
     def _job(self, prompt: Iterable[int], params: SamplingParams) -> Job:
         if params.stop:
             self._require_tokenizer("stop strings")
         job = self.admission.check(prompt, params)
-        with in_field(params.structured_output_field):
-            structured_output = answer_grammar(params)
-        if structured_output is None:
-            return job
-        field, grammars = structured_output
-        self._require_tokenizer(field)
-        assert self._grammars is not None
-        with in_field(field):
-            return replace(job, grammar=self._grammars.compile(field, grammars))
+        if field := params.structured_output_field:
+            self._require_tokenizer(field)
+            return replace(job, grammar=self._grammars.for_answer(params))
+        return job
 
     @in_field("messages")
     def _encode_chat(
@@ -117,22 +112,6 @@ class InputProcessor:
         if images and tokenizer.image_tokens:
             prompt, placements = place(prompt, images, tokenizer.image_tokens)
         return prompt, placements, names
-
-    @in_field("tools")
-    def _tool_grammar(
-        self,
-        use: ToolUse,
-        names: dict[str, str],
-        call_format: ToolCallFormat,
-        params: SamplingParams,
-    ) -> CompiledGrammar:
-        """Under "auto", the reply may also be structured output, or else free text."""
-        structured_output = answer_grammar(params) if use.mode == "auto" else None
-        alternative = structured_output[1] if structured_output else None
-        grammars = calls_grammar(use, names, call_format, alternative)
-        free_text = use.mode == "auto" and not structured_output
-        assert self._grammars is not None
-        return self._grammars.compile("tools", grammars, call_format.calls if free_text else None)
 
     def _load_images(self, tokenizer: Tokenizer, images: list[ImagePart]) -> list["InputImage"]:
         if images and self.admission.spec.vision is None:

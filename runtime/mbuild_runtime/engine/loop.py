@@ -3,6 +3,7 @@
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -39,6 +40,8 @@ class StepLoop:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._ids = itertools.count()
         self._stopping = False
+        self.busy_since: float | None = None
+        """The `time.monotonic()` at which the current step began, or None while idle."""
         self.stats = self._stats()
 
         self._lock = threading.Lock()
@@ -76,16 +79,30 @@ class StepLoop:
 
         self._inbox.put(stop)
 
+    def abort(self, end: MbuildError) -> None:
+        """Ends every open request now, from any thread, even if the current step never returns.
+
+        A listener may still get one event from that step afterwards.
+        """
+        with self._lock:
+            self.end = self.end or end
+            requests = list(self._requests.values())
+        self._stopping = True
+        self._wake()
+        for request in requests:
+            request.listener(end)
+
     @property
     def open_requests(self) -> int:
         return len(self._requests)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
+        """Stops the loop, and waits for its current step for at most `timeout` seconds."""
         self._stopping = True
         self._wake()
         # The garbage collector may close an abandoned engine from any thread, this one included.
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
 
     def _main(self) -> None:
         end = MbuildError("the engine is closed")
@@ -120,8 +137,10 @@ class StepLoop:
     def _receive(self) -> None:
         """Empties the inbox, blocking while there is no work, and then advances image encoding."""
         while not self._stopping and not (self._has_work() and self._inbox.empty()):
+            self.busy_since = None
             self._inbox.get()()
             self.stats = self._stats()
+        self.busy_since = time.monotonic()
         if self._images and self._images.busy:
             self._encode_images(self._images)
 
@@ -139,7 +158,7 @@ class StepLoop:
         self._executor.forward(batch.step, images)
 
     def _sample(self, batch: Batch, masks: Sequence[Mask]) -> None:
-        self._executor.sample(batch.samplers(), masks, batch.logit_rows())
+        self._executor.sample(batch.samplers(), batch.restrict(masks), batch.logit_rows())
 
     def _commit(self, batch: Batch) -> None:
         """Waits for the step's tokens, and gives them to the requests and the scheduler."""
@@ -205,10 +224,11 @@ class StepLoop:
 
     def _shut_down(self, end: MbuildError) -> None:
         with self._lock:
-            self.end = end
+            aborted, self.end = self.end is not None, self.end or end
         while self._requests:
             _, request = self._requests.popitem()
-            request.listener(end)
+            if not aborted:
+                request.listener(end)
         self._scheduled.clear()
         self._in_flight = None
         for part in (self._masks, self._images, self._speculator, self._executor):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mbuild_runtime import _core
+from mbuild_runtime.chat.detokenizer import Detokenizer
 from mbuild_runtime.chat.output_parser import OutputParser
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import MbuildError
@@ -12,6 +13,7 @@ from mbuild_runtime.grammar.matcher import GrammarMatcher
 from mbuild_runtime.protocol.results import Delta, FinishReason, Result
 from mbuild_runtime.speculation.draft_state import DraftState
 from mbuild_runtime.tokenizer.interface import Tokenizer
+from mbuild_runtime.utils.arrays import Mask
 
 Event = Delta | MbuildError
 Listener = Callable[[Event], None]
@@ -37,12 +39,16 @@ class RequestState:
         """The draft tokens in the current step that are still to be verified."""
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self._tokenizer = tokenizer
-        self._parser = OutputParser(job.params.stop, job.output_format)
+        self._parser = OutputParser(Detokenizer(job.params.stop), job.output_format)
         self._logprobs: list[dict[int, float]] | None = None if job.params.logprobs is None else []
 
     def active_matcher(self) -> GrammarMatcher | None:
         """Returns the grammar matcher if it constrains the next token."""
         return self.matcher if self.matcher and self.matcher.active and not self.ended else None
+
+    def restrict(self, mask: Mask) -> Mask:
+        """Returns the next token's mask, given its grammar's, which this does not change."""
+        return mask
 
     def start_verifying(self, count: int) -> None:
         """Records that the planned step holds the first `count` of the proposed tokens."""

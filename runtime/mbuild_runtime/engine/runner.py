@@ -1,7 +1,5 @@
 """`Runner` owns the model, the scheduler and the step thread behind every front end."""
 
-import asyncio
-import contextlib
 import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -18,13 +16,14 @@ from mbuild_runtime.engine.job import Job
 from mbuild_runtime.engine.loop import StepLoop
 from mbuild_runtime.engine.options import MAX_INT32, MAX_POSITIONS, EngineOptions
 from mbuild_runtime.engine.request_state import Event, RequestState
-from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.engine.stream import stream_jobs
 from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import TOKENIZER
 from mbuild_runtime.format.spec import DecoderSpec
+from mbuild_runtime.grammar.compiler import GrammarCompiler
 from mbuild_runtime.images.placement import MAX_IMAGES
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.results import Delta
@@ -81,7 +80,9 @@ class Runner:
 
         geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
         admission = Admission(spec, limits.context, geometry, pages, cells)
-        self.input_processor = InputProcessor(tokenizer, admission, sources)
+        grammars = GrammarCompiler(tokenizer, spec.vocab_size, spec.eos_token_ids)
+        defaults = self.folder.manifest.sampling_defaults
+        self.input_processor = InputProcessor(tokenizer, admission, sources, grammars, defaults)
         scheduler = _core.Scheduler(
             pages, geometry.windows, step_tokens, config.max_num_seqs, config.prefix_cache
         )
@@ -109,35 +110,11 @@ class Runner:
             ]
         )
 
-    async def stream(
+    def stream(
         self, jobs: Sequence[Job], observer: Callable[[int, Event], None] | None = None
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Runs the jobs, and yields each delta with its job's index.
-
-        If a job fails or the stream is closed, the other jobs are cancelled. `observer` is called
-        with each event on the step thread, however slowly the stream is read.
-        """
-        events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-        event_loop = asyncio.get_running_loop()
-
-        def listen(index: int, event: Event) -> None:
-            if observer:
-                observer(index, event)
-            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-                event_loop.call_soon_threadsafe(events.put_nowait, (index, event))
-
-        ids, remaining = self.submit(jobs, listen), len(jobs)
-        try:
-            while remaining:
-                if not events.empty():
-                    await asyncio.sleep(0)  # a reader with a backlog must not starve other tasks
-                index, event = await events.get()
-                if isinstance(event, MbuildError):
-                    raise event
-                remaining -= event.result is not None
-                yield index, event
-        finally:
-            self.loop.cancel(ids)
+        """Runs the jobs, and yields each delta with its job's index. See `stream_jobs`."""
+        return stream_jobs(self.submit, self.loop.cancel, jobs, observer)
 
 
 def _image_cache_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -74,6 +74,8 @@ class Manifest:
     targets: dict[str, dict[str, Any]]
     files: dict[str, FileRecord]
     has_draft: bool = False
+    sampling_defaults: dict[str, int | float] = field(default_factory=dict)
+    """The checkpoint's values for the fields of `SamplingParams` that a request leaves out."""
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
