@@ -13,11 +13,13 @@ from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 class OutputFormat:
     """The settings for parsing a chat's reply. A plain completion has none."""
 
-    tokens: ToolCallFormat
+    tokens: ToolCallFormat | None
     names: Mapping[str, str]
     """Maps the name that the model sees to the client's name, for each tool that it may call."""
     thinking: bool
     """Whether the prompt ends inside a [THINK] block."""
+    leading_space: bool = False
+    """Whether a space at the start of the reply is the tokenizer's own, and so is dropped."""
 
 
 @dataclass
@@ -34,6 +36,7 @@ class OutputParser:
         self._format = output_format
         self._text, self._reasoning = text, Detokenizer(())
         self._thinking = output_format is not None and output_format.thinking
+        self._leading_space = output_format is not None and output_format.leading_space
         self._calls: CallParser | None = None
         self._pieces: list[ParsedDelta] = []
 
@@ -46,7 +49,9 @@ class OutputParser:
         return self._calls is not None and not self._calls.complete
 
     def add(self, token: int, data: bytes, *, last: bool) -> ParsedDelta:
-        if self._format:
+        if data and self._leading_space:
+            data, self._leading_space = data.removeprefix(b" "), False
+        if self._format and self._format.tokens:
             markers, names = self._format.tokens, self._format.names
             if token in (markers.think, markers.end_think):
                 self._thinking = token == markers.think

@@ -15,3 +15,6 @@ class PromptOptions:
     """Whether the tokenizer adds its start token, besides any that the chat template writes."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """More variables for a Jinja chat template."""
+
+
+DEFAULT_OPTIONS = PromptOptions()

@@ -11,6 +11,7 @@ import tokenizers
 
 from mbuild_runtime.images.placement import ImageTokens
 from mbuild_runtime.protocol.messages import Message
+from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
 from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.template import ChatTemplate
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
@@ -31,6 +32,7 @@ BYTE_OF = _byte_level_alphabet()
 class HuggingFaceTokenizer:
     call_format: ToolCallFormat | None = None
     image_tokens: ImageTokens | None = None
+    adds_leading_space = False
 
     def __init__(self, path: Path, template: Path) -> None:
         self._path = path
@@ -57,8 +59,10 @@ class HuggingFaceTokenizer:
         tokenizer.encode_special_tokens = True
         return tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        return _encode(self._tokenizer, text, add_start=True)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        tokens = _encode(self._tokenizer, text, add_start=add_special_tokens)
+        added = _encode(self._tokenizer, "", add_start=add_special_tokens)[:1]
+        return tokens[1:] if added and tokens[:2] == added * 2 else tokens
 
     def encode_literal(self, text: str) -> list[int]:
         tokens = _encode(self._literal, text)
@@ -73,7 +77,11 @@ class HuggingFaceTokenizer:
         return {data[0]: token for data, token in spelled if len(data) == 1}
 
     def encode_chat(
-        self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        names: Mapping[str, str],
+        options: PromptOptions = DEFAULT_OPTIONS,
     ) -> list[int]:
         # The names of control tokens in a message are escaped while the template runs, so that
         # any that appear in its output are the template's own.
@@ -85,10 +93,12 @@ class HuggingFaceTokenizer:
         turns = [_for_template(message, escape) for message in messages]
         if messages[-1].unfinished:
             turns[-1]["content"] += f"{mark}end"
-        prompt = self._template.render(turns).partition(f"{mark}end")[0]
+        variables = _escaped(options.chat_template_kwargs, escape)
+        variables["add_generation_prompt"] = options.add_generation_prompt
+        prompt = self._template.render(turns, variables).partition(f"{mark}end")[0]
         if mark not in prompt:
-            return _encode(self._tokenizer, prompt)
-        tokens = []
+            return _encode(self._tokenizer, prompt, options.add_special_tokens)
+        tokens = _encode(self._tokenizer, "", options.add_special_tokens)[:1]
         for piece in self._control_text.split(prompt):
             if piece in self._controls:
                 tokens.append(self._controls[piece])
@@ -110,6 +120,18 @@ class HuggingFaceTokenizer:
         # Other decoders drop the first token's leading space, so decode the token in second place.
         alone, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
         return str(twice[len(alone) :]).encode()
+
+    def control_text(self, token: int) -> str:
+        added = self._added.get(token)
+        return str(added.content) if added and added.special else ""
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_escaped(key, escape): _escaped(item, escape) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item, escape) for item in value]
+    return escape(value) if isinstance(value, str) else value
 
 
 def _for_template(message: Message, escape: Callable[[str], str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from mbuild_runtime.images.placement import ImageTokens
 from mbuild_runtime.protocol.messages import Message
+from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
 from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
@@ -13,15 +14,24 @@ class Tokenizer(Protocol):
     has_chat: bool
     call_format: ToolCallFormat | None
     image_tokens: ImageTokens | None
+    adds_leading_space: bool
+    """Whether a text's first token has a space that is no part of the text, as in SentencePiece."""
 
-    def encode(self, text: str) -> list[int]:
-        """Encodes a whole prompt, with the start token if the model has one."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a raw prompt, in which the name of a control token is that token.
+
+        `add_special_tokens` adds the model's start token, unless the text begins with it.
+        """
 
     def encode_literal(self, text: str) -> list[int]:
         """Encodes plain text. The result has no control token, even if the text names one."""
 
     def encode_chat(
-        self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        names: Mapping[str, str],
+        options: PromptOptions = DEFAULT_OPTIONS,
     ) -> list[int]:
         """Encodes a conversation, ready for the reply. No message's text becomes a control token.
 
@@ -30,3 +40,6 @@ class Tokenizer(Protocol):
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds to the text. A control token adds none."""
+
+    def control_text(self, token: int) -> str:
+        """Returns a control token's name, such as "[INST]", or "" for any other token."""

@@ -33,12 +33,12 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         return environment.from_string(self.source or "")
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         if self.source is None:
             raise InputError("this model has no chat template, so it takes only plain prompts")
         try:
             return self._template.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._variables
+                {"tools": None, **self._variables, **variables, "messages": messages}
             )
         except Exception as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
