@@ -17,9 +17,12 @@ _SMALL_FILES = [
     "generation_config.json",
     "tekken.json",
     "tokenizer.json",
+    "tokenizer.model*",
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
 ]
 
 
@@ -45,7 +48,9 @@ def locate(
         folder = _download(model, revision, _SMALL_FILES)
         revision = folder.name
     elif folder.is_dir():
-        model, revision = str(folder.resolve()), None
+        if revision is not None:
+            raise MbuildError(f"{model} is a folder, and only a model on the hub has a revision")
+        model = str(folder.resolve())
     elif folder.exists():
         raise MbuildError(f"{model} is a file: give the checkpoint's folder")
     else:
@@ -125,7 +130,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # its HTTP client's errors share no base class with its own
-        raise _hub_error(model, error) from None
+        raise _hub_error(model, revision, error) from None
 
 
 def _hub_files(model: str, revision: str | None) -> list[str]:
@@ -134,9 +139,9 @@ def _hub_files(model: str, revision: str | None) -> list[str]:
     try:
         return list_repo_files(model, revision=revision)
     except Exception as error:
-        raise _hub_error(model, error) from None
+        raise _hub_error(model, revision, error) from None
 
 
-def _hub_error(model: str, error: Exception) -> MbuildError:
-    cause = " ".join(str(error).split())
-    return MbuildError(f"{model} is not a folder here, and the hub did not supply it: {cause}")
+def _hub_error(model: str, revision: str | None, error: Exception) -> MbuildError:
+    cause, what = " ".join(str(error).split()), f"its revision {revision}" if revision else "it"
+    return MbuildError(f"{model} is not a folder here, and the hub did not supply {what}: {cause}")

@@ -33,6 +33,13 @@ _TARGET = click.Choice(TARGETS, case_sensitive=False)
     type=click.Choice(["bf16", "fp8"]),
     help="The data type of the KV cache.  [default: bf16]",
 )
+@click.option("--revision", metavar="REV", help="The branch, tag or commit of a model on the hub.")
+@click.option(
+    "--chat-template",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="A Jinja chat template to write prompts with, in place of the checkpoint's format.",
+)
 @click.option("--no-weights", is_flag=True, help="Build from the config alone.")
 @click.option("--text-only", is_flag=True, default=None, help="Leave the image encoder out.")
 @click.option("--tp", type=click.IntRange(1), help="Split each layer over this many ranks.")

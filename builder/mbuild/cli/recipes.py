@@ -7,6 +7,7 @@ from mbuild.compiler.prebuilt import choices_of
 from mbuild.config.recipe import Recipe
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.manifest import file_sha256
 
 _DEFAULTS = {"kv_dtype": "bf16", "tp": 1, "text_only": False}
 
@@ -22,7 +23,13 @@ def engine_for(recipe: Recipe) -> Path:
 
             compile_checkpoint(recipe.build, recipe.engine)
     engine = EngineFolder(recipe.engine)
-    for name, actual in {"model": engine.manifest.source.model, **choices_of(engine)}.items():
+    source = engine.manifest.source
+    advice = "pass that folder instead of the recipe, or replace it with `mbuild compile RECIPE`"
+    template = recipe.build.chat_template
+    if source.chat_template_sha256 != (file_sha256(template) if template else None):
+        raise MbuildError(f"{recipe.engine} has another chat_template than the recipe: {advice}")
+    built = {"model": source.model, "revision": source.requested_revision, **choices_of(engine)}
+    for name, actual in built.items():
         wanted = getattr(recipe.build, name) or _DEFAULTS.get(name)
         if (
             isinstance(wanted, str)
@@ -32,7 +39,6 @@ def engine_for(recipe: Recipe) -> Path:
             wanted = str(Path(wanted).expanduser().resolve())
         if actual != wanted:
             raise MbuildError(
-                f"{recipe.engine} has {name} {actual}, where the recipe has {wanted}: pass that "
-                "folder instead of the recipe, or replace it with `mbuild compile RECIPE`"
+                f"{recipe.engine} has {name} {actual}, where the recipe has {wanted}: {advice}"
             )
     return recipe.engine

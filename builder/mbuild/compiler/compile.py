@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from mbuild.checkpoints.generation_config import describe_defaults, read_sampling_defaults
 from mbuild.checkpoints.tokenizer import copy_tokenizer
 from mbuild.checkpoints.vocabulary import check_same_vocabulary
 from mbuild.compiler.open_checkpoint import open_checkpoint
@@ -23,6 +24,7 @@ from mbuild.output.weights import write_weights
 from mbuild.targets import cpu, gpu
 from mbuild.utils.progress import note, progress
 from mbuild_plugins import panels
+from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.cpu.executor import TARGET as CPU_TARGET
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import (
@@ -33,6 +35,8 @@ from mbuild_runtime.format.manifest import (
     TOKENIZER,
     FileRecord,
     Manifest,
+    Source,
+    file_sha256,
 )
 from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.format.tensor_file import TensorFile
@@ -42,6 +46,8 @@ _TOOLS = ("mbuild-engines", "torch", "onnx", "onnxscript")
 
 def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
     check_destination(destination)
+    if build.chat_template and not build.chat_template.is_file():
+        raise MbuildError(f"the chat template {build.chat_template} is not a file")
     prebuilt = EngineFolder(build.prebuilt) if build.prebuilt else None
     build = completed_by(build, prebuilt) if prebuilt else build
     # Both are opened and checked before either is written.
@@ -49,15 +55,21 @@ def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
     draft = None
     if build.draft:
         alone = replace(build, model=build.draft, draft=None, tp=1, text_only=True)
+        alone = replace(alone, revision=None, chat_template=None)
         draft = _EngineWriter(alone, prebuilt.draft() if prebuilt else None)
         check_same_vocabulary(model.checkpoint, draft.checkpoint)
+    checkpoint = model.checkpoint.location.folder
+    if sampling_defaults := read_sampling_defaults(checkpoint):
+        note(f"requests will default to the checkpoint's {describe_defaults(sampling_defaults)}")
     with staged(destination) as folder:
         if build.weights:
-            copy_tokenizer(model.checkpoint.location.folder, folder / TOKENIZER)
-        model.write(folder)
+            copy_tokenizer(checkpoint, folder / TOKENIZER, build.chat_template)
+        elif build.chat_template:
+            note("an engine with no weights has no tokenizer, so the chat template is left out")
+        model.write(folder, sampling_defaults)
         if draft:
             (folder / DRAFT).mkdir()
-            draft.write(folder / DRAFT)
+            draft.write(folder / DRAFT, sampling_defaults={})
 
 
 class _EngineWriter:
@@ -71,7 +83,7 @@ class _EngineWriter:
         layout = self.checkpoint.location.layout
         note(f"reading the {layout.name} layout ({layout.config_file}) of {build.model}")
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, sampling_defaults: dict[str, int | float]) -> None:
         spec, targets = self._spec, self._build.targets or [CPU_TARGET]
         if engine := self._prebuilt:
             built = {target: engine.manifest.targets[target] for target in targets}
@@ -89,13 +101,23 @@ class _EngineWriter:
             write_weights(self.checkpoint, spec, splits, folder)
         Manifest(
             spec=spec,
-            source=self.checkpoint.source,
+            source=self._source(),
             tools=engine.manifest.tools if engine else {tool: version(tool) for tool in _TOOLS},
             weights_layout=panels.LAYOUT if self._build.weights else None,
             targets=built,
             files=_records(folder, known={}),
             has_draft=self._build.draft is not None,
+            sampling_defaults=sampling_defaults,
         ).write(folder)
+
+    def _source(self) -> Source:
+        template = self._build.chat_template
+        return replace(
+            self.checkpoint.source,
+            requested_revision=self._build.revision,
+            chat_template=str(template.resolve()) if template else None,
+            chat_template_sha256=file_sha256(template) if template else None,
+        )
 
 
 def rebuild_targets(source: Path, destination: Path, targets: Sequence[str]) -> None:

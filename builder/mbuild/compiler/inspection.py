@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mbuild.checkpoints.generation_config import describe_defaults, read_sampling_defaults
 from mbuild.compiler.open_checkpoint import open_checkpoint
 from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
@@ -17,7 +18,7 @@ from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.launches import GPU_TARGET_VERSION, kernel_fingerprint
-from mbuild_runtime.format.manifest import TOKENIZER, is_engine
+from mbuild_runtime.format.manifest import TOKENIZER, Source, is_engine
 from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.units import format_bytes
@@ -31,7 +32,7 @@ def describe(model: str, target: str | None, tp: int | None) -> str:
     if is_engine(Path(model)):
         engine = EngineFolder(Path(model))
         spec, rows = engine.spec, _engine_rows(engine)
-        targets = list(engine.manifest.targets)
+        targets, defaults = list(engine.manifest.targets), engine.manifest.sampling_defaults
         if draft := engine.draft():
             draft_bytes = weight_bytes(draft.spec)
             rows.append(("draft", f"{draft.manifest.source.model} ({format_bytes(draft_bytes)})"))
@@ -40,8 +41,10 @@ def describe(model: str, target: str | None, tp: int | None) -> str:
     else:
         build = read_recipe(Path(model)).build if is_recipe(model) else BuildConfig(model=model)
         checkpoint, spec = open_checkpoint(replace(build, weights=False, tp=tp or build.tp))
-        rows = [("checkpoint", f"{checkpoint.source.model} ({checkpoint.source.layout} layout)")]
+        rows = [("checkpoint", _source(checkpoint.source))]
+        defaults = read_sampling_defaults(checkpoint.location.folder)
         targets = list(build.targets or ["cpu"])
+    rows.append(("sampling", describe_defaults(defaults) or "the checkpoint sets no defaults"))
     rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
     rows += [("fits", _fit(spec, name, draft_bytes)) for name in ([target] if target else targets)]
     return "\n".join(f"{label:<12}{text}" for label, text in rows)
@@ -54,10 +57,16 @@ def _engine_rows(engine: EngineFolder) -> Rows:
     tokenizer = [Path(name).name for name in manifest.files if name.startswith(f"{TOKENIZER}/")]
     return [
         ("engine", f"{engine.path} ({size}{weightless})"),
-        ("source", f"{manifest.source.model} ({manifest.source.layout} layout)"),
+        ("source", _source(manifest.source)),
         ("targets", ", ".join(_target(*item) for item in manifest.targets.items())),
         ("tokenizer", ", ".join(tokenizer) or "none: it takes token ids"),
     ]
+
+
+def _source(source: Source) -> str:
+    revision = f" at {source.revision}" if source.revision else ""
+    template = f", with the chat template {source.chat_template}" if source.chat_template else ""
+    return f"{source.model}{revision} ({source.layout} layout){template}"
 
 
 def _target(name: str, entry: dict[str, Any]) -> str:

@@ -15,6 +15,8 @@ class BuildConfig:
     """A setting that is None takes the prebuilt engine's value, or else its default."""
 
     model: str
+    revision: str | None = None
+    chat_template: Path | None = None
     targets: tuple[str, ...] | None = None
     quantize: str | None = None
     kv_dtype: str | None = None

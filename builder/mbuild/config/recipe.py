@@ -66,6 +66,8 @@ class _BenchKeys(Struct):
 class _RecipeKeys(Struct):
     model: str
     targets: tuple[Literal[TARGETS], ...]  # type: ignore[valid-type]
+    revision: str | None = None
+    chat_template: str | None = None
     draft: str | None = None
     quantize: Literal[QUANTIZATIONS] | None = None  # type: ignore[valid-type]
     kv_dtype: Literal["bf16", "fp8"] | None = None
@@ -96,6 +98,8 @@ def read_recipe(path: Path) -> Recipe:
         beside_recipe = path.parent / build[key]
         if beside_recipe.is_dir():  # otherwise it is a path or a hub name, as in a flag
             build[key] = str(beside_recipe)
+    if "chat_template" in build:
+        build["chat_template"] = path.parent / Path(build["chat_template"]).expanduser()
     engine = Path("engines", path.stem)
     return Recipe(BuildConfig(**build), serve, Bench(**bench, peers=commands), engine)
 

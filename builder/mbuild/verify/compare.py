@@ -141,7 +141,8 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
             layout = next(layout for layout in LAYOUTS if layout.name == source.layout)
             location = locate(source.model, weights=True, revision=source.revision, only=layout)
         else:
-            location = locate(model, weights=True)
+            revision = source.revision if model == source.model else None
+            location = locate(model, weights=True, revision=revision)
     except MbuildError as error:
         raise MbuildError(
             f"{error}. Say where the checkpoint is with --checkpoint, or --draft for a draft's"

@@ -89,7 +89,9 @@ class EngineFolder:
     def compile_command(self) -> str:
         """Returns the command that would compile this engine again from its checkpoint."""
         source = self.manifest.source
-        flags = ["--quantize", source.quantize] if source.quantize else []
+        flags = ["--revision", source.revision] if source.revision else []
+        flags += ["--chat-template", source.chat_template] if source.chat_template else []
+        flags += ["--quantize", source.quantize] if source.quantize else []
         flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []
         flags += ["--tp", str(self.spec.tp)] if self.spec.tp > 1 else []
         with suppress(MbuildError):  # the draft may be damaged too

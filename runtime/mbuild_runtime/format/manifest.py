@@ -59,9 +59,15 @@ class Source:
 
     model: str
     revision: str | None
+    """The hub's commit that was read, or None for a folder."""
     layout: str
     quantize: str | None
     text_only: bool = False
+    requested_revision: str | None = None
+    """The branch, tag or commit that `--revision` named."""
+    chat_template: str | None = None
+    """The absolute path of the file that `--chat-template` named."""
+    chat_template_sha256: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
