@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mbuild_runtime.errors import InputError
+from mbuild_runtime.errors import InputError, require_object
 from mbuild_runtime.openai.fields import ALIASES, DEFAULT_ONLY, IGNORED, IGNORED_WITH_WARNING
 from mbuild_runtime.utils.log import warn_once
 from mbuild_runtime.utils.structs import Struct, read_struct
@@ -16,6 +16,11 @@ def parse_json(name: str, text: str | bytes) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
+
+
+def parse_body(data: bytes, context: int) -> dict[str, Any]:
+    """Parses an HTTP request's body, for an engine whose context is `context` tokens."""
+    return dict(require_object("the body", parse_json("the body", data)))
 
 
 class RequestBody:

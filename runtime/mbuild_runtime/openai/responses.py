@@ -1,15 +1,17 @@
 """Builds OpenAI's responses to chat and text completions, whole or as stream chunks."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import ClassVar
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.openai import translate, wire
 from mbuild_runtime.openai.fields import ResponseFields, StreamOptions, TextCompletionFields
+from mbuild_runtime.openai.json_pieces import json_chunks
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.wire import Json
 from mbuild_runtime.protocol.requests import Request
@@ -27,9 +29,15 @@ class OpenAiResponseBuilder(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, body: RequestBody, processor: InputProcessor, model: str, user_agent: str
+        self,
+        body: RequestBody,
+        processor: InputProcessor,
+        model: str,
+        user_agent: str,
+        check_choices: Callable[[int], None],
     ) -> None:
         self._tokenizer, self._user_agent = processor.tokenizer, user_agent
+        self.spelling = body.spelling
         self._fields = body.read(ResponseFields)
         self.stream = self._fields.stream
         stream_options = RequestBody(self._fields.stream_options)
@@ -37,6 +45,7 @@ class OpenAiResponseBuilder(ABC):
         stream_options.reject_unread()
         self._requests = self._translate(body)
         body.reject_unread()
+        check_choices(sum(request.n for request in self._requests))
         self.jobs = [job for request in self._requests for job in processor.process(request)]
 
         self._n = self._requests[0].n
@@ -57,11 +66,16 @@ class OpenAiResponseBuilder(ABC):
         """Returns the fields of a choice that hold its text and tool calls."""
 
     @abstractmethod
-    def _logprobs(self, index: int, output: Delta | Result) -> Json: ...
+    def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
+        """Returns the lists of a choice's `logprobs`, which are computed as they are read."""
+
+    def encode_response(self, results: list[Result]) -> Iterator[bytes]:
+        choices = [self._choice(i, result, result, first=True) for i, result in enumerate(results)]
+        envelope = self._envelope(choices, first=True)
+        return json_chunks(envelope | {"choices": tuple(choices), "usage": self._usage(results)})
 
     def response(self, results: list[Result]) -> Json:
-        choices = [self._choice(i, result, result, first=True) for i, result in enumerate(results)]
-        return self._envelope(choices, first=True) | {"usage": self._usage(results)}
+        return dict(json.loads(b"".join(self.encode_response(results))))
 
     def events(self, index: int, delta: Delta) -> list[Json]:
         """Returns the delta's chunk, or no chunk if the client would learn nothing from it."""
@@ -70,7 +84,10 @@ class OpenAiResponseBuilder(ABC):
         has_content = delta.text or delta.reasoning_content or delta.tool_calls or delta.logprobs
         if not (first or has_content or delta.result or self._fields.return_token_ids):
             return []
-        chunk = self._envelope([self._choice(index, delta, delta.result, first)], first)
+        choice = self._choice(index, delta, delta.result, first)
+        if choice["logprobs"]:
+            choice["logprobs"] = {name: list(items) for name, items in choice["logprobs"].items()}
+        chunk = self._envelope([choice], first)
         if self._stream_options.continuous_usage_stats:
             prompt_tokens = len(self.jobs[index].prompt)
             chunk["usage"] = _token_counts(prompt_tokens, self._tokens_streamed[index])
@@ -133,13 +150,13 @@ class ChatResponseBuilder(OpenAiResponseBuilder):
             message["tool_calls"] = wire.tool_call_deltas(output.tool_calls, named=mistral_sdk)
         return {"delta": message}
 
-    def _logprobs(self, index: int, output: Delta | Result) -> Json:
-        content = []
-        for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
+    def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
+        def entry(token: int, logprobs: dict[int, float]) -> Json:
             likeliest = islice(logprobs, self.jobs[index].params.logprobs)
             top = [self._token_logprob(other, logprobs) for other in likeliest]
-            content.append(self._token_logprob(token, logprobs) | {"top_logprobs": top})
-        return {"content": content}
+            return self._token_logprob(token, logprobs) | {"top_logprobs": top}
+
+        return {"content": map(entry, output.token_ids, output.logprobs or ())}
 
     def _token_logprob(self, token: int, logprobs: dict[int, float]) -> Json:
         return {
@@ -175,24 +192,25 @@ class TextResponseBuilder(OpenAiResponseBuilder):
         data = map(self._tokenizer.token_bytes, prompt) if self._tokenizer else ()
         return b"".join(data).decode(errors="replace")
 
-    def _logprobs(self, index: int, output: Delta | Result) -> Json:
-        positions = list(zip(output.token_ids, output.logprobs or (), strict=True))
-        offsets = []
-        for token in output.token_ids:
-            offsets.append(self._text_offsets.get(index, 0))
+    def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
+        tokens, rows = output.token_ids, output.logprobs or ()
+        return {
+            "tokens": (wire.token_text(self._tokenizer, token) for token in tokens),
+            "token_logprobs": (wire.finite(row[t]) for t, row in zip(tokens, rows, strict=True)),
+            "top_logprobs": (
+                {wire.token_text(self._tokenizer, t): wire.finite(row[t]) for t in row}
+                for row in rows
+            ),
+            "text_offset": self._offsets(index, tokens),
+        }
+
+    def _offsets(self, index: int, tokens: list[int]) -> Iterator[int]:
+        for token in tokens:
+            offset = self._text_offsets.get(index, 0)
             data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
             # A character may span tokens, so count the bytes that start one.
-            characters = sum(byte & 0xC0 != 0x80 for byte in data)
-            self._text_offsets[index] = offsets[-1] + characters
-        return {
-            "tokens": [wire.token_text(self._tokenizer, token) for token in output.token_ids],
-            "token_logprobs": [wire.finite(logprobs[token]) for token, logprobs in positions],
-            "top_logprobs": [
-                {wire.token_text(self._tokenizer, t): wire.finite(logprobs[t]) for t in logprobs}
-                for _, logprobs in positions
-            ],
-            "text_offset": offsets,
-        }
+            self._text_offsets[index] = offset + sum(byte & 0xC0 != 0x80 for byte in data)
+            yield offset
 
 
 def _token_counts(prompt: int, completion: int) -> Json:

@@ -1,9 +1,10 @@
 """OpenAI's dialect: its two completion routes, its stream framing and its error body."""
 
-import json
+from collections.abc import Callable
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.errors import InputError
+from mbuild_runtime.openai.json_pieces import encode
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.responses import (
     ChatResponseBuilder,
@@ -14,8 +15,6 @@ from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.dialect import Json, ResponseBuilder
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-# Events are ASCII, because some clients also split lines at characters such as U+2028.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class OpenAiDialect:
@@ -25,16 +24,21 @@ class OpenAiDialect:
         self._builder = builder
 
     def prepare(
-        self, content: Json, processor: InputProcessor, model: str, user_agent: str
+        self,
+        content: Json,
+        processor: InputProcessor,
+        model: str,
+        user_agent: str,
+        check_choices: Callable[[int], None] = lambda count: None,
     ) -> ResponseBuilder:
         body = RequestBody(content)
         try:
-            return self._builder(body, processor, model, user_agent)
+            return self._builder(body, processor, model, user_agent, check_choices)
         except InputError as error:
             raise ApiError.bad_request(error, body.spelling(error.field)) from None
 
     def frame(self, event: Json) -> bytes:
-        return f"data: {_encode(event)}\n\n".encode()
+        return f"data: {encode(event)}\n\n".encode()
 
     def error_body(self, error: ApiError) -> Json:
         default = "server_error" if error.status >= 500 else "invalid_request_error"
