@@ -49,7 +49,8 @@ add_library(runtime STATIC
   runtime/csrc/page_tables.cpp
   runtime/csrc/prefix_cache.cpp
   runtime/csrc/sampler.cpp
-  runtime/csrc/scheduler.cpp)
+  runtime/csrc/scheduler.cpp
+  runtime/csrc/scheduler_policy.cpp)
 target_link_libraries(runtime PUBLIC kernels)
 set_target_properties(runtime PROPERTIES UNITY_BUILD ON) # most of a build is reading headers
 

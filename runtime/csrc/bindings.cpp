@@ -120,6 +120,8 @@ void bind_scheduler(nb::module_& m) {
       .def("add", &Scheduler::add)
       .def("remove", &Scheduler::remove)
       .def("propose", &Scheduler::propose)
+      .def("set_paused", &Scheduler::set_paused)
+      .def("running", &Scheduler::running)
       .def("confirm", &Scheduler::confirm)
       .def("draft_next", &Scheduler::draft_next)
       .def("plan", &Scheduler::plan)

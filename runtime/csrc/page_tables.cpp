@@ -21,6 +21,12 @@ int64_t pages_needed(std::span<const int32_t> windows, int64_t tokens) {
 PageTables::PageTables(int32_t pages, std::vector<int32_t> windows, bool prefix_cache)
     : windows_(std::move(windows)), caching_(prefix_cache), pool_(pages), cache_(pages, groups()) {}
 
+int64_t PageTables::missing(const SequencePages& sequence, int32_t length) const {
+  int64_t pages = needed(length);
+  for (const PageTable& table : sequence.groups) pages -= std::ssize(table.pages);
+  return std::max<int64_t>(pages, 0);
+}
+
 int32_t PageTables::first_visible_page(int group, int32_t position) const {
   return windows_[group] ? std::max(0, position - windows_[group] + 1) / kPageTokens : 0;
 }

@@ -41,6 +41,9 @@ class PageTables {
   const PagePool& pool() const { return pool_; }
   int64_t needed(int64_t tokens) const { return pages_needed(windows_, tokens); }
 
+  // Returns how many more pages the sequence needs to reach `length`.
+  int64_t missing(const SequencePages& sequence, int32_t length) const;
+
   // Finds the longest cached prefix of `tokens` that leaves at least one token to compute.
   Hit look_up(SequencePages& sequence, std::span<const int32_t> tokens);
 

@@ -32,24 +32,45 @@ void Scheduler::add(RequestId id, std::vector<int32_t> prompt, int32_t max_lengt
   }
   const auto sequence = std::make_shared<Sequence>();
   sequence->id = id;
+  sequence->arrival = arrivals_++;
   sequence->tokens = std::move(prompt);
   sequence->max_length = max_length;
   sequences_[id] = sequence;
-  waiting_.push_back(sequence);
+  enqueue(sequence);
+}
+
+PageTables::Hit Scheduler::look_up(Sequence& sequence) {
+  const int32_t known = std::min(sequence.length(), sequence.confirmed);
+  return tables_.look_up(sequence.pages, std::span(sequence.tokens).first(known));
+}
+
+void Scheduler::enqueue(const SequencePtr& sequence) {
+  sequence->planned = 0;
+  sequence->uncached = sequence->length() - look_up(*sequence).tokens;
+  tables_.release(sequence->pages);  // a long queue must not pin its prompts in the prefix cache
+  waiting_[sequence->arrival] = sequence;
+  waiting_by_length_[{sequence->uncached, sequence->arrival}] = sequence;
+}
+
+void Scheduler::dequeue(const Sequence& sequence) {
+  waiting_by_length_.erase({sequence.uncached, sequence.arrival});
+  waiting_.erase(sequence.arrival);
 }
 
 void Scheduler::remove(RequestId id) {
   const auto entry = sequences_.extract(id);
   if (entry.empty()) return;
-  const std::shared_ptr<Sequence>& sequence = entry.mapped();
+  const SequencePtr& sequence = entry.mapped();
   sequence->ended = true;
-  if (std::erase(running_, sequence) == 0) waiting_.erase(std::ranges::find(waiting_, sequence));
+  if (std::erase(running_, sequence) == 0) dequeue(*sequence);
   if (sequence->steps_in_flight == 0) tables_.release(sequence->pages);
 }
 
 void Scheduler::propose(RequestId id, std::vector<int32_t> draft) {
   sequences_.at(id)->draft = std::move(draft);
 }
+
+void Scheduler::set_paused(RequestId id, bool paused) { sequences_.at(id)->paused = paused; }
 
 void Scheduler::confirm(RequestId id, const std::vector<int32_t>& tokens) {
   Sequence& sequence = *sequences_.at(id);
@@ -75,83 +96,13 @@ void Scheduler::draft_next(RequestId id) {
 }
 
 int32_t Scheduler::Sequence::pending_tokens() const {
-  if (length() >= pause_at) return 0;
+  if (paused || length() >= pause_at) return 0;
   if (verifying) return 0;  // its next position depends on how many draft tokens are accepted
   if (planned < length()) return length() - planned;
   return length() + 1 < max_length ? 1 : 0;  // the token that is being sampled now
 }
 
-// A sequence is admitted only after every older one has its whole prompt planned. So only the
-// newest can be in prefill, and scheduling in order of arrival puts decodes first.
-Step Scheduler::plan() {
-  if (in_flight_.size() > 1) throw std::logic_error("plan() may run only one step ahead");
-  Step step;
-  std::vector<Chunk> chunks;
-  chunks.reserve(running_.size() + 1);
-  for (auto* array : {&step.sequence_offsets, &step.tokens, &step.positions, &step.sample_rows,
-                      &step.sample_offsets, &step.draft_counts}) {
-    array->reserve(running_.size() + 1);
-  }
-  int64_t budget = limits_.max_batch_tokens;
-  const int64_t preemptions = preemptions_;
-
-  for (size_t i = 0; budget > 0; ++i) {
-    if (i == running_.size() && (preemptions_ > preemptions || !admit())) break;
-    const std::shared_ptr<Sequence>& sequence = running_[i];
-    const int64_t pending = sequence->pending_tokens();
-    if (pending == 0) continue;
-
-    // Pages that an uncommitted step uses cannot be taken back.
-    const auto room = [&] { return tables_.reachable(sequence->pages) - sequence->planned; };
-    while (room() == 0 && in_flight_.empty() && running_.back() != sequence) preempt_newest();
-
-    // Draft tokens get only the budget that is left after one token for each later sequence.
-    const int64_t spare = budget - pending - (std::ssize(running_) - 1 - int64_t(i));
-    const int64_t drafts = sequence->planned < sequence->length()
-                               ? std::min<int64_t>({std::ssize(sequence->draft), spare,
-                                                    sequence->max_length - sequence->length() - 1})
-                               : 0;
-    const int64_t num_tokens = std::min({pending + std::max<int64_t>(drafts, 0), budget, room()});
-    if (num_tokens > 0)
-      chunks.push_back(schedule(sequence, static_cast<int32_t>(num_tokens), step));
-    budget -= num_tokens;
-    if (num_tokens < pending) break;  // a newer sequence must not take the next free pages
-  }
-
-  list_pages(chunks, step);
-  peak_pages_ = std::max(peak_pages_, stats().used_pages);
-  if (!chunks.empty()) in_flight_.push_back(std::move(chunks));
-  return step;
-}
-
-// Admits the oldest waiting sequence if its whole prompt fits. A prefill that ran out of pages
-// halfway would be computed twice.
-bool Scheduler::admit() {
-  if (waiting_.empty() || std::ssize(running_) >= limits_.max_sequences) return false;
-  Sequence& sequence = *waiting_.front();
-  const auto known =
-      std::span(sequence.tokens).first(std::min(sequence.length(), sequence.confirmed));
-  const PageTables::Hit hit = tables_.look_up(sequence.pages, known);
-  if (tables_.needed(sequence.length()) - hit.shared_pages > tables_.pool().free_pages()) {
-    return false;
-  }
-  tables_.attach(sequence.pages, hit);
-  sequence.planned = hit.tokens;
-  if (sequence.cached < 0) sequence.cached = hit.tokens;
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
-  return true;
-}
-
-void Scheduler::preempt_newest() {
-  tables_.release(running_.back()->pages);
-  waiting_.push_front(std::move(running_.back()));
-  running_.pop_back();
-  ++preemptions_;
-}
-
-Scheduler::Chunk Scheduler::schedule(const std::shared_ptr<Sequence>& owner, int32_t num_tokens,
-                                     Step& step) {
+Scheduler::Chunk Scheduler::schedule(const SequencePtr& owner, int32_t num_tokens, Step& step) {
   Sequence& sequence = *owner;
   const int32_t start = sequence.planned, end = start + num_tokens, known = sequence.length();
   tables_.grow(sequence.pages, end);
@@ -203,7 +154,8 @@ void Scheduler::list_pages(const std::vector<Chunk>& chunks, Step& step) const {
 
 void Scheduler::check(const Chunk& chunk, const std::vector<int32_t>& tokens) const {
   if (chunk.sequence->ended) return;
-  if (std::ssize(tokens) > chunk.max_new_tokens() || (tokens.empty() && chunk.samples)) {
+  const bool token_is_awaited = chunk.samples && chunk.sequence->steps_in_flight > 1;
+  if (std::ssize(tokens) > chunk.max_new_tokens() || (tokens.empty() && token_is_awaited)) {
     throw std::invalid_argument("a sequence got the wrong number of tokens");
   }
   if (!tokens.empty() && !std::equal(tokens.begin(), tokens.end() - 1, chunk.draft.begin())) {
@@ -242,6 +194,14 @@ void Scheduler::commit(const std::vector<std::vector<int32_t>>& tokens) {
 
 int32_t Scheduler::cached_tokens(RequestId id) const {
   return std::max(0, sequences_.at(id)->cached);
+}
+
+std::vector<RequestId> Scheduler::running() const {
+  std::vector<RequestId> ids;
+  for (const SequencePtr& sequence : running_) {
+    if (!sequence->paused) ids.push_back(sequence->id);
+  }
+  return ids;
 }
 
 SchedulerStats Scheduler::stats() const {

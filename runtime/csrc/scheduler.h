@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -43,6 +44,9 @@ class Scheduler {
   // Sets a request's draft tokens. The next step verifies as many as fit.
   void propose(RequestId id, std::vector<int32_t> draft);
 
+  // A paused request keeps its seat and its pages, and joins no step.
+  void set_paused(RequestId id, bool paused);
+
   // These two serve a draft model's scheduler, and need every step to be committed.
   //
   // `confirm` replaces the request's draft tokens with the target model's tokens, and keeps the KV
@@ -57,12 +61,16 @@ class Scheduler {
 
   // Records the tokens of the oldest uncommitted step, as one list per sequence. A list holds the
   // accepted draft tokens and one more, or is empty if the sequence sampled nothing. Rejected draft
-  // tokens are rolled back.
+  // tokens are rolled back. If no later step is planned, a list may be empty although a sample was
+  // due. The sequence's last token is then computed again.
   // Throws std::invalid_argument, having changed nothing, if the tokens do not fit that step.
   void commit(const std::vector<std::vector<int32_t>>& tokens);
 
   // Returns how many of the request's prompt tokens were found in the prefix cache.
   int32_t cached_tokens(RequestId id) const;
+
+  // Returns the requests that have a seat and are not paused, oldest first.
+  std::vector<RequestId> running() const;
 
   SchedulerStats stats() const;
 
@@ -72,15 +80,18 @@ class Scheduler {
  private:
   struct Sequence {
     RequestId id;
+    int64_t arrival;  // its place in the order of arrival
     std::vector<int32_t> tokens, draft;
     int32_t max_length;
     int32_t planned = 0;            // tokens in the cache once every planned step has run
     int32_t cached = -1;            // set when first admitted
     int32_t confirmed = INT32_MAX;  // tokens past this are a draft model's, and may change
     int32_t pause_at = INT32_MAX;   // a draft model's sequence waits at this length
+    int32_t uncached =
+        0;  // while it waits, the tokens that the prefix cache lacked when last asked
     int steps_in_flight = 0;
     int32_t awaited_sample = -1;  // where the newest planned step samples its next token
-    bool verifying = false, ended = false;
+    bool verifying = false, paused = false, ended = false;
     SequencePages pages;
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
@@ -93,9 +104,11 @@ class Scheduler {
     }
   };
 
+  using SequencePtr = std::shared_ptr<Sequence>;
+
   // One sequence's part of a planned step.
   struct Chunk {
-    std::shared_ptr<Sequence> sequence;
+    SequencePtr sequence;
     int32_t start, num_tokens;
     bool samples;  // false for an unfinished prefill
     std::vector<int32_t> draft;
@@ -103,20 +116,38 @@ class Scheduler {
     int32_t max_new_tokens() const { return samples ? static_cast<int32_t>(draft.size()) + 1 : 0; }
   };
 
-  bool admit();
-  void preempt_newest();
-  Chunk schedule(const std::shared_ptr<Sequence>& sequence, int32_t num_tokens, Step& step);
+  // A step while it is being planned.
+  struct Plan {
+    Step step;
+    std::vector<Chunk> chunks;
+    int64_t budget;                    // the tokens that the step can still take
+    std::deque<SequencePtr> prefills;  // the running prefills that have had no turn, oldest first
+    // The arrival of the oldest sequence that is short of pages. No newer one may take any.
+    int64_t starved = INT64_MAX;
+  };
+
+  // These are in scheduler_policy.cpp, with plan().
+  void plan_prefills(Plan& plan);
+  void plan_shorter_prefills(Plan& plan, int32_t max_pending, int64_t budget);
+  void extend(Plan& plan, const SequencePtr& sequence, int64_t budget, int64_t later_sequences);
+  bool admit(const Plan& plan, const SequencePtr& sequence, int32_t max_pending);
+  void preempt_newest(Plan& plan);
+
+  PageTables::Hit look_up(Sequence& sequence);
+  void enqueue(const SequencePtr& sequence);
+  void dequeue(const Sequence& sequence);
+  Chunk schedule(const SequencePtr& sequence, int32_t num_tokens, Step& step);
   void list_pages(const std::vector<Chunk>& chunks, Step& step) const;
   void check(const Chunk& chunk, const std::vector<int32_t>& tokens) const;
 
   SchedulerLimits limits_;
   PageTables tables_;
-  std::unordered_map<RequestId, std::shared_ptr<Sequence>> sequences_;
-  // Both are in order of arrival, and every running sequence is older than every waiting one.
-  std::vector<std::shared_ptr<Sequence>> running_;
-  std::deque<std::shared_ptr<Sequence>> waiting_;
+  std::unordered_map<RequestId, SequencePtr> sequences_;
+  std::vector<SequencePtr> running_;                                      // in order of arrival
+  std::map<int64_t, SequencePtr> waiting_;                                // by arrival
+  std::map<std::pair<int32_t, int64_t>, SequencePtr> waiting_by_length_;  // by uncached and arrival
   std::deque<std::vector<Chunk>> in_flight_;
-  int64_t peak_pages_ = 0, preemptions_ = 0;
+  int64_t arrivals_ = 0, steps_ = 0, peak_pages_ = 0, preemptions_ = 0;
 };
 
 }  // namespace mbuild

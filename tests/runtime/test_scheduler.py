@@ -88,7 +88,7 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
     scheduler = _core.Scheduler(pages, windows, budget, rng.choice([2, 8]), seed % 4 > 0)
     stems = [[rng.randrange(3) for _ in range(70)] for _ in range(2)]
     expected, texts, cancelled, in_flight = {}, {}, set(), deque()
-    simulation = Simulation(windows, expected)
+    simulation, paused = Simulation(windows, expected), set()
 
     def live():
         return [r for r in texts if r not in cancelled and len(texts[r]) < len(expected[r])]
@@ -107,12 +107,23 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
             right = expected[request][len(texts[request]) :][: rng.randrange(4)]
             scheduler.propose(request, [*right, rng.randrange(3)])
 
+        for request in [r for r in paused if rng.random() < 0.3 or r in cancelled]:
+            paused.remove(request)
+            if request not in cancelled:
+                scheduler.set_paused(request, False)
+
         step = scheduler.plan()
         assert len(step.tokens) <= budget
+        assert not paused.intersection(step.requests)
         if step.requests:
             in_flight.append((step.requests, simulation.run(step)))
         if in_flight and (len(in_flight) == depth or not step.requests):
             requests, tokens = in_flight.popleft()
+            if not in_flight and rng.random() < 0.1:  # the first sequence's mask is late
+                tokens[0] = []
+                if requests[0] not in cancelled:
+                    paused.add(requests[0])
+                    scheduler.set_paused(requests[0], True)
             scheduler.commit(tokens)
             for request, new in zip(requests, tokens, strict=True):
                 texts[request] = texts[request] + new
@@ -139,6 +150,65 @@ def test_decodes_go_before_prefill():
     scheduler.add(1, [4] * 100, 101)
     step = scheduler.plan()
     assert (step.requests, step.sequence_offsets, step.sample_rows) == ([0, 1], [0, 1, 8], [0])
+
+
+def steps_until_sampled(scheduler, request, before_each=lambda count: None):
+    for count in range(1, 5000):
+        before_each(count)
+        step = scheduler.plan()
+        scheduler.commit([[0] * (b - a) for a, b in itertools.pairwise(step.sample_offsets)])
+        if request in step.sample_spans():
+            return count
+    pytest.fail("the request has starved")
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(512, 1), (2, 3), (1, 5)])
+@pytest.mark.parametrize("long_prompts", [1, 5])
+def test_a_short_prompt_passes_long_prefills(long_prompts, budget, steps):
+    scheduler = _core.Scheduler(20_000, [0], budget, 8, True)
+    for request in range(long_prompts):
+        scheduler.add(request, [request] * 30_000, 30_001)
+    scheduler.add(9, [1, 2, 3], 4)
+    assert steps_until_sampled(scheduler, 9) == steps
+
+
+def test_a_long_history_with_a_short_new_turn_passes_too():
+    scheduler = _core.Scheduler(20_000, [0], 512, 8, True)
+    scheduler.add(0, [1] * 40_000, 40_001)
+    finish(scheduler)
+    scheduler.add(1, [2] * 30_000, 30_001)
+    scheduler.add(2, [1] * 40_000 + [3] * 20, 40_021)
+    assert steps_until_sampled(scheduler, 2) == 1
+
+
+def test_a_flood_of_short_prompts_takes_only_half_of_a_long_prefills_budget():
+    scheduler = _core.Scheduler(4000, [0], 512, 256, False)
+    scheduler.add(0, [1] * 30_000, 30_001)
+
+    def flood(count):
+        for i in range(10):
+            scheduler.add(10 * count + i, [2] * 100, 101)
+
+    assert steps_until_sampled(scheduler, 0, flood) <= 30_000 // 256 + 1
+
+
+def test_short_prompts_pass_one_that_waits_for_pages_but_not_for_ever():
+    scheduler = _core.Scheduler(40, [0], 512, 256, False)
+    scheduler.add(0, [1] * 20 * PAGE, 20 * PAGE + 30)
+    scheduler.add(1, [2] * 39 * PAGE, 40 * PAGE)
+    scheduler.add(2, [3] * 3, 13)
+    assert steps_until_sampled(scheduler, 2) == 1
+    waited = steps_until_sampled(scheduler, 1, lambda count: scheduler.add(2 + count, [3] * 3, 13))
+    assert waited <= 30 + 10 + 3  # the older request, the last to pass, and its own prefill
+    assert scheduler.stats()["preemptions"] == 0
+
+
+def test_copies_of_a_prompt_wait_for_its_prefill_and_share_it():
+    scheduler = _core.Scheduler(1000, [0], 64, 8, True)
+    for request in (0, 1):
+        scheduler.add(request, [1] * 1025, 1100)
+    steps_until_sampled(scheduler, 1)
+    assert scheduler.cached_tokens(1) == 1024
 
 
 def test_the_newest_request_is_the_one_preempted():

@@ -102,6 +102,16 @@ def test_a_drafts_pool_shrinks_to_the_free_memory(engines, monkeypatch):
         assert engine.generate(PROMPTS[1], LONG)[0].accepted_tokens > 0
 
 
+@pytest.mark.parametrize("mode", ["ngram", "draft"])
+def test_a_queued_request_drafts_as_it_would_alone(engines, mode):
+    params = replace(LONG, logit_bias={7: 100} if mode == "ngram" else {})
+    with Engine(engines["right"], speculate=mode, max_num_seqs=1) as engine:
+        [alone] = engine.generate(PROMPTS[1], params)
+        queued = engine.generate([PROMPTS[1]] * 20, params)
+    assert alone.drafted_tokens > 0
+    assert [result.drafted_tokens for result in queued] == [alone.drafted_tokens] * 20
+
+
 def test_ngram_finds_a_loop(windowed_engine):
     params = replace(LONG, logit_bias={7: 100})
     with Engine(windowed_engine) as plain, Engine(windowed_engine, speculate="ngram") as engine:

@@ -147,11 +147,22 @@ class StepLoop:
     def _plan(self) -> Batch | None:
         """Returns the next step, or None if nothing can run before the next commit or request."""
         if self._speculator:
-            states = [r.draft_state for r in self._scheduled.values() if r.draft_state]
-            for request_id, draft_tokens in self._speculator.propose(states).items():
-                self._scheduler.propose(request_id, draft_tokens)
+            self._propose(self._speculator)
         batch = Batch(self._scheduler.plan(), self._scheduled)
         return batch if batch.request_ids else None
+
+    def _propose(self, speculator: Speculator) -> None:
+        """Only running requests draft, so a queue changes neither the cost nor the draft's cache."""
+        states = []
+        for request in map(self._scheduled.__getitem__, self._scheduler.running()):
+            if request.draft_state is None:
+                job = request.job
+                request.draft_state = speculator.add(
+                    request.id, len(job.prompt), job.text_prompt, request.tokens
+                )
+            states.append(request.draft_state)
+        for request_id, draft_tokens in speculator.propose(states).items():
+            self._scheduler.propose(request_id, draft_tokens)
 
     def _forward(self, batch: Batch) -> None:
         images = self._images.embeddings(batch.step) if self._images else None
@@ -204,10 +215,6 @@ class StepLoop:
         job = request.job
         request.sampler = self._executor.sampler(job.prompt, job.params)
         self._scheduler.add(request.id, prompt, len(prompt) + job.max_tokens)
-        if self._speculator:
-            request.draft_state = self._speculator.add(
-                request.id, len(job.prompt), job.text_prompt, request.tokens
-            )
         self._scheduled[request.id] = request
 
     def _remove(self, request: RequestState) -> None:

@@ -55,7 +55,7 @@ class Speculator:
         self._proposer.close()
 
     def propose(self, states: Sequence[DraftState]) -> dict[int, list[int]]:
-        """Returns the draft tokens to verify, by request id. It takes every scheduled request."""
+        """Returns the draft tokens to verify, by request id. It takes every running request."""
         batch_size = max(len(states), 1)
         context = sum(state.prompt_length + len(state.output) for state in states) // batch_size
         token_cost = self._cost.draft_token_cost(batch_size, context, self._memory_bound_tokens)
