@@ -21,8 +21,11 @@ class TokenBuilder:
     def __init__(self, jobs, stream):
         self.jobs, self.stream = jobs, stream
 
-    def response(self, results):
-        return {"tokens": results[0].token_ids}
+    def spelling(self, field):
+        return field
+
+    def encode_response(self, results):
+        yield json.dumps({"tokens": results[0].token_ids}).encode()
 
     def events(self, index, delta):
         return [{"token": token} for token in delta.token_ids]
@@ -34,7 +37,7 @@ class TokenBuilder:
 class TokenDialect:
     end_of_stream = b"end"
 
-    def prepare(self, content, processor, model, user_agent):
+    def prepare(self, content, processor, model, user_agent, check_choices):
         params = ALL_BANNED if "ban_all" in content else GREEDY
         try:
             jobs = processor.process(CompletionRequest(content["input"], params))

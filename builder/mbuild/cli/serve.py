@@ -19,6 +19,7 @@ from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.manifest import Manifest
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.utils.log import logger
+from mbuild_runtime.utils.units import parse_bytes
 
 _PORT, _PATH = click.IntRange(0, 65535), click.Path(path_type=Path)
 _host = click.option(
@@ -40,6 +41,13 @@ _host = click.option(
     type=click.IntRange(0),
     default=1024,
     help="The maximum number of waiting requests. Further ones get status 429.",
+)
+@click.option(
+    "--max-buffer-bytes",
+    type=parse_bytes,
+    metavar="SIZE",
+    default="1GiB",
+    help="The memory that open requests may hold, and the memory that their replies may hold.",
 )
 @click.option(
     "--drain-seconds",
@@ -72,6 +80,7 @@ def _serve(
     served_model_name: str | None,
     api_key: str | None,
     max_queue: int,
+    max_buffer_bytes: int,
     drain_seconds: int,
     allow_image_host: tuple[str, ...],
     **options: Any,
@@ -90,7 +99,12 @@ def _serve(
             raise click.UsageError(f"{flag} is empty")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
-    settings = Settings(model_name=served_model_name, api_key=api_key, max_queue=max_queue)
+    settings = Settings(
+        model_name=served_model_name,
+        api_key=api_key,
+        max_queue=max_queue,
+        max_buffer_bytes=max_buffer_bytes,
+    )
     sources = ImageSources(fetch=Fetcher(allow_image_host))
     if torchrun_rank(Manifest.read(folder).spec.tp):
         Runner(folder, **given(options))  # this rank runs rank 0's steps, and then exits

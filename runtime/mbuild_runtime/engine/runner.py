@@ -111,10 +111,22 @@ class Runner:
         )
 
     def stream(
-        self, jobs: Sequence[Job], observer: Callable[[int, Event], None] | None = None
+        self,
+        jobs: Sequence[Job],
+        observer: Callable[[int, Event], None] | None = None,
+        on_submit: Callable[[], None] = lambda: None,
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Runs the jobs, and yields each delta with its job's index. See `stream_jobs`."""
-        return stream_jobs(self.submit, self.loop.cancel, jobs, observer)
+        """Runs the jobs, and yields each delta with its job's index. See `stream_jobs`.
+
+        The jobs start when the stream is first read, and `on_submit` is called then.
+        """
+
+        def submit(jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
+            ids = self.submit(jobs, listener)
+            on_submit()
+            return ids
+
+        return stream_jobs(submit, self.loop.cancel, jobs, observer)
 
 
 def _image_cache_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mbuild_runtime.errors import InputError
+from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.utils import host
@@ -107,6 +107,8 @@ def _as_input_error(name: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{name} {error}") from None
+    except MbuildError:
+        raise
     except UnidentifiedImageError:
         raise InputError(f"{name} is not a PNG, JPEG, WebP or GIF image") from None
     except Image.DecompressionBombError:

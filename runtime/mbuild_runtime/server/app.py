@@ -2,11 +2,14 @@
 
 import asyncio
 import secrets
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -14,10 +17,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.engine.runner import Runner
-from mbuild_runtime.errors import InputError, require_object
-from mbuild_runtime.openai.request_body import parse_json
+from mbuild_runtime.engine.stream import held_bytes
+from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.openai.model_card import model_card
+from mbuild_runtime.protocol.results import Delta
 from mbuild_runtime.server.api_error import ApiError
+from mbuild_runtime.server.body import parse_in_turn, read_body
 from mbuild_runtime.server.dialect import (
     Dialect,
     Json,
@@ -25,11 +32,20 @@ from mbuild_runtime.server.dialect import (
     error_response,
     json_response,
 )
-from mbuild_runtime.server.generation_response import GenerationResponse
+from mbuild_runtime.server.fetch import downloads_charged_to
+from mbuild_runtime.server.generation_response import (
+    GenerationResponse,
+    ShutdownError,
+    status_of,
+    wait_for_disconnect,
+)
+from mbuild_runtime.server.memory_budget import Claim, MemoryBudget
 from mbuild_runtime.server.metrics import Metrics
 from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS, TEXT_COMPLETIONS
+from mbuild_runtime.server.request_queue import RequestQueue
+from mbuild_runtime.utils.cancellation import cancelled_by
 
-MAX_BODY_BYTES = 32 * 2**20
+_PROMPT_TOKEN_BYTES = 40
 
 DIALECTS: Mapping[str, Dialect] = {
     "/v1/chat/completions": CHAT_COMPLETIONS,
@@ -44,6 +60,7 @@ class Settings:
     """If this is None, the model is listed under its folder's name, and any name is accepted."""
     api_key: str | None
     max_queue: int
+    max_buffer_bytes: int = 2**30
 
 
 def create_app(runner: Runner, settings: Settings) -> Starlette:
@@ -54,8 +71,9 @@ def create_app(runner: Runner, settings: Settings) -> Starlette:
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, MbuildError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.handle_error)
+    app.state.end_requests = routes.end_requests
     return app
 
 
@@ -63,29 +81,41 @@ class _Routes:
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self._runner, self._settings = runner, settings
         self._name = settings.model_name or runner.folder.path.resolve().name
-        self._metrics = Metrics(runner.loop)
         self._started = int(time.time())
-        self._capacity = runner.max_num_seqs + settings.max_queue
-        self._preparing = 0
+        self._queue = RequestQueue(runner.loop, runner.max_num_seqs, settings.max_queue)
+        self._request_memory = MemoryBudget("requests", settings.max_buffer_bytes)
+        self._reply_memory = MemoryBudget("replies", settings.max_buffer_bytes)
+        self._metrics = Metrics(runner.loop, self._queue, self._request_memory, self._reply_memory)
+        self._stopping = asyncio.Event()
         # Each request has its own thread, so that a slow image host delays no other request.
-        self._threads = ThreadPoolExecutor(self._capacity, "mbuild-requests")
+        self._threads = ThreadPoolExecutor(self._queue.capacity, "mbuild-requests")
 
     async def generate(self, dialect: Dialect, request: Request) -> Response:
         arrival = time.monotonic()
         self._check_key(request)
-        body = await _read_body(request)
-        self._check_capacity(1)
-        self._preparing += 1
-        try:
-            user_agent = request.headers.get("user-agent", "")
-            builder = await asyncio.wrap_future(
-                self._threads.submit(self._prepare, dialect, body, user_agent)
-            )
-        finally:
-            self._preparing -= 1
-        self._check_capacity(len(builder.jobs))
-        observer = self._metrics.observer(builder.jobs, arrival)
-        return GenerationResponse(dialect, builder, self._runner.stream(builder.jobs, observer))
+        self._check_engine()
+        with ExitStack() as resources:
+            claim = resources.enter_context(closing(Claim(self._request_memory)))
+            resources.callback(self._queue.release, claim)
+            builder = await self._prepare(dialect, request, await read_body(request, claim), claim)
+            self._check_engine()
+            prompts = {id(job.prompt): len(job.prompt) for job in builder.jobs}
+            claim.add(_PROMPT_TOKEN_BYTES * sum(prompts.values()))
+            reply_claim = resources.enter_context(closing(Claim(self._reply_memory)))
+            record = self._metrics.observer(builder.jobs, arrival)
+
+            def observe(index: int, event: Event) -> None:
+                record(index, event)
+                if isinstance(event, Delta):
+                    reply_claim.add(held_bytes(event))
+
+            deltas = self._runner.stream(builder.jobs, observe, partial(self._queue.release, claim))
+            return GenerationResponse(dialect, builder, deltas, reply_claim, resources.pop_all())
+
+    def end_requests(self) -> None:
+        """Ends every request that is running or being prepared, with an error."""
+        self._stopping.set()
+        self._runner.loop.abort(ShutdownError("the server is shutting down"))
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
@@ -109,25 +139,50 @@ class _Routes:
                 error.status_code, f"{error.detail}: {request.method} {request.url.path}"
             )
         elif isinstance(error, ClientDisconnect):
-            error = ApiError(400, "the client disconnected before it had sent the whole body")
+            error = ApiError(400, "the client disconnected before its request ran")
+        elif isinstance(error, InputError):
+            error = ApiError.bad_request(error, error.field)
+        elif isinstance(error, MbuildError):
+            error = status_of(error)
         elif not isinstance(error, ApiError):
             error = ApiError(500, "Internal server error: see the server's log")
         self._metrics.refused.labels(error.status).inc()
         return error_response(DIALECTS.get(request.url.path, CHAT_COMPLETIONS), error)
 
-    def _prepare(self, dialect: Dialect, body: bytes, user_agent: str) -> ResponseBuilder:
+    async def _prepare(
+        self, dialect: Dialect, request: Request, body: bytes, claim: Claim
+    ) -> ResponseBuilder:
+        """Turns the body into jobs on a worker thread, which stops if the client hangs up."""
+        cancelled, user_agent = threading.Event(), request.headers.get("user-agent", "")
+        processor, reserve = self._runner.input_processor, partial(self._queue.reserve, claim)
+
+        def prepare() -> ResponseBuilder:
+            with cancelled_by(cancelled), downloads_charged_to(claim):
+                content = parse_in_turn(body, processor.admission.context)
+                if (model := content.pop("model", None)) is not None:
+                    self._check_model(model)
+                return dialect.prepare(content, processor, self._name, user_agent, reserve)
+
+        reserve(1)
+        work = asyncio.wrap_future(self._threads.submit(prepare))
+        hang_up = asyncio.create_task(wait_for_disconnect(request.receive))
+        hang_up.add_done_callback(lambda _: cancelled.set())
+        stopping: asyncio.Future[Any] = asyncio.create_task(self._stopping.wait())
         try:
-            content = dict(require_object("the body", parse_json("the body", body)))
-        except InputError as error:
-            raise ApiError.bad_request(error) from None
-        model = content.pop("model", None)
-        if model is not None:
-            self._check_model(model)
-        return dialect.prepare(content, self._runner.input_processor, self._name, user_agent)
+            # A request keeps its place in the queue until its thread is free, hung up or not.
+            await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                self._check_engine()
+            builder = work.result()
+            if hang_up.done():
+                raise ClientDisconnect
+            return builder
+        finally:
+            for waiting in (work, hang_up, stopping):
+                waiting.cancel()
 
     def _model_card(self) -> Json:
-        card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "mbuild"}
-        return card | {"max_model_len": self._runner.input_processor.admission.context}
+        return model_card(self._name, self._started, self._runner.input_processor)
 
     def _check_key(self, request: Request) -> None:
         if (key := self._settings.api_key) is None:
@@ -145,24 +200,3 @@ class _Routes:
     def _check_engine(self) -> None:
         if self._runner.loop.end:
             raise ApiError(503, str(self._runner.loop.end))
-
-    def _check_capacity(self, choices: int) -> None:
-        self._check_engine()
-        if choices > self._capacity:
-            message = f"n and the prompts make {choices} choices, and the limit is {self._capacity}"
-            raise ApiError(400, message, field="n")
-        if self._runner.loop.open_requests + self._preparing + choices > self._capacity:
-            message = f"the queue of {self._settings.max_queue} requests is full: try again later"
-            raise ApiError(429, message, code="queue_full")
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)

@@ -1,6 +1,7 @@
 """The interface between the server and an HTTP API that it speaks, such as OpenAI's."""
 
 import json
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -21,8 +22,14 @@ class ResponseBuilder(Protocol):
     jobs: list[Job]
     stream: bool
 
-    def response(self, results: list[Result]) -> Json:
-        """Returns the body of a response that is not streamed. There is a result for each job."""
+    def spelling(self, field: str | None) -> str | None:
+        """Returns the client's name for the field of an InputError that ends a job."""
+
+    def encode_response(self, results: list[Result]) -> Iterator[bytes]:
+        """Yields the body of a response that is not streamed. There is a result for each job.
+
+        Each piece must take only milliseconds to encode, since that holds the GIL.
+        """
 
     def events(self, index: int, delta: Delta) -> list[Json]:
         """Returns the stream's events for one delta of `jobs[index]`."""
@@ -38,11 +45,17 @@ class Dialect(Protocol):
     """What follows the last event of a stream, even after an error."""
 
     def prepare(
-        self, content: Json, processor: InputProcessor, model: str, user_agent: str
+        self,
+        content: Json,
+        processor: InputProcessor,
+        model: str,
+        user_agent: str,
+        check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
         """Turns a request's body into jobs, or raises ApiError. It runs on a worker thread.
 
-        The server has already checked the body's `model` field, and removed it.
+        The server has already checked the body's `model` field, and removed it. `check_choices`
+        takes the number of jobs before any is prepared, and raises ApiError if they cannot run.
         """
 
     def frame(self, event: Json) -> bytes:

@@ -1,15 +1,31 @@
 """Downloads a request's images, but only from the hosts that the operator has allowed."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import httpx
 
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.images.sources import MAX_IMAGE_BYTES, TOO_LARGE
+from mbuild_runtime.server.memory_budget import Claim
+from mbuild_runtime.utils.cancellation import raise_if_cancelled
 
 SECONDS, MAX_REDIRECTS = 10, 5
 _PORTS = {"http": 80, "https": 443}
+_CANCEL_POLL_SECONDS = 0.1
+_claim: ContextVar[Claim | None] = ContextVar("claim", default=None)
+
+
+@contextmanager
+def downloads_charged_to(claim: Claim) -> Iterator[None]:
+    """Makes the downloads in this block count against a request's memory."""
+    token = _claim.set(claim)
+    try:
+        yield
+    finally:
+        _claim.reset(token)
 
 
 class Fetcher:
@@ -21,11 +37,18 @@ class Fetcher:
 
     def __call__(self, url: str) -> bytes:
         try:
-            return asyncio.run(asyncio.wait_for(self._fetch(url), SECONDS))
+            return asyncio.run(self._fetch_until_cancelled(url))
         except TimeoutError:
             raise InputError(f"took more than {SECONDS} s to fetch") from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise InputError(f"cannot be fetched: {error}") from None
+
+    async def _fetch_until_cancelled(self, url: str) -> bytes:
+        download = asyncio.create_task(asyncio.wait_for(self._fetch(url), SECONDS))
+        while not download.done():
+            raise_if_cancelled()
+            await asyncio.wait([download], timeout=_CANCEL_POLL_SECONDS)
+        return download.result()
 
     async def _fetch(self, address: str) -> bytes:
         url = self._allowed(httpx.URL(address))
@@ -57,6 +80,8 @@ async def _read_body(response: httpx.Response) -> bytes:
         body += chunk
         if len(body) > MAX_IMAGE_BYTES:
             raise InputError(TOO_LARGE)
+        if claim := _claim.get():
+            claim.add(len(chunk))
     return bytes(body)
 
 

@@ -1,21 +1,19 @@
 """The HTTP response that runs a request's jobs, and cancels them if the client disconnects."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, aclosing
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.engine.stream import DELTA_BYTES
+from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.protocol.results import Delta, Result
 from mbuild_runtime.server.api_error import ApiError
-from mbuild_runtime.server.dialect import (
-    Dialect,
-    Json,
-    ResponseBuilder,
-    error_response,
-    json_response,
-)
+from mbuild_runtime.server.dialect import Dialect, Json, ResponseBuilder, error_response
+from mbuild_runtime.server.memory_budget import Claim, MemoryBudgetError
 from mbuild_runtime.utils.tasks import run_until
 
 _STREAM_HEADERS = [
@@ -23,40 +21,66 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_LARGE_REPLY_BYTES = 2**17
+# Large replies share one thread, a piece at a time. More threads would only take more of the GIL.
+_encoder = ThreadPoolExecutor(1, "mbuild-replies")
 
 
 class GenerationResponse(Response):
-    """Sends `deltas` in a dialect. A slow client never blocks the engine: its deltas queue up."""
+    """Sends `deltas` in a dialect, and then closes `resources`. `claim` is the reply's."""
 
     def __init__(
         self,
         dialect: Dialect,
         builder: ResponseBuilder,
         deltas: AsyncGenerator[tuple[int, Delta], None],
+        claim: Claim,
+        resources: ExitStack,
     ) -> None:
         super().__init__()
         self._dialect, self._builder, self._deltas = dialect, builder, deltas
+        self._claim, self._resources = claim, resources
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._builder.stream:
-            sending = self._send_stream(send)
-        else:
-            sending = self._send_whole(scope, receive, send)
-        await run_until(sending, stop=_wait_for_disconnect(receive))
+        with self._resources:
+            if self._builder.stream:
+                sending = self._send_stream(send)
+            else:
+                sending = self._send_whole(scope, receive, send)
+            await run_until(sending, stop=wait_for_disconnect(receive))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(self._builder.response(await self._run_jobs(None)))
+            results = await self._run_jobs(None)
         except MbuildError as error:
-            response = error_response(self._dialect, ApiError(500, str(error)))
-        await response(scope, receive, send)
+            await error_response(self._dialect, self._api_error(error))(scope, receive, send)
+            return
+        prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+        if self._claim.size + 8 * prompt_tokens < _LARGE_REPLY_BYTES:
+            body = b"".join(self._builder.encode_response(results))
+            await Response(body, media_type="application/json")(scope, receive, send)
+        else:
+            await self._send_in_pieces(results, send)
+
+    async def _send_in_pieces(self, results: list[Result], send: Send) -> None:
+        """Encodes each piece off the event loop, once the client has taken the one before."""
+
+        def encode() -> Iterator[bytes]:
+            yield from self._builder.encode_response(results)
+
+        pieces, loop = encode(), asyncio.get_running_loop()
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        while (piece := await loop.run_in_executor(_encoder, next, pieces, None)) is not None:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             events = self._builder.final_events(await self._run_jobs(send))
         except MbuildError as error:
-            events = [self._dialect.error_body(ApiError(500, str(error)))]
+            events = [self._dialect.error_body(self._api_error(error))]
         body = self._frame(events) + self._dialect.end_of_stream
         await send({"type": "http.response.body", "body": body})
 
@@ -65,6 +89,7 @@ class GenerationResponse(Response):
         results = {}
         async with aclosing(self._deltas):
             async for index, delta in self._deltas:
+                self._claim.add(-DELTA_BYTES)
                 if delta.result:
                     results[index] = delta.result
                 if send and (body := self._frame(self._builder.events(index, delta))):
@@ -74,7 +99,23 @@ class GenerationResponse(Response):
     def _frame(self, events: list[Json]) -> bytes:
         return b"".join(map(self._dialect.frame, events))
 
+    def _api_error(self, error: MbuildError) -> ApiError:
+        if isinstance(error, InputError):
+            return ApiError.bad_request(error, self._builder.spelling(error.field))
+        return status_of(error)
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+
+class ShutdownError(MbuildError):
+    """The server is stopping, and the time for open requests to finish has run out."""
+
+
+def status_of(error: MbuildError) -> ApiError:
+    """Returns the HTTP error for a failure that is not the fault of the request's content."""
+    if isinstance(error, MemoryBudgetError):
+        return ApiError(429, str(error), code="memory_full")
+    return ApiError(503 if isinstance(error, ShutdownError) else 500, str(error))
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

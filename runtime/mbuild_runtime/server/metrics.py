@@ -12,13 +12,18 @@ from mbuild_runtime.engine.loop import StepLoop
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.openai.wire import finish_reason
+from mbuild_runtime.server.memory_budget import MemoryBudget
+from mbuild_runtime.server.request_queue import RequestQueue
 
 _LATENCY_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, loop: StepLoop) -> None:
-        self._loop = loop
+    def __init__(
+        self, loop: StepLoop, queue: RequestQueue, requests: MemoryBudget, replies: MemoryBudget
+    ) -> None:
+        self._loop, self._queue = loop, queue
+        self._request_memory, self._reply_memory = requests, replies
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._first_token = self._histogram(
@@ -70,6 +75,15 @@ class Metrics(Collector):
         )
         yield GaugeMetricFamily(
             "mbuild_requests_waiting", "Requests waiting to join the batch.", stats.waiting
+        )
+        yield GaugeMetricFamily(
+            "mbuild_requests_preparing", "HTTP requests being prepared.", self._queue.preparing
+        )
+        yield GaugeMetricFamily(
+            "mbuild_request_bytes", "Memory that open requests hold.", self._request_memory.used
+        )
+        yield GaugeMetricFamily(
+            "mbuild_reply_bytes", "Memory that unfinished replies hold.", self._reply_memory.used
         )
         yield GaugeMetricFamily("mbuild_kv_pages", "Pages in the KV cache.", stats.total_pages)
         yield GaugeMetricFamily(

@@ -4,16 +4,22 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
+from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.server import connection
 from mbuild_runtime.server.app import Settings, create_app
 from mbuild_runtime.utils.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 3
-_KEEP_ALIVE_SECONDS = 120  # longer than a load balancer's, which then never reuses a closed socket
+_SECONDS_TO_EXIT = 20
+_TICK_SECONDS = 0.1  # uvicorn's
+_GIL_SWITCH_SECONDS = 0.001
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,33 +30,67 @@ def listen(host: str, port: int) -> socket.socket:
         raise MbuildError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
-def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: float) -> None:
+def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: int) -> None:
     """Serves until SIGTERM or SIGINT, and then gives open requests `drain` seconds to finish."""
+    app = create_app(runner, settings)
     config = uvicorn.Config(
-        create_app(runner, settings),
+        app,
+        http=connection.Connection,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(drain) + _SECONDS_TO_SEND_ERRORS,
+        timeout_keep_alive=connection.KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config, runner, drain)
+    server = _Server(config, runner, drain, app.state.end_requests)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again after draining
+        signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection would walk the tokenizer, and stall every stream
+    # The engine takes the GIL back several times a step, and by default waits 5 ms each time
+    # that a thread is preparing a request.
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     host, port = listener.getsockname()[:2]
     logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, runner: Runner, drain: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, runner: Runner, drain: int, end_requests: Callable[[], None]
+    ) -> None:
         super().__init__(config)
-        self._runner, self._drain = runner, drain
+        self._runner, self._drain, self._end_requests = runner, drain, end_requests
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Starts the drain. A second Ctrl-C cuts it short."""
+        if not self.should_exit:
+            # SIGALRM kills the process, even if a thread never gives the GIL back.
+            signal.alarm(min(self._drain + _SECONDS_TO_EXIT, 2**31 - 1))
+        elif sig == signal.SIGINT:
+            self._drain = 0
+        self.should_exit = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._watching = asyncio.create_task(self._watch_connections())
+
+    async def _watch_connections(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for each in list(self.server_state.connections):
+                assert isinstance(each, connection.Connection)
+                each.count_second()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("draining %d requests", self._runner.loop.open_requests)
-        # Closing the engine sends each open request an error. uvicorn would only disconnect it.
-        asyncio.get_running_loop().call_later(self._drain, self._runner.loop.close)
-        await super().shutdown(sockets)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        now = asyncio.get_running_loop().time
+        start = now()
+        while not closing.done() and now() < start + self._drain:
+            await asyncio.wait([closing], timeout=_TICK_SECONDS)
+        # uvicorn's own deadline would cancel the requests' tasks, and log a traceback for each.
+        self._end_requests()
+        await asyncio.wait([closing], timeout=_SECONDS_TO_SEND_ERRORS)
+        for each in list(self.server_state.connections):
+            each.transport.abort()
+        await closing
