@@ -24,7 +24,8 @@ class Batch:
         draft_counts = step.draft_counts
         if any(draft_counts):
             for request_id, count in zip(self.request_ids, draft_counts, strict=True):
-                requests[request_id].start_verifying(count)
+                if count:
+                    requests[request_id].start_verifying(count)
 
     def samplers(self) -> list[Any]:
         return [request.sampler for request in self.sampling]

@@ -49,10 +49,12 @@ class StepLoop:
         """Every open request, from submit() on, so that it is told if the loop stops."""
         self._scheduled: dict[int, RequestState] = {}
         """The open requests that are in the scheduler."""
+        self._prompts: dict[int, list[int]] = {}
+        """The scheduler's prompt for each scheduled or paused request."""
         self.end: MbuildError | None = None
         """The reason that the loop has stopped, or None while it runs."""
-        self._thread = threading.Thread(target=self._main, name="mbuild-engine", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._main, name="mbuild-engine", daemon=True)
+        self.thread.start()
 
     def submit(self, requests: list[RequestState]) -> list[int]:
         """Queues requests, which arrive together between two steps. Returns their ids."""
@@ -70,6 +72,13 @@ class StepLoop:
         for request_id in ids:
             if request := self._requests.get(request_id):
                 self._inbox.put(partial(self._remove, request))
+
+    def pause(self, ids: Sequence[int]) -> None:
+        """Takes requests out of the scheduler, as a preemption does, until `resume`."""
+        self._inbox.put(partial(self._pause, ids))
+
+    def resume(self, ids: Sequence[int]) -> None:
+        self._inbox.put(partial(self._resume, ids))
 
     def fail(self, error: Exception) -> None:
         """Stops the loop, and ends every open request with this error."""
@@ -96,13 +105,17 @@ class StepLoop:
     def open_requests(self) -> int:
         return len(self._requests)
 
+    @property
+    def paused_requests(self) -> int:
+        return len(self._prompts) - len(self._scheduled)
+
     def close(self, timeout: float | None = None) -> None:
         """Stops the loop, and waits for its current step for at most `timeout` seconds."""
         self._stopping = True
         self._wake()
         # The garbage collector may close an abandoned engine from any thread, this one included.
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
+        if threading.current_thread() is not self.thread:
+            self.thread.join(timeout)
 
     def _main(self) -> None:
         end = MbuildError("the engine is closed")
@@ -152,7 +165,7 @@ class StepLoop:
         return batch if batch.request_ids else None
 
     def _propose(self, speculator: Speculator) -> None:
-        """Only running requests draft, so a queue changes neither the cost nor the draft's cache."""
+        """Only running requests draft, so the length of the queue changes nothing."""
         states = []
         for request in map(self._scheduled.__getitem__, self._scheduler.running()):
             if request.draft_state is None:
@@ -215,7 +228,21 @@ class StepLoop:
         job = request.job
         request.sampler = self._executor.sampler(job.prompt, job.params)
         self._scheduler.add(request.id, prompt, len(prompt) + job.max_tokens)
-        self._scheduled[request.id] = request
+        self._scheduled[request.id], self._prompts[request.id] = request, prompt
+
+    def _pause(self, ids: Sequence[int]) -> None:
+        self._commit_in_flight()
+        for request_id in ids:
+            if self._scheduled.pop(request_id, None):
+                self._scheduler.remove(request_id)
+
+    def _resume(self, ids: Sequence[int]) -> None:
+        for request_id in ids:
+            if request_id in self._prompts and request_id not in self._scheduled:
+                request, prompt = self._requests[request_id], self._prompts[request_id]
+                max_length = len(prompt) + request.job.max_tokens
+                self._scheduler.add(request_id, prompt + request.tokens, max_length)
+                self._scheduled[request_id] = request
 
     def _remove(self, request: RequestState) -> None:
         if request.ended:
@@ -227,6 +254,7 @@ class StepLoop:
             self._speculator.remove(request.draft_state)
         self._scheduler.remove(request.id)
         self._scheduled.pop(request.id, None)
+        self._prompts.pop(request.id, None)
         del self._requests[request.id]
 
     def _shut_down(self, end: MbuildError) -> None:
