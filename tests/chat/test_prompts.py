@@ -10,7 +10,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from mbuild.checkpoints.tokenizer import copy_tokenizer
-from mbuild_runtime import InputError, SamplingParams
+from mbuild_runtime import SamplingParams
 from mbuild_runtime.chat.normalize import NO_RESULT, normalize, tool_names
 from mbuild_runtime.protocol.messages import read_messages
 from support.tools import QUESTION, TOOLS, WEATHER, assistant, call, result, user
@@ -35,6 +35,10 @@ NEEDS_NORMALIZING = {
     "developer role": ([SYSTEM | {"role": "developer"}, *QUESTION], [SYSTEM, *QUESTION]),
     "empty turn": ([user("a"), assistant(""), user("b")], [user("a"), user("b")]),
     "closing system message": ([*QUESTION, SYSTEM], [SYSTEM, *QUESTION]),
+    "closing assistant turn": (
+        [*QUESTION, assistant("Wet.")],
+        [*QUESTION, assistant("Wet."), user("")],
+    ),
     "unanswered call": (
         [*QUESTION, assistant(None, call(A))],
         [*QUESTION, assistant(None, call(A)), result(A, NO_RESULT)],
@@ -70,6 +74,11 @@ def test_a_conversation_is_normalized_before_it_is_encoded(engine, reference, na
     assert ours(engine, sent) == theirs(reference, normalized)
 
 
+def test_a_raw_prompt_can_spell_the_prompt_of_a_chat(engine):
+    results = engine.generate(["<s>[INST]Hello[/INST]", "[INST]Hello[/INST]"], ONE_TOKEN)
+    assert [r.prompt_token_ids for r in results] == [ours(engine, [user("Hello")])] * 2
+
+
 def test_tuples_and_read_only_mappings_are_accepted(engine):
     frozen = (MappingProxyType(user(("one", MappingProxyType({"text": "two"})))),)
     tools = (MappingProxyType(WEATHER | {"function": MappingProxyType(WEATHER["function"])}),)
@@ -82,8 +91,6 @@ def test_a_final_message_can_be_continued(engine, reference):
         ChatCompletionRequest(messages=[*QUESTION, assistant("It is") | {"prefix": True}])
     )
     assert ours(engine, messages, continue_final_message=True) == expected.tokens
-    with pytest.raises(InputError, match="continue_final_message"):
-        ours(engine, messages)
 
 
 def test_no_text_is_lost_in_message_orders_that_mistral_common_refuses(engine, reference):

@@ -18,13 +18,13 @@ _CONTROLS = 1000
 _NEEDED = {"<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]"}
 
 
-def tekken_from(tokenizer: dict[str, Any], template: str | None) -> dict[str, Any] | None:
+def tekken_from(tokenizer: dict[str, Any], template: str) -> dict[str, Any] | None:
     """Returns the content of tekken.json, or None if the tokenizer is not Tekken.
 
-    A fine-tune with its own tokens or chat template also gives None.
+    A fine-tune with a larger vocabulary also gives None.
     """
     added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
-    if not set(added.values()) >= _NEEDED or (template and "[INST]" not in template):
+    if not set(added.values()) >= _NEEDED:
         return None
     pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()}
     texts = [pieces.get(token, "\0") for token in range(_CONTROLS, max(pieces) + 1)]
@@ -54,11 +54,11 @@ def tekken_from(tokenizer: dict[str, Any], template: str | None) -> dict[str, An
     }
 
 
-def _version(controls: set[str], template: str | None) -> str:
+def _version(controls: set[str], template: str) -> str:
     """Infers the version from the control tokens, or from the template if they are ambiguous."""
     if "[ARGS]" not in controls:
         in_use = "[SYSTEM_PROMPT]" in controls and "[SYSTEM_PROMPT]" in (template or controls)
         return "v7" if in_use else "v3"
-    if template and "[ARGS]" in template:
+    if "[ARGS]" in template:
         return "v11" if "[CALL_ID]" in template else "v13"
     return "v13" if "[THINK]" in controls else "v11"

@@ -4,9 +4,8 @@ import tempfile
 from pathlib import Path
 
 from mbuild.checkpoints.checkpoint import Checkpoint
-from mbuild.checkpoints.tokenizer import copy_tokenizer
+from mbuild.checkpoints.tokenizer import read_vocabulary
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.tokenizer.choose import HUGGING_FACE, TEKKEN, open_tokenizer
 
 
 def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
@@ -22,11 +21,9 @@ def check_same_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
 
 def _token_bytes(checkpoint: Checkpoint) -> list[bytes]:
     """Returns the bytes of each token, or an empty list if there is no tokenizer."""
-    folder = checkpoint.location.folder
-    if not any((folder / name).is_file() for name in (TEKKEN, HUGGING_FACE)):
+    vocabulary = read_vocabulary(checkpoint.location.folder, template="", chosen=False)
+    if vocabulary is None:
         return []
     with tempfile.TemporaryDirectory() as work:
-        copy_tokenizer(folder, Path(work, "tokenizer"))
-        tokenizer = open_tokenizer(Path(work, "tokenizer"))
-    assert tokenizer is not None
+        tokenizer = vocabulary.write(Path(work, "tokenizer"))
     return [tokenizer.token_bytes(token) for token in range(checkpoint.spec.vocab_size)]

@@ -1,8 +1,9 @@
 """The `mbuild run` command."""
 
 import asyncio
+import io
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 
 from mbuild.cli.engine_options import engine_options, given
 from mbuild_runtime import Delta, Engine, InputError, SamplingParams
+from mbuild_runtime.format.manifest import Manifest
 
 
 @click.command("run")
@@ -26,16 +28,11 @@ from mbuild_runtime import Delta, Engine, InputError, SamplingParams
 @click.option("--system", help="A system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as plain text, not as a chat.")
 @click.option("--max-tokens", type=int, help="The maximum length of a reply.  [default: no limit]")
-@click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
-@click.option("--top-k", type=int, default=0, help="Sample from this many of the likeliest tokens.")
+@click.option("--temperature", type=float, help="0 is greedy.  [default: the checkpoint's, or 0]")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
+@click.option("--top-p", type=float, help="Sample from this much of the probability mass.")
 @click.option(
-    "--top-p", type=float, default=1.0, help="Sample from this much of the probability mass."
-)
-@click.option(
-    "--min-p",
-    type=float,
-    default=0.0,
-    help="The minimum probability, relative to the likeliest token's.",
+    "--min-p", type=float, help="The minimum probability, relative to the likeliest token's."
 )
 @click.option("--seed", type=int, help="The random seed.")
 @click.option("--stop", multiple=True, help="End the reply at this text.")
@@ -50,11 +47,19 @@ def run_command(
 ) -> None:
     """Stream the reply to PROMPT, or start a chat if there is no PROMPT.
 
-    A PROMPT of - is read from standard input. An engine with no tokenizer takes and prints token
-    ids.
+    A PROMPT of - is read from standard input, as UTF-8. An engine with no tokenizer takes and
+    prints token ids.
     """
-    sampling = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
-    params = SamplingParams(**{name: flags.pop(name) for name in sampling})
+    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+    sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
+    if "temperature" not in Manifest.read(Path(folder)).sampling_defaults:
+        sampling.setdefault("temperature", 0.0)
+    params = SamplingParams(**sampling)
+    if prompt in (None, "-") and isinstance(sys.stdin, io.TextIOWrapper):
+        # Files saved on Windows often start with a byte-order mark, and end their lines with CR LF.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    if prompt == "-":
+        prompt = _read_input(sys.stdin.read)
     with Engine(folder, **given(flags)) as engine:
         chatting = engine.takes_messages and not raw
         if (system is not None or images) and not chatting:
@@ -82,7 +87,7 @@ def run_command(
             unsent_images.clear()
 
         if prompt is not None:
-            reply_to(sys.stdin.read() if prompt == "-" else prompt)
+            reply_to(prompt)
             return
         while (line := _next_line()) is not None:
             if line.strip():
@@ -91,9 +96,19 @@ def run_command(
 
 def _next_line() -> str | None:
     try:
-        return input("> " if sys.stdin.isatty() else "")
+        return _read_input(lambda: input("> " if sys.stdin.isatty() else ""))
     except EOFError:
         return None
+
+
+def _read_input(read: Callable[[], str]) -> str:
+    try:
+        text = read()
+        if "\0" not in text:  # UTF-16 with no byte-order mark can be valid UTF-8, with NULs
+            return text
+    except UnicodeDecodeError:
+        pass
+    raise InputError("standard input is not UTF-8 text: convert it from UTF-16 or another encoding")
 
 
 def _raw_prompt(engine: Engine, text: str) -> str | list[int]:

@@ -7,8 +7,7 @@ import string
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from mbuild_runtime.errors import InputError
-from mbuild_runtime.protocol.messages import Message
+from mbuild_runtime.protocol.messages import ImagePart, Message
 
 ID_CHARACTERS, ID_LENGTH = string.ascii_letters + string.digits, 9
 NO_RESULT = "The call was not answered."
@@ -18,7 +17,7 @@ _VALID_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 def normalize(messages: list[Message]) -> list[Message]:
-    messages = [m for m in messages if m.role != "assistant" or m.parts or m.calls or m.reasoning]
+    messages = [m for m in messages if m.role != "assistant" or m.texts or m.calls or m.reasoning]
     messages = _pair_calls_with_results(messages)
     # A reply must follow a user or tool message, so trailing system messages move before the last
     # user message.
@@ -26,11 +25,7 @@ def normalize(messages: list[Message]) -> list[Message]:
     del messages[len(messages) - len(trailing) :]
     last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
     messages[last_user:last_user] = trailing
-    if not messages or (messages[-1].role == "assistant" and not messages[-1].unfinished):
-        raise InputError(
-            "messages must end with a user or tool message, unless continue_final_message is set"
-        )
-    return messages
+    return messages or [Message("user", [])]
 
 
 def _pair_calls_with_results(messages: list[Message]) -> list[Message]:
@@ -68,7 +63,10 @@ def _with_images_last(turn: list[Message]) -> list[Message]:
     images = [image for result in results for image in result.images]
     if not images:
         return turn
-    results = [replace(r, parts=[*r.texts, IMAGE_FOLLOWS]) if r.images else r for r in results]
+    for i, result in enumerate(results):
+        if result.images:
+            kept = [part for part in result.parts if not isinstance(part, ImagePart)]
+            results[i] = replace(result, parts=[*kept, IMAGE_FOLLOWS])
     return [opening, *results, Message("user", [*images])]
 
 

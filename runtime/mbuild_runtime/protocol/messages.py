@@ -1,7 +1,7 @@
 """The messages of a conversation, and the reader of OpenAI-style messages."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,19 +36,34 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    text: str
+    closed: bool = True
+    """Whether [/THINK] follows the text."""
+
+
+Part = str | ImagePart | Thinking
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
-    parts: list[str | ImagePart]
-    reasoning: str = ""
+    parts: Sequence[Part]
     calls: list[PastCall] = field(default_factory=list)
     call_id: str = ""
     """In a tool message, the id of the call that it is the result of."""
+    name: str = ""
+    """In a tool message, the name of the tool, if the client gave it."""
     unfinished: bool = False
     """Whether the reply continues this assistant message instead of starting a new one."""
 
     @property
     def texts(self) -> list[str]:
         return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def reasoning(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, Thinking))
 
     @property
     def images(self) -> list[ImagePart]:
@@ -114,31 +129,28 @@ def _read_message(path: str, value: object, continued: bool) -> Message:
     if fields.tool_calls and fields.role != "assistant":
         raise InputError(f"{path}.tool_calls is allowed only in an assistant message")
     for key in content.keys() - fields.__struct_fields__:
-        if (fields.role, key) != ("tool", "name"):  # the prompt has this name, in the call
+        if (fields.role, key) != ("tool", "name"):
             warn_once(f"a message's {key!r:.80} has no place in the prompt, and is left out")
 
-    parts, thoughts = _read_content(f"{path}.content", fields.content)
+    parts = _read_content(f"{path}.content", fields.content)
     if fields.reasoning_content:
-        thoughts.insert(0, fields.reasoning_content)
-    if fields.role != "assistant":
-        parts, thoughts = [*thoughts, *parts], []
+        parts.insert(0, Thinking(fields.reasoning_content, closed=bool(parts) or not fields.prefix))
+    name = content.get("name", "") if fields.role == "tool" else ""
     return Message(
         role="system" if fields.role == "developer" else fields.role,
         parts=parts,
-        reasoning="\n".join(thoughts),
         calls=[_read_call(f"{path}.tool_calls[{i}]", c) for i, c in enumerate(fields.tool_calls)],
         call_id=fields.tool_call_id,
+        name=require_text(f"{path}.name", name),
         unfinished=fields.prefix,
     )
 
 
-def _read_content(path: str, content: object) -> tuple[list[str | ImagePart], list[str]]:
-    """Returns the text and image parts, and separately the texts of the thinking parts."""
+def _read_content(path: str, content: object) -> list[Part]:
     if not isinstance(content, list | tuple):
         text = "" if content is None else require_text(path, content)
-        return [text] if text else [], []
-    parts: list[str | ImagePart] = []
-    thoughts = []
+        return [text] if text else []
+    parts: list[Part] = []
     for i, value in enumerate(content):
         part_path = f"{path}[{i}]"
         part = require_object(part_path, {"text": value} if isinstance(value, str) else value)
@@ -147,17 +159,18 @@ def _read_content(path: str, content: object) -> tuple[list[str | ImagePart], li
             key = _TEXT_KEYS[kind]
             parts.append(require_text(f"{part_path}.{key}", part.get(key)))
         elif kind == "thinking":
-            thoughts += _read_thinking(f"{part_path}.thinking", part.get("thinking"))
+            text = _read_thinking(f"{part_path}.thinking", part.get("thinking"))
+            parts.append(Thinking(text, closed=part.get("closed") is not False))
         elif kind in _IMAGE_TYPES:
             parts.append(ImagePart(part_path, _image_source(part)))
         else:
             raise InputError(f"{part_path} is of type {kind!r}, which is neither text nor an image")
-    return [part for part in parts if part], thoughts
+    return [part for part in parts if part]
 
 
-def _read_thinking(path: str, thinking: object) -> list[str]:
-    parts = [thinking] if isinstance(thinking, str) else _read_content(path, thinking)[0]
-    return [require_text(path, part) for part in parts]
+def _read_thinking(path: str, thinking: object) -> str:
+    """Mistral's API gives a thinking part's text as a list of text parts."""
+    return "\n".join(require_text(path, part) for part in _read_content(path, thinking))
 
 
 def _image_source(part: Mapping[str, Any]) -> object:

@@ -1,20 +1,14 @@
-"""The tokenizer of a checkpoint that has a tokenizer.json, with its chat template."""
+"""The tokenizer of a checkpoint that has a tokenizer.json."""
 
 import re
-import secrets
-from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-from mbuild_runtime.images.placement import ImageTokens
-from mbuild_runtime.protocol.messages import Message
-from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
-from mbuild_runtime.protocol.tools import Tool
+from mbuild_runtime.tokenizer.base import BaseTokenizer
+from mbuild_runtime.tokenizer.control_tokens import ControlTokens, Pieces
 from mbuild_runtime.tokenizer.template import ChatTemplate
-from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -29,21 +23,19 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_OF = _byte_level_alphabet()
 
 
-class HuggingFaceTokenizer:
-    call_format: ToolCallFormat | None = None
-    image_tokens: ImageTokens | None = None
-    adds_leading_space = False
-
-    def __init__(self, path: Path, template: Path) -> None:
+class HuggingFaceTokenizer(BaseTokenizer):
+    def __init__(self, path: Path, template: ChatTemplate | None) -> None:
         self._path = path
         self._tokenizer = self._load()
-        self._template = ChatTemplate(template)
-        self.has_chat = self._template.source is not None
         self._added = self._tokenizer.get_added_tokens_decoder()
-        self._controls = {token.content: i for i, token in self._added.items() if token.special}
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
+        ids = {token.content: i for i, token in self._added.items() if token.special}
+        empty = self._tokenizer.encode("").ids
+        size = self._tokenizer.get_vocab_size()
+        super().__init__(ControlTokens(ids), size, empty[0] if empty else None, None, template)
+        word = self._tokenizer.encode("a", add_special_tokens=False).ids
+        spelled = b"".join(map(self.token_bytes, word))
+        self.adds_leading_space = (spelled, self._tokenizer.decode(word)) == (b" a", "a")
 
     def _load(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_file(str(self._path))
@@ -60,54 +52,19 @@ class HuggingFaceTokenizer:
         return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        tokens = _encode(self._tokenizer, text, add_start=add_special_tokens)
-        added = _encode(self._tokenizer, "", add_start=add_special_tokens)[:1]
-        return tokens[1:] if added and tokens[:2] == added * 2 else tokens
+        tokens = _encode(self._tokenizer, text, add_special_tokens)
+        doubled = add_special_tokens and tokens[:2] == [self._start] * 2
+        return tokens[1:] if doubled else tokens
 
-    def encode_literal(self, text: str) -> list[int]:
-        tokens = _encode(self._literal, text)
-        if b"".join(map(self.token_bytes, tokens)) == text.encode():
-            return tokens
-        # The tokenizer added a leading space or normalized the text, so use one token per byte.
-        return [self._byte_tokens[byte] for byte in text.encode() if byte in self._byte_tokens]
+    def _encode_text(self, text: str) -> list[int]:
+        return _encode(self._literal, text)
 
-    @cached_property
-    def _byte_tokens(self) -> dict[int, int]:
-        spelled = ((self.token_bytes(t), t) for t in range(self._tokenizer.get_vocab_size()))
-        return {data[0]: token for data, token in spelled if len(data) == 1}
-
-    def encode_chat(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        names: Mapping[str, str],
-        options: PromptOptions = DEFAULT_OPTIONS,
-    ) -> list[int]:
-        # The names of control tokens in a message are escaped while the template runs, so that
-        # any that appear in its output are the template's own.
-        mark = f"\ue000{secrets.token_hex(8)}"
-
-        def escape(text: str) -> str:
-            return self._control_text.sub(lambda m: f"{mark}{self._controls[m[0]]}\ue000", text)
-
-        turns = [_for_template(message, escape) for message in messages]
-        if messages[-1].unfinished:
-            turns[-1]["content"] += f"{mark}end"
-        variables = _escaped(options.chat_template_kwargs, escape)
-        variables["add_generation_prompt"] = options.add_generation_prompt
-        prompt = self._template.render(turns, variables).partition(f"{mark}end")[0]
-        if mark not in prompt:
-            return _encode(self._tokenizer, prompt, options.add_special_tokens)
-        tokens = _encode(self._tokenizer, "", options.add_special_tokens)[:1]
-        for piece in self._control_text.split(prompt):
-            if piece in self._controls:
-                tokens.append(self._controls[piece])
-            else:
-                text = re.sub(
-                    rf"{mark}(\d+)\ue000", lambda m: self._added[int(m[1])].content, piece
-                )
-                tokens += _encode(self._literal, text)
-        return tokens
+    def _encode_pieces(self, pieces: Pieces) -> list[int]:
+        if any(isinstance(piece, str) and self.controls.pattern.search(piece) for piece in pieces):
+            return super()._encode_pieces(pieces)
+        # Encoded whole, the prompt gets the spaces around control tokens that transformers gives.
+        texts = (piece if isinstance(piece, str) else self.control_text(piece) for piece in pieces)
+        return _encode(self._tokenizer, "".join(texts))
 
     def token_bytes(self, token: int) -> bytes:
         if added := self._added.get(token):
@@ -120,32 +77,6 @@ class HuggingFaceTokenizer:
         # Other decoders drop the first token's leading space, so decode the token in second place.
         alone, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
         return str(twice[len(alone) :]).encode()
-
-    def control_text(self, token: int) -> str:
-        added = self._added.get(token)
-        return str(added.content) if added and added.special else ""
-
-
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_escaped(key, escape): _escaped(item, escape) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item, escape) for item in value]
-    return escape(value) if isinstance(value, str) else value
-
-
-def _for_template(message: Message, escape: Callable[[str], str]) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": escape("\n".join(message.texts))}
-    if message.reasoning:
-        turn["reasoning_content"] = escape(message.reasoning)
-    if message.call_id:
-        turn["tool_call_id"] = message.call_id
-    for call in message.calls:
-        function = {"name": escape(call.name), "arguments": escape(call.arguments)}
-        turn.setdefault("tool_calls", []).append(
-            {"id": call.id, "type": "function", "function": function}
-        )
-    return turn
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_start: bool = False) -> list[int]:

@@ -43,3 +43,6 @@ class Tokenizer(Protocol):
 
     def control_text(self, token: int) -> str:
         """Returns a control token's name, such as "[INST]", or "" for any other token."""
+
+    def warm_up(self) -> None:
+        """Loads what encoding needs, so that no request waits for it."""

@@ -1,11 +1,12 @@
-"""Encodes text and conversations with mistral-common.
+"""Encodes conversations with mistral-common.
 
 Its validator is skipped, because chat/normalize.py has already fixed what it would reject.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from mistral_common.exceptions import MistralCommonException
@@ -18,34 +19,48 @@ from mistral_common.tokens.tokenizers.image import ImageEncoding
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from mbuild_runtime.errors import InputError
-from mbuild_runtime.protocol.messages import Message
+from mbuild_runtime.protocol.messages import ImagePart, Message, Thinking
+from mbuild_runtime.protocol.prompt_options import PromptOptions
 from mbuild_runtime.protocol.tools import Tool
+from mbuild_runtime.tokenizer.surrogates import without_lone_surrogates
 from mbuild_runtime.utils.log import warn_once
 
 
 class MistralPrompts:
-    def __init__(self, path: Path, *, has_reasoning: bool) -> None:
+    def __init__(
+        self, path: Path, version: int, *, has_thinking: bool, image_token: int | None
+    ) -> None:
+        self._version = version
+        self._thinking_roles = {"assistant"} if has_thinking else set()
+        if has_thinking and version < 15:
+            self._thinking_roles.add("system")
         self._instruct: Any = MistralTokenizer.from_file(path).instruct_tokenizer
-        self._text, self._has_reasoning = self._instruct.tokenizer, has_reasoning
-        self._normalizer = get_normalizer(self._text.version, self._text.model_settings_builder)
-        self._text_beside_calls = self._text.version.value != "v3"
-        cast(Any, self._instruct).image_encoder = self._mark_image
-
-    def _mark_image(self, _chunk: object) -> ImageEncoding:
-        """Stands in for mistral-common's image encoder, so that an image becomes one [IMG]."""
-        return ImageEncoding([self._text.get_special_token("[IMG]")], np.empty(0))
-
-    def encode(self, text: str, *, start: bool) -> list[int]:
-        try:
-            return list(self._text.encode(text, bos=start, eos=False))
-        except ValueError as error:  # the regex fails on a very long run of one character
-            raise InputError(f"the prompt cannot be tokenized: {error}") from None
+        text = self._instruct.tokenizer
+        encode = text.encode
+        text.encode = lambda value, bos, eos: encode(without_lone_surrogates(value), bos, eos)
+        self._normalizer = get_normalizer(text.version, text.model_settings_builder)
+        if image_token is not None:
+            # This stands in for mistral-common's image encoder, so that an image is one [IMG].
+            self._instruct.image_encoder = lambda _: ImageEncoding([image_token], np.empty(0))
 
     def encode_chat(
-        self, messages: list[Message], tools: list[Tool], names: Mapping[str, str]
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        names: Mapping[str, str],
+        options: PromptOptions,
     ) -> list[int]:
+        if options.chat_template_kwargs:
+            warn_once("chat_template_kwargs has no effect, since this engine has no Jinja template")
+        # Only the end of a user's turn opens the assistant's, and only a user's turn lists tools.
+        last = messages[-1]
+        if last.role == "assistant" and not last.unfinished and options.add_generation_prompt:
+            messages = [*messages, Message("user", [])]
         if tools and all(message.role != "user" for message in messages):
-            messages = [*messages, Message("user", [])]  # the tools are listed in a user's turn
+            first = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+            messages = [*messages[:first], Message("user", []), *messages[first:]]
+        if self._version == 2:
+            messages = list(_one_call_per_turn(messages))
         functions = (
             tool_calls.Function(
                 name=names[tool.name],
@@ -54,11 +69,11 @@ class MistralPrompts:
             )
             for tool in tools
         )
-        request: Any = ChatCompletionRequest(
-            messages=[part for m in messages for part in self._split(self._message(m, names))],
-            tools=[tool_calls.Tool(function=function) for function in functions] or None,
-        )
         try:
+            request: Any = ChatCompletionRequest(
+                messages=[part for m in messages for part in self._split(self._message(m, names))],
+                tools=[tool_calls.Tool(function=function) for function in functions] or None,
+            )
             merged = self._normalizer.from_chat_completion_request(request)
             merged.messages = [part for m in merged.messages for part in self._split(m)]
             return list(self._instruct.encode_instruct(merged).tokens)
@@ -66,23 +81,16 @@ class MistralPrompts:
             raise InputError(f"messages cannot be encoded: {error}") from None
 
     def _message(self, message: Message, names: Mapping[str, str]) -> Any:
-        content: list[Any] = [
-            TextChunk(text=part) if isinstance(part, str) else ImageURLChunk(image_url="")
-            for part in message.parts
-        ]
+        content = list(self._chunks(message))
         if message.role == "system":
             return mistral.SystemMessage(content=content or "")
         if message.role == "user":
             return mistral.UserMessage(content=content or "")
         if message.role == "tool":
-            return mistral.ToolMessage(content=content or "", tool_call_id=message.call_id)
-        if message.reasoning and self._has_reasoning:
-            closed = bool(content or not message.unfinished)
-            content.insert(0, ThinkChunk(thinking=message.reasoning, closed=closed))
-        elif message.reasoning and not (content or message.calls):
-            content = [TextChunk(text=message.reasoning)]
-        elif message.reasoning:
-            warn_once("this model has no [THINK] token, so earlier reasoning is left out")
+            name = names.get(message.name, message.name) or None
+            return mistral.ToolMessage(
+                content=content or "", tool_call_id=message.call_id, name=name
+            )
         calls = [
             tool_calls.ToolCall(
                 id=call.id,
@@ -94,10 +102,34 @@ class MistralPrompts:
             content=content or None, tool_calls=calls or None, prefix=message.unfinished
         )
 
+    def _chunks(self, message: Message) -> Iterator[Any]:
+        for part in message.parts:
+            if isinstance(part, ImagePart):
+                yield ImageURLChunk(image_url="")
+            elif not isinstance(part, Thinking):
+                yield TextChunk(text=part)
+            elif message.role in self._thinking_roles:
+                yield ThinkChunk(thinking=part.text, closed=part.closed)
+            elif message.role == "assistant" and (message.texts or message.calls):
+                warn_once("this model has no [THINK] token, so earlier reasoning is left out")
+            else:
+                yield TextChunk(text=part.text)
+
     def _split(self, message: Any) -> Iterator[Any]:
-        """Splits a message with both text and tool calls in two, for v3, which has no such turn."""
-        if getattr(message, "tool_calls", None) and message.content and not self._text_beside_calls:
+        """Splits a message with both text and tool calls in two. Before v7, no turn has both."""
+        if getattr(message, "tool_calls", None) and message.content and self._version < 7:
             yield mistral.AssistantMessage(content=message.content)
             yield mistral.AssistantMessage(tool_calls=message.tool_calls)
         else:
             yield message
+
+
+def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
+    """Puts each result directly after its own call, since v2 has no ids to pair them by."""
+    calls = {}
+    for message in messages:
+        if message.role == "tool":
+            yield Message("assistant", [], calls=[calls[message.call_id]])
+        calls |= {call.id: call for call in message.calls}
+        if message.texts or not message.calls:
+            yield replace(message, calls=[])

@@ -1,23 +1,19 @@
-"""Tekken, which is Mistral's own tokenizer."""
+"""Tekken, which is the tokenizer of Mistral's models since NeMo."""
 
 import base64
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mbuild_runtime.images.placement import ImageTokens
-from mbuild_runtime.protocol.messages import Message
-from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
-from mbuild_runtime.protocol.tools import Tool
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.tokenizer.base import BaseTokenizer, MistralFile
 from mbuild_runtime.tokenizer.control_tokens import ControlTokens
-from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
+from mbuild_runtime.tokenizer.template import ChatTemplate
 from mbuild_runtime.utils.json_file import read_json_object
 
 if TYPE_CHECKING:
-    from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
+    import tiktoken
 
-_IMAGE_NAMES = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
 # mistral-common gives these to an old tekken.json that lists no control tokens.
 _OLD_CONTROLS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
@@ -26,60 +22,40 @@ _OLD_CONTROLS = (
 )
 
 
-class TekkenTokenizer:
-    """Decodes from the file alone, so that prompts given as ids never wait for mistral-common."""
+class TekkenTokenizer(BaseTokenizer):
+    """Reads the file itself, so that only conversations wait for mistral-common."""
 
-    has_chat = True
-    adds_leading_space = False
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, template: ChatTemplate | None = None) -> None:
         content = read_json_object(path)
         config = content["config"]
-        controls = config["default_num_special_tokens"]
-        ranks = content["vocab"][: config["default_vocab_size"] - controls]
-        self._base64: list[str] = [""] * controls + [rank["token_bytes"] for rank in ranks]
+        self._pattern: str = config["pattern"]
+        self._first_text: int = config["default_num_special_tokens"]
+        ranks = content["vocab"][: config["default_vocab_size"] - self._first_text]
+        self._base64: list[str] = [""] * self._first_text + [rank["token_bytes"] for rank in ranks]
 
         ids = {token["token_str"]: token["rank"] for token in content.get("special_tokens") or ()}
         ids = ids or {name: token for token, name in enumerate(_OLD_CONTROLS.split())}
-        ids |= {f"<SPECIAL_{token}>": token for token in range(len(ids), controls)}
-        self._controls = ControlTokens(ids)
-        images = [ids[name] for name in _IMAGE_NAMES if name in ids]
-        self.image_tokens = ImageTokens(*images) if len(images) == len(_IMAGE_NAMES) else None
-        version = int(config["version"].removeprefix("v"))
-        self.call_format: ToolCallFormat | None = ToolCallFormat(
-            calls=ids["[TOOL_CALLS]"],
-            arguments=ids["[ARGS]"] if version >= 11 else None,
-            call_id=ids["[CALL_ID]"] if version == 11 else None,
-            think=ids.get("[THINK]") if version >= 13 else None,
-            end_think=ids.get("[/THINK]") if version >= 13 else None,
-        )
-        self._has_reasoning = self.call_format.think is not None
+        ids |= {f"<SPECIAL_{token}>": token for token in range(len(ids), self._first_text)}
+        mistral = MistralFile(path, int(config["version"].removeprefix("v")))
+        super().__init__(ControlTokens(ids), len(self._base64), ids["<s>"], mistral, template)
 
     @cached_property
-    def _prompts(self) -> "MistralPrompts":
-        from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
+    def _encoding(self) -> "tiktoken.Encoding":
+        import tiktoken
 
-        return MistralPrompts(self._path, has_reasoning=self._has_reasoning)
+        ids = {self.token_bytes(token): token for token in range(self._first_text, self._size)}
+        return tiktoken.Encoding(
+            "tekken", pat_str=self._pattern, mergeable_ranks=ids, special_tokens={}
+        )
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        tokens, start = self._controls.encode(text, self.encode_literal), self._controls.ids["<s>"]
-        return [start, *tokens] if add_special_tokens and tokens[:1] != [start] else tokens
+    def _encode_text(self, text: str) -> list[int]:
+        try:
+            return self._encoding.encode(text)
+        except ValueError as error:  # the regex fails on a very long run of one character
+            raise InputError(f"the prompt cannot be tokenized: {error}") from None
 
     def encode_literal(self, text: str) -> list[int]:
-        return self._prompts.encode(text, start=False)
-
-    def encode_chat(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        names: Mapping[str, str],
-        options: PromptOptions = DEFAULT_OPTIONS,
-    ) -> list[int]:
-        return self._prompts.encode_chat(messages, tools, names)
+        return self._encode_text(text)  # Tekken never changes a text, so this needs no check
 
     def token_bytes(self, token: int) -> bytes:
-        return base64.b64decode(self._base64[token]) if token < len(self._base64) else b""
-
-    def control_text(self, token: int) -> str:
-        return self._controls.names.get(token, "")
+        return base64.b64decode(self._base64[token]) if token < self._size else b""

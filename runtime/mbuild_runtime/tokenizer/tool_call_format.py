@@ -1,5 +1,6 @@
 """The control tokens with which a tokenizer version writes tool calls and reasoning."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -9,7 +10,32 @@ class ToolCallFormat:
 
     calls: int
     arguments: int | None
-    """The id of [ARGS]. Without it, as in v3 and v7, the calls are one JSON list."""
+    """The id of [ARGS]. Without it, as in v2 to v7, the calls are one JSON list."""
     call_id: int | None
     think: int | None
     end_think: int | None
+
+
+def choose_call_format(
+    ids: Mapping[str, int], version: int | None, template: str
+) -> ToolCallFormat | None:
+    """Returns the format that a chat template writes calls in, or else that of Mistral's `version`.
+
+    `ids` has the vocabulary's control tokens. The result is None if the model cannot call tools.
+    """
+    if "[TOOL_CALLS]" not in ids:
+        return None
+    if "[TOOL_CALLS]" in template:
+        has_arguments, has_id = "[ARGS]" in template, "[CALL_ID]" in template
+    elif version is not None:
+        has_arguments, has_id = version >= 11, version == 11
+    else:
+        return None
+    can_think = {"[THINK]", "[/THINK]"} <= ids.keys() and (template or (version or 0) >= 13)
+    return ToolCallFormat(
+        calls=ids["[TOOL_CALLS]"],
+        arguments=ids.get("[ARGS]") if has_arguments else None,
+        call_id=ids.get("[CALL_ID]") if has_id else None,
+        think=ids["[THINK]"] if can_think else None,
+        end_think=ids["[/THINK]"] if can_think else None,
+    )

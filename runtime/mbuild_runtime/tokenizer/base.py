@@ -1,0 +1,136 @@
+"""What all tokenizers share: control tokens, and the choice of how a conversation is encoded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.images.placement import ImageTokens
+from mbuild_runtime.protocol.messages import Message
+from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
+from mbuild_runtime.protocol.tools import Tool
+from mbuild_runtime.tokenizer.control_tokens import ControlTokens, Pieces
+from mbuild_runtime.tokenizer.template import ChatTemplate
+from mbuild_runtime.tokenizer.template_prompt import TemplatePrompts
+from mbuild_runtime.tokenizer.tool_call_format import choose_call_format
+
+if TYPE_CHECKING:
+    from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
+
+_IMAGE_NAMES = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+
+
+@dataclass(frozen=True)
+class MistralFile:
+    """A tokenizer file that mistral-common reads, and the version of its prompts."""
+
+    path: Path
+    version: int
+
+
+class BaseTokenizer(ABC):
+    """Implements `Tokenizer` over a subclass's vocabulary.
+
+    A chat template encodes conversations if there is one, and mistral-common does otherwise.
+    """
+
+    adds_leading_space = False
+
+    def __init__(
+        self,
+        controls: ControlTokens,
+        size: int,
+        start: int | None,
+        mistral: MistralFile | None,
+        template: ChatTemplate | None,
+    ) -> None:
+        self.controls = controls
+        self._size, self._start, self._mistral, self._template = size, start, mistral, template
+        self.has_chat = bool(template or mistral)
+        images = [controls.ids[name] for name in _IMAGE_NAMES if name in controls.ids]
+        self.image_tokens = ImageTokens(*images) if len(images) == len(_IMAGE_NAMES) else None
+        self.call_format = choose_call_format(
+            controls.ids, mistral.version if mistral else None, template.source if template else ""
+        )
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def _encode_text(self, text: str) -> list[int]:
+        """Encodes text from the middle of a prompt, with no control token and no added space."""
+
+    def _encode_pieces(self, pieces: Pieces) -> list[int]:
+        """Encodes the output of a chat template."""
+        return [
+            token
+            for piece in pieces
+            for token in (self._encode_text(piece) if isinstance(piece, str) else [piece])
+        ]
+
+    def _encode_raw(self, text: str) -> list[int]:
+        return self._encode_pieces(self.controls.split(text))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        tokens = self._encode_raw(text)
+        if add_special_tokens and self._start is not None and tokens[:1] != [self._start]:
+            return [self._start, *tokens]
+        return tokens
+
+    def encode_literal(self, text: str) -> list[int]:
+        tokens = self._encode_text(text)
+        if b"".join(map(self.token_bytes, tokens)) == text.encode():
+            return tokens
+        # The tokenizer added a leading space or normalized the text, so use one token per byte.
+        return [self._byte_tokens[byte] for byte in text.encode() if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        spelled = ((self.token_bytes(token), token) for token in range(self._size))
+        return {data[0]: token for data, token in spelled if len(data) == 1}
+
+    def control_text(self, token: int) -> str:
+        return self.controls.names.get(token, "")
+
+    def encode_chat(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        names: Mapping[str, str],
+        options: PromptOptions = DEFAULT_OPTIONS,
+    ) -> list[int]:
+        if self._template_prompts:
+            pieces = self._template_prompts.render(messages, tools, names, options)
+            start = self.encode("") if options.add_special_tokens else []
+            return start[:1] + self._encode_pieces(pieces)
+        if self._mistral_prompts:
+            return self._mistral_prompts.encode_chat(messages, tools, names, options)
+        raise InputError("this model has no chat template, so it takes only plain prompts")
+
+    def warm_up(self) -> None:
+        self.encode("a")
+        if self.has_chat and not self._template:
+            self.encode_chat([Message("user", ["a"])], [], {})
+
+    @cached_property
+    def _template_prompts(self) -> TemplatePrompts | None:
+        if self._template is None:
+            return None
+        return TemplatePrompts(self._template, self.controls, has_calls=bool(self.call_format))
+
+    @cached_property
+    def _mistral_prompts(self) -> "MistralPrompts | None":
+        # Imported on demand: mistral-common is slow to import, and only conversations need it.
+        from mbuild_runtime.tokenizer.mistral_prompt import MistralPrompts
+
+        if self._mistral is None:
+            return None
+        return MistralPrompts(
+            self._mistral.path,
+            self._mistral.version,
+            has_thinking=bool(self.call_format and self.call_format.think),
+            image_token=self.image_tokens.cell if self.image_tokens else None,
+        )
