@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mbuild_runtime.errors import InputError
+
 if TYPE_CHECKING:
     from mbuild_runtime.images.loader import InputImage
 
@@ -49,6 +51,8 @@ def place(
     prompt: list[int], images: Sequence["InputImage"], ids: ImageTokens
 ) -> tuple[list[int], list[ImagePlacement]]:
     """Expands each [IMG] of the prompt into the whole grid of the next image."""
+    if (marks := prompt.count(ids.cell)) != len(images):
+        raise InputError(f"the prompt has {marks} [IMG] tokens for {len(images)} images")
     tokens: list[int] = []
     placed: list[ImagePlacement] = []
     for token in prompt:
