@@ -1,7 +1,7 @@
 """The errors that users see, and checks of single values that raise them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
@@ -26,6 +26,17 @@ class ContextError(InputError):
     """The prompt does not fit in the context. Agents detect this, and shorten their history."""
 
 
+def prompt_too_long(reason: str, context: int | None = None) -> ContextError:
+    """LangChain and LiteLLM recognize this error by its wording, so keep both of its phrases."""
+    limit = f". This model's maximum context length is {context} tokens" if context else ""
+    return ContextError(f"the prompt is too long: {reason}{limit}", field="prompt")
+
+
+def past_context(tokens: int | str, context: int) -> ContextError:
+    reason = f"it has {tokens} tokens, and the context is {context}, which must also hold the reply"
+    return prompt_too_long(reason, context)
+
+
 @contextmanager
 def in_field(field: str | None) -> Iterator[None]:
     """Sets `field` on any InputError that is raised in the block."""
@@ -40,6 +51,11 @@ def require_object(name: str, value: object) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"{name} must be an object, not {value!r:.200}")
     return value
+
+
+def require_at_most(name: str, values: Sized, limit: int) -> None:
+    if len(values) > limit:
+        raise InputError(f"{name} has {len(values):,} entries, and the limit is {limit:,}")
 
 
 def require_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> int:

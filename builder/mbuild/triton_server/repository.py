@@ -9,7 +9,7 @@ from google.protobuf.text_encoding import CEscape
 from mbuild.output.staging import link_or_copy, staged
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
-from mbuild_runtime.triton.tensors import INPUTS, OUTPUTS
+from mbuild_runtime.triton.tensors import DIMENSIONS, INPUTS, OUTPUTS
 
 _CONFIG = "config.pbtxt"
 _MARK = "# Written by `mbuild triton`."
@@ -53,12 +53,12 @@ def _config(options: Mapping[str, object]) -> str:
         "instance_group { count: 1 kind: KIND_MODEL }  # the engine chooses its device",
     ]
     for name, kind in INPUTS.items():
-        size = -1 if name == "image" else 1
+        dims = DIMENSIONS.get(name, [1])
         lines.append(
-            f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {size} optional: true }}'
+            f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {dims} optional: true }}'
         )
     for name, kind in OUTPUTS.items():
-        lines.append(f'output {{ name: "{name}" data_type: TYPE_{kind} dims: -1 }}')
+        lines.append(f'output {{ name: "{name}" data_type: TYPE_{kind} dims: {DIMENSIONS[name]} }}')
     for name, value in options.items():
         text = CEscape(str(value).encode(), as_utf8=False)
         lines.append(f'parameters {{ key: "{name}" value {{ string_value: "{text}" }} }}')

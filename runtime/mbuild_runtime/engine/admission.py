@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from mbuild_runtime.engine.job import Job
-from mbuild_runtime.errors import ContextError, InputError, in_field, require_integer
+from mbuild_runtime.errors import (
+    InputError,
+    in_field,
+    past_context,
+    prompt_too_long,
+    require_integer,
+)
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.protocol.sampling_params import SamplingParams
@@ -23,20 +29,13 @@ class Admission:
     image_cells: int
     """The number of embeddings that the image cache holds."""
 
-    def check(self, prompt: Iterable[object], params: SamplingParams) -> Job:
-        with in_field("prompt"):
-            tokens = self._token_ids("the prompt", prompt)
-            max_tokens = self._max_tokens(len(tokens), params)
-        with in_field("logit_bias"):
-            self._token_ids("logit_bias", params.logit_bias)
-        with in_field("stop_token_ids"):
-            stop_tokens = self._token_ids("stop_token_ids", params.stop_token_ids)
+    def check_params(self, params: SamplingParams) -> None:
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            with in_field(name):
+                self.token_ids(name, getattr(params, name) or ())
         if params.logprobs is not None:
             with in_field("logprobs"):
                 require_integer("logprobs", params.logprobs, 0, self.spec.vocab_size)
-        if not params.ignore_eos:
-            stop_tokens += self.spec.eos_token_ids
-        return Job(tokens, params, max_tokens, frozenset(stop_tokens))
 
     def check_images(self, job: Job) -> None:
         cells = sum(job.image_cells.values())
@@ -50,13 +49,13 @@ class Admission:
                 field="messages",
             )
 
-    def _token_ids(self, name: str, values: Iterable[object]) -> list[int]:
+    def token_ids(self, name: str, values: Iterable[object]) -> list[int]:
         tokens = []
         for value in values:
             if type(value) is not int and (
                 isinstance(value, bool) or not isinstance(value, Integral)
             ):
-                raise InputError(f"{name} holds {value!r}, which is not a token id")
+                raise InputError(f"{name} holds {value!r:.200}, which is not a token id")
             token = int(value)
             if not 0 <= token < self.spec.vocab_size:
                 raise InputError(
@@ -66,23 +65,27 @@ class Admission:
             tokens.append(token)
         return tokens
 
-    def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
-        """Returns the maximum length of the reply to a prompt of `prompt` tokens."""
+    @in_field("prompt")
+    def check_length(self, prompt: int) -> None:
+        """Raises unless the context has room for a prompt of this many tokens, and a reply."""
         if prompt == 0:
             raise InputError("the prompt is empty")
         if prompt >= self.context:
-            raise ContextError(
-                f"the prompt has {prompt} tokens, and the context is {self.context}, "
-                "which must also hold the reply"
-            )
-        wanted = min(int(params.max_tokens or 1), self.context - prompt)
+            raise past_context(prompt, self.context)
+
+    @in_field("prompt")
+    def max_tokens(self, prompt: int, params: SamplingParams) -> int:
+        """Returns the maximum length of the reply to a prompt of `prompt` tokens."""
+        self.check_length(prompt)
+        wanted = min(int(params.max_tokens or params.min_tokens or 1), self.context - prompt)
         # The last token is sampled but never cached.
-        room = self.geometry.tokens_that_fit(self.pages, self.context - 1) + 1 - prompt
-        if wanted > room:
-            raise InputError(
-                f"the prompt of {prompt} tokens and a reply of {wanted} need "
+        capacity = self.geometry.tokens_that_fit(self.pages, self.context - 1) + 1
+        if prompt + wanted > capacity:
+            raise prompt_too_long(
+                f"its {prompt} tokens and a reply of {wanted} need "
                 f"{format_bytes(self.geometry.bytes_for(prompt + wanted - 1))} of KV cache, and "
-                f"the engine has {format_bytes(self.pages * self.geometry.page_bytes)}: "
-                "raise kv_cache_bytes"
+                f"the engine has {format_bytes(self.pages * self.geometry.page_bytes)}, so "
+                "shorten them or raise kv_cache_bytes",
+                capacity,
             )
-        return room if params.max_tokens is None else wanted
+        return capacity - prompt if params.max_tokens is None else wanted

@@ -21,6 +21,8 @@ from mbuild_runtime.utils.structs import read_keywords
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
+_DEFAULT_PARAMS = SamplingParams()
+
 
 class ChatOptions(TypedDict, total=False):
     """The keyword arguments of a chat. They mean what they do in an OpenAI or vLLM request."""
@@ -29,6 +31,9 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
     continue_final_message: bool
+    add_generation_prompt: bool
+    add_special_tokens: bool
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Engine:
@@ -107,7 +112,8 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"there are {len(batch)} prompts, but {len(each)} SamplingParams")
-        return self._complete(list(map(self._completion_job, batch, each)))
+        requests = list(map(CompletionRequest, batch, map(_params_or_default, each)))
+        return self._complete(self._processor.process_completions(requests))
 
     def chat(
         self,
@@ -172,4 +178,4 @@ def _params_or_default(params: SamplingParams | None) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         message = f"params must be SamplingParams, not {type(params).__name__}"
         raise InputError(message, field="params")
-    return params or SamplingParams()
+    return params or _DEFAULT_PARAMS

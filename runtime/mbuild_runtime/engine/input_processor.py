@@ -1,30 +1,34 @@
-"""Turns a request into jobs: it tokenizes, loads images, checks limits and compiles grammars."""
+"""Turns requests into jobs: it checks limits, encodes prompts, and compiles bans and grammars."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from mbuild_runtime.chat.normalize import normalize, tool_names
 from mbuild_runtime.chat.output_parser import OutputFormat
 from mbuild_runtime.engine.admission import Admission
 from mbuild_runtime.engine.job import Job
-from mbuild_runtime.errors import ContextError, InputError, in_field, require_text
+from mbuild_runtime.engine.prompt_encoder import Prompt, PromptEncoder, require_tokenizer
+from mbuild_runtime.engine.token_bans import TokenBans
+from mbuild_runtime.errors import InputError, in_field
 from mbuild_runtime.grammar.compiler import GrammarCompiler
-from mbuild_runtime.images.placement import MAX_IMAGES, ImagePlacement, place
+from mbuild_runtime.grammar.matcher import CompiledGrammar
 from mbuild_runtime.images.sources import ImageSources
-from mbuild_runtime.protocol.messages import ImagePart
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Request
-from mbuild_runtime.protocol.sampling_params import SamplingParams
+from mbuild_runtime.protocol.sampling_params import SamplingParams, with_defaults, with_seed
 from mbuild_runtime.tokenizer.interface import Tokenizer
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
+from mbuild_runtime.utils.cancellation import raise_if_cancelled
 
-if TYPE_CHECKING:
-    from mbuild_runtime.images.loader import ImageLoader, InputImage
-
-_HUGE_PROMPT_CHARACTERS, _CHUNK_CHARACTERS = 2**20, 2**14
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # large and odd: seed 1's second reply is not seed 2's first
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    """The parts of a job that do not depend on its prompt."""
+
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    bans: TokenBans | None
 
 
 class InputProcessor:
@@ -38,7 +42,7 @@ class InputProcessor:
         grammars: GrammarCompiler,
         sampling_defaults: Mapping[str, int | float],
     ) -> None:
-        self._sources, self._grammars = sources, grammars
+        self._prompts, self._grammars = PromptEncoder(tokenizer, admission, sources), grammars
         self.tokenizer, self.admission = tokenizer, admission
         self.sampling_defaults = sampling_defaults
 
@@ -50,111 +54,119 @@ class InputProcessor:
 
     def process(self, request: Request) -> list[Job]:
         """Returns a job for each of the request's `n` replies. It may block for seconds."""
-        if isinstance(request, ChatRequest):
-            job = self._chat_job(request)
-        else:
-            job = self._completion_job(request)
+        if isinstance(request, CompletionRequest):
+            return self.process_completions([request])
+        job = self._chat_job(request)
         return [_reseeded(job, index) for index in range(request.n)]
 
-    def _completion_job(self, request: CompletionRequest) -> Job:
-        prompt = request.prompt
-        if isinstance(prompt, str):
-            tokenizer = self._require_tokenizer("text")
-            with in_field("prompt"):
-                self._reject_huge_prompt(tokenizer, [require_text("the prompt", prompt)])
-                prompt = tokenizer.encode(prompt)
-        elif isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
-            raise InputError(f"a prompt is a string or token ids, not {type(prompt).__name__}")
-        return self._job(prompt, request.params)
+    def process_completions(self, requests: Sequence[CompletionRequest]) -> list[Job]:
+        """Returns the jobs of every request. Requests that share `params` share its preparation.
+
+        Every prompt is checked before any grammar is compiled.
+        """
+        distinct = {id(request.params): request for request in requests}
+        samplings = {
+            key: self._sampling(request.params, request.exact_bad_words)
+            for key, request in distinct.items()
+        }
+        firsts = []
+        for request in requests:
+            raise_if_cancelled()
+            prompt = self._prompts.completion(request)
+            firsts.append(self._job(prompt, samplings[id(request.params)]))
+        grammars = {key: self._answer_grammar(each.params) for key, each in samplings.items()}
+        jobs = []
+        for request, first in zip(requests, firsts, strict=True):
+            job = replace(first, grammar=grammars[id(request.params)])
+            jobs += [_reseeded(job, index) for index in range(request.n)]
+        return jobs
 
     def _chat_job(self, request: ChatRequest) -> Job:
-        tokenizer = self._require_tokenizer("messages")
+        tokenizer = require_tokenizer(self.tokenizer, "messages")
         call_format, use, params = tokenizer.call_format, request.tool_use, request.params
         if use.callable and not call_format:
             raise InputError(
-                "tools need Mistral's Tekken tokenizer, and this model has another", field="tools"
+                "tools need a tokenizer with Mistral's [TOOL_CALLS] token, which this model lacks",
+                field="tools",
             )
-        prompt, images, names = self._encode_chat(tokenizer, request)
-        if call_format is None:
-            return self._job(prompt, params)
-
-        if use.tools and use.mode == "none":
+        if call_format and use.tools and use.mode == "none":
             params = replace(params, logit_bias={**params.logit_bias, call_format.calls: -math.inf})
-        client_names = {names[tool.name]: tool.name for tool in use.callable}
-        output_format = OutputFormat(call_format, client_names, _is_thinking(prompt, call_format))
-        job = replace(self._job(prompt, params), output_format=output_format, images=images)
+        sampling = self._sampling(params, request.exact_bad_words)
+        prompt = self._prompts.chat(request)
+        starts_afresh = not request.messages[-1].unfinished and not params.structured_output_field
+        output_format = OutputFormat(
+            call_format,
+            {prompt.tool_names[tool.name]: tool.name for tool in use.callable},
+            thinking=call_format is not None and _is_thinking(prompt.tokens, call_format),
+            leading_space=tokenizer.adds_leading_space and starts_afresh,
+        )
+        job = replace(self._job(prompt, sampling), output_format=output_format)
         self.admission.check_images(job)
-        if use.callable:
-            job = replace(job, grammar=self._grammars.for_calls(use, names, call_format, params))
-        return job
+        raise_if_cancelled()
+        if call_format and use.callable:
+            grammar = self._grammars.for_calls(use, prompt.tool_names, call_format, params)
+            return replace(job, grammar=grammar)
+        return replace(job, grammar=self._answer_grammar(params))
 
-    def _job(self, prompt: Iterable[int], params: SamplingParams) -> Job:
+    def _job(self, prompt: Prompt, sampling: _Sampling) -> Job:
+        return Job(
+            prompt.tokens,
+            sampling.params,
+            self.admission.max_tokens(len(prompt.tokens), sampling.params),
+            sampling.stop_tokens,
+            images=prompt.images,
+            truncated=prompt.truncated,
+            bans=sampling.bans,
+        )
+
+    def _answer_grammar(self, params: SamplingParams) -> CompiledGrammar | None:
+        raise_if_cancelled()
+        return self._grammars.for_answer(params) if params.structured_output_field else None
+
+    def _sampling(self, params: SamplingParams, exact_bad_words: bool) -> _Sampling:
         if params.stop:
-            self._require_tokenizer("stop strings")
-        job = self.admission.check(prompt, params)
+            require_tokenizer(self.tokenizer, "stop strings")
         if field := params.structured_output_field:
-            self._require_tokenizer(field)
-            return replace(job, grammar=self._grammars.for_answer(params))
-        return job
+            require_tokenizer(self.tokenizer, field)
+        self.admission.check_params(params)
+        every_stop = frozenset((*params.stop_token_ids, *self.admission.spec.eos_token_ids))
+        return _Sampling(
+            with_defaults(params, self.sampling_defaults),
+            frozenset(params.stop_token_ids) if params.ignore_eos else every_stop,
+            self._bans(params, every_stop, exact_bad_words),
+        )
 
-    @in_field("messages")
-    def _encode_chat(
-        self, tokenizer: Tokenizer, request: ChatRequest
-    ) -> tuple[list[int], list[ImagePlacement], dict[str, str]]:
-        """Returns the prompt, its images, and the name that the model sees for each tool."""
-        messages, tools = normalize(request.messages), request.tool_use.tools
-        self._reject_huge_prompt(tokenizer, [text for m in messages for text in m.texts])
-        called = [call.name for message in messages for call in message.calls]
-        names = tool_names([tool.name for tool in tools] + called)
-        images = self._load_images(tokenizer, [image for m in messages for image in m.images])
-        prompt = tokenizer.encode_chat(messages, tools, names)
-        placements: list[ImagePlacement] = []
-        if images and tokenizer.image_tokens:
-            prompt, placements = place(prompt, images, tokenizer.image_tokens)
-        return prompt, placements, names
-
-    def _load_images(self, tokenizer: Tokenizer, images: list[ImagePart]) -> list["InputImage"]:
-        if images and self.admission.spec.vision is None:
-            raise InputError(f"{images[0].name} is an image, and this engine takes only text")
-        if images and not tokenizer.image_tokens:
+    def _bans(self, params: SamplingParams, stops: frozenset[int], exact: bool) -> TokenBans | None:
+        has_budget = params.thinking_token_budget is not None
+        if not (params.allowed_token_ids or params.bad_words or params.min_tokens or has_budget):
+            return None
+        sequences = [s for word in params.bad_words for s in self._spellings(word, exact)]
+        bans = TokenBans(params, self.admission.spec.vocab_size, stops, sequences)
+        impossible = [token for token, bias in params.logit_bias.items() if bias == -math.inf]
+        if params.allowed_token_ids and not (bans.allowed & ~bans.only(impossible)).any():
             raise InputError(
-                f"{images[0].name} is an image, which needs Mistral's Tekken tokenizer"
+                "allowed_token_ids holds only tokens that the request bans in another field",
+                field="allowed_token_ids",
             )
-        if len(images) > MAX_IMAGES:
-            raise InputError(f"{images[MAX_IMAGES].name} is past the limit of {MAX_IMAGES} images")
-        return [self._image_loader.read(image.name, image.source) for image in images]
+        return bans
 
-    @cached_property
-    def _image_loader(self) -> "ImageLoader":
-        from mbuild_runtime.images.loader import ImageLoader
-
-        assert self.admission.spec.vision is not None
-        return ImageLoader(self.admission.spec.vision, self._sources)
-
-    def _reject_huge_prompt(self, tokenizer: Tokenizer, texts: list[str]) -> None:
-        """Tokenizing megabytes takes seconds, so this stops once the text clearly cannot fit."""
-        if sum(map(len, texts)) < _HUGE_PROMPT_CHARACTERS:
-            return
-        text, tokens, context = "".join(texts), 0, self.admission.context
-        for start in range(0, len(text), _CHUNK_CHARACTERS):
-            tokens += len(tokenizer.encode_literal(text[start : start + _CHUNK_CHARACTERS]))
-            if tokens > 2 * context:
-                raise ContextError(
-                    f"the prompt has more than {tokens} tokens, and the context is {context}"
-                )
-
-    def _require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InputError(f"this engine has no tokenizer, so it takes token ids, not {purpose}")
-        return self.tokenizer
+    @in_field("bad_words")
+    def _spellings(self, word: str, exact: bool) -> list[list[int]]:
+        """Returns a bad word's tokens. Unless `exact`, that is both with a space before and not."""
+        tokenizer, bare = require_tokenizer(self.tokenizer, "bad_words"), word.lstrip() or word
+        texts = [word] if exact else [bare, f" {bare}"]
+        sequences = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        if tokenizer.adds_leading_space and not exact:
+            sequences.append(tokenizer.encode_literal(bare))
+        return [self.admission.token_ids("bad_words", tokens) for tokens in sequences if tokens]
 
 
 def _reseeded(job: Job, index: int) -> Job:
     """Gives each of a seeded request's replies its own seed."""
     if index == 0 or job.params.seed is None:
         return job
-    seed = (job.params.seed + index * _SEED_STRIDE) % 2**64
-    return replace(job, params=replace(job.params, seed=seed))
+    seed = (int(job.params.seed) + index * _SEED_STRIDE) % 2**64
+    return replace(job, params=with_seed(job.params, seed))
 
 
 def _is_thinking(prompt: list[int], call_format: ToolCallFormat) -> bool:

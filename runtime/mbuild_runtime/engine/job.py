@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mbuild_runtime.chat.output_parser import OutputFormat
+from mbuild_runtime.engine.token_bans import TokenBans
 from mbuild_runtime.grammar.matcher import CompiledGrammar
 from mbuild_runtime.images.placement import ImagePlacement
 from mbuild_runtime.protocol.sampling_params import SamplingParams
@@ -21,6 +22,13 @@ class Job:
     grammar: CompiledGrammar | None = None
     output_format: OutputFormat | None = None
     images: Sequence[ImagePlacement] = ()
+    truncated: bool = False
+    """Whether `truncate_prompt_tokens` has cut the prompt."""
+    silent_stop_token: int | None = None
+    """A stop token that is left out of the text even with `include_stop_str_in_output`."""
+    bans: TokenBans | None = None
+    compact_logprobs: bool = False
+    """Whether the result's log-probabilities are a `LogprobTable` instead of a list."""
 
     @property
     def text_prompt(self) -> list[int]:

@@ -5,11 +5,13 @@ from typing import Any
 
 from mbuild_runtime import _core
 from mbuild_runtime.chat.detokenizer import Detokenizer
-from mbuild_runtime.chat.output_parser import OutputParser
+from mbuild_runtime.chat.output_parser import OutputFormat, OutputParser
 from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.token_bans import BanState
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Sample
 from mbuild_runtime.grammar.matcher import GrammarMatcher
+from mbuild_runtime.protocol.logprob_table import LogprobTable
 from mbuild_runtime.protocol.results import Delta, FinishReason, Result
 from mbuild_runtime.speculation.draft_state import DraftState
 from mbuild_runtime.tokenizer.interface import Tokenizer
@@ -39,8 +41,13 @@ class RequestState:
         """The draft tokens in the current step that are still to be verified."""
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self._tokenizer = tokenizer
-        self._parser = OutputParser(Detokenizer(job.params.stop), job.output_format)
-        self._logprobs: list[dict[int, float]] | None = None if job.params.logprobs is None else []
+        params, output_format = job.params, job.output_format
+        self._detokenizer = Detokenizer(params.stop, params.include_stop_str_in_output)
+        self._parser = OutputParser(self._detokenizer, output_format)
+        self._bans = job.bans and BanState(job.bans, params.thinking_token_budget, output_format)
+        self._logprobs: LogprobTable | list[dict[int, float]] | None = None
+        if params.logprobs is not None:
+            self._logprobs = LogprobTable() if job.compact_logprobs else []
 
     def active_matcher(self) -> GrammarMatcher | None:
         """Returns the grammar matcher if it constrains the next token."""
@@ -48,7 +55,7 @@ class RequestState:
 
     def restrict(self, mask: Mask) -> Mask:
         """Returns the next token's mask, given its grammar's, which this does not change."""
-        return mask
+        return self._bans.restrict(self.tokens, mask) if self._bans else mask
 
     def start_verifying(self, count: int) -> None:
         """Records that the planned step holds the first `count` of the proposed tokens."""
@@ -79,12 +86,19 @@ class RequestState:
         self.tokens.append(token)
         if self.matcher:
             self.matcher.add(token)
+        if self._bans:
+            self._bans.add(token)
+        logprobs = None
         if self._logprobs is not None:
-            self._logprobs.append(dict(sample.logprobs))
+            logprobs = [dict(sample.logprobs)]
+            self._logprobs.append(logprobs[0])
 
         stop_token = token in self.job.stop_tokens
         at_max_tokens = len(self.tokens) == self.job.max_tokens
-        data = self._tokenizer.token_bytes(token) if self._tokenizer and not stop_token else b""
+        params = self.job.params
+        keeps_stop = params.include_stop_str_in_output and token != self.job.silent_stop_token
+        data = self._bytes(token) if keeps_stop or not stop_token else b""
+        self._detokenizer.may_stop = len(self.tokens) > params.min_tokens
         piece = self._parser.add(token, data, last=stop_token or at_max_tokens)
         stopped = stop_token or self._parser.stopped
         # An incomplete tool call always reports "length", so that the client does not run it.
@@ -94,11 +108,20 @@ class RequestState:
             text=piece.text,
             reasoning_content=piece.reasoning,
             tool_calls=piece.calls,
-            logprobs=self._logprobs and self._logprobs[-1:],
+            logprobs=logprobs,
             result=self._result(reason) if stopped or at_max_tokens else None,
         )
 
+    def _bytes(self, token: int) -> bytes:
+        if self._tokenizer is None:
+            return b""
+        data = self._tokenizer.token_bytes(token)
+        if data or self.job.params.skip_special_tokens or _is_marker(token, self.job.output_format):
+            return data
+        return self._tokenizer.control_text(token).encode()
+
     def _result(self, reason: FinishReason) -> Result:
+        stop_token = self.tokens[-1] if self.tokens[-1] in self.job.params.stop_token_ids else None
         text, reasoning, calls = self._parser.whole()
         return Result(
             prompt_token_ids=self.job.prompt,
@@ -108,10 +131,19 @@ class RequestState:
             tool_calls=calls,
             logprobs=self._logprobs,
             finish_reason=reason,
+            stop_reason=self._detokenizer.stop or stop_token,
             cached_tokens=self.cached_tokens,
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
         )
+
+
+def _is_marker(token: int, output_format: OutputFormat | None) -> bool:
+    """Returns whether the token only marks out the reasoning or the tool calls of a chat."""
+    if output_format is None or (markers := output_format.tokens) is None:
+        return False
+    of_calls = (markers.calls, markers.arguments, markers.call_id) if output_format.names else ()
+    return token in (markers.think, markers.end_think, *of_calls)
 
 
 def is_last(event: Event) -> bool:

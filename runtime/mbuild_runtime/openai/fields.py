@@ -17,6 +17,7 @@ class SamplingFields(Struct):
     """Fields that go to `SamplingParams`, which has their defaults and checks their ranges."""
 
     max_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -25,10 +26,18 @@ class SamplingFields(Struct):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Mapping[Any, Any] | None = None
+    allowed_token_ids: list[Any] | None = None
+    bad_words: str | list[Any] | None = None
+    thinking_token_budget: int | None = None
     seed: int | None = None
     stop: str | list[Any] | None = None
     stop_token_ids: list[Any] | Literal[""] | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
 
 
 class StructuredOutputFields(Struct):
@@ -42,9 +51,22 @@ class StructuredOutputFields(Struct):
     guided_grammar: Any = None
 
 
+class StructuredOutputs(Struct):
+    """The object in vLLM's `structured_outputs`."""
+
+    json: Any = None
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
+    json_object: bool = False
+    disable_additional_properties: bool = False
+    disable_any_whitespace: bool = False
+    """This always holds: a schema's JSON has at most one space, after each comma and colon."""
+
+
 class ChoiceFields(Struct):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    best_of: Any = None
+    best_of: int | None = None
 
 
 class ResponseFields(Struct):
@@ -53,7 +75,10 @@ class ResponseFields(Struct):
     stream: bool = False
     stream_options: Mapping[Any, Any] = {}
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     include_reasoning: bool = True
+    echo: bool = False
+    request_id: str = ""
 
 
 class StreamOptions(Struct):
@@ -67,6 +92,20 @@ class ChatCompletionFields(Struct):
     messages: list[Any] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    return_prompt_text: bool = False
+
+
+class TemplateFields(Struct):
+    """Fields that vLLM gives to the chat template, as if they were in `chat_template_kwargs`."""
+
+    documents: list[Any] | None = None
+    reasoning_effort: str | None = None
+
+
+class PromptFields(Struct):
+    """Fields for a plain prompt."""
+
+    add_special_tokens: bool = True
 
 
 class TextCompletionFields(Struct):
@@ -75,30 +114,58 @@ class TextCompletionFields(Struct):
     prompt: Any = None
     """A string or token ids, or a list of those."""
     logprobs: TopLogprobs | None = None
-    echo: bool = False
 
 
-ALIASES = {"max_completion_tokens": "max_tokens", "random_seed": "seed"}
-
-IGNORED = {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key"}
-"""Fields that only label a request. They are accepted, and have no effect."""
-
-IGNORED_WITH_WARNING = {
-    "prediction",
-    "prompt_cache_retention",
-    "reasoning_effort",
-    "store",
-    "verbosity",
+ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "random_seed": "seed",
+    "guided_decoding": "structured_outputs",
 }
-"""Hints that agents send to every model. The reply is correct without them."""
+"""Other names for a field."""
 
-DEFAULT_ONLY: dict[str, object] = {
-    "min_tokens": 0,
-    "length_penalty": 1,
+LABELS = {
+    "metadata",
+    "prompt_cache_key",
+    "safety_identifier",
+    "service_tier",
+    "session_id",
+    "user",
+}
+"""Fields that only label a request. They have no effect, and are not logged."""
+
+_NO_PROMPT_LOGPROBS = "a prompt's log-probabilities are not computed"
+UNSUPPORTED = {
+    "audio": "the reply can only be text",
+    "beam_width": "there is no beam search",
+    "cache_salt": "all requests share one prefix cache",
+    "chat_template": "choose the template with `mbuild compile --chat-template`",
+    "function_call": "use tool_choice",
+    "functions": "use tools",
+    "guardrails": "there is no moderation model",
+    "kv_transfer_params": "the KV cache cannot move between servers",
+    "logits_processors": "the server runs no code that a request names",
+    "logprob_token_ids": "only the likeliest tokens are reported",
+    "lora_name": "an engine holds one model",
+    "media_io_kwargs": "images are read in one way",
+    "mm_processor_kwargs": "images are resized as the model's config says",
+    "modalities": "the reply can only be text",
+    "prompt_embeds": "a prompt must be text or token ids",
+    "prompt_logprobs": _NO_PROMPT_LOGPROBS,
+    "repetition_detection": "use max_tokens or a penalty",
+    "safe_prompt": "write the safety prompt as a system message",
+    "structural_tag": "use tools or a grammar",
+    "suffix": "there is no fill-in-the-middle",
+    "tools": "only a request with messages can have tools",
+    "top_prompt_logprobs": _NO_PROMPT_LOGPROBS,
+    "use_beam_search": "there is no beam search",
+    "watermarking": "replies have no watermark",
+    "web_search_options": "the server does not search the web",
+}
+"""Fields that would change the reply, and the reason that each is refused."""
+
+NEUTRAL_VALUES: dict[str, object] = {
+    "beam_width": 1,
     "modalities": ["text"],
-    "add_generation_prompt": True,
-    "separate_reasoning": True,
-    "skip_special_tokens": True,
-    "stream_reasoning": True,
+    "top_prompt_logprobs": 0,
 }
-"""Other servers' fields, which routers and SDKs always send. Only the default is accepted."""
+"""An unsupported field asks for nothing if it has this value, or is false or empty."""

@@ -1,21 +1,30 @@
 """Builds OpenAI's responses to chat and text completions, whole or as stream chunks."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import ClassVar
 
 from mbuild_runtime.engine.input_processor import InputProcessor
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.errors import InputError, in_field
 from mbuild_runtime.openai import translate, wire
-from mbuild_runtime.openai.fields import ResponseFields, StreamOptions, TextCompletionFields
+from mbuild_runtime.openai.fields import (
+    ChatCompletionFields,
+    ResponseFields,
+    StreamOptions,
+    TextCompletionFields,
+)
 from mbuild_runtime.openai.json_pieces import json_chunks
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.wire import Json
-from mbuild_runtime.protocol.requests import Request
+from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest
 from mbuild_runtime.protocol.results import Delta, Result
+
+_MAX_REQUEST_ID_LENGTH = 256
 
 
 class OpenAiResponseBuilder(ABC):
@@ -36,30 +45,38 @@ class OpenAiResponseBuilder(ABC):
         user_agent: str,
         check_choices: Callable[[int], None],
     ) -> None:
-        self._tokenizer, self._user_agent = processor.tokenizer, user_agent
-        self.spelling = body.spelling
+        self._tokenizer, self.spelling = processor.tokenizer, body.spelling
+        self._mistral_sdk = user_agent.startswith("mistral-client")
         self._fields = body.read(ResponseFields)
+        if len(self._fields.request_id) > _MAX_REQUEST_ID_LENGTH:
+            message = f"request_id is longer than {_MAX_REQUEST_ID_LENGTH} characters"
+            raise InputError(message, field="request_id")
         self.stream = self._fields.stream
-        stream_options = RequestBody(self._fields.stream_options)
-        self._stream_options = stream_options.read(StreamOptions)
-        stream_options.reject_unread()
-        self._requests = self._translate(body)
-        body.reject_unread()
-        check_choices(sum(request.n for request in self._requests))
-        self.jobs = [job for request in self._requests for job in processor.process(request)]
+        with in_field("stream_options"):
+            stream_options = RequestBody(self._fields.stream_options, "stream_options")
+            self._stream_options = stream_options.read(StreamOptions)
+            stream_options.check_unread()
+        prompts, self._n = self._translate(body)
+        body.check_unread()
+        check_choices(prompts * self._n)
+        self.jobs = [replace(job, compact_logprobs=True) for job in self._process(processor)]
 
-        self._n = self._requests[0].n
         self._tokens_streamed = [0] * len(self.jobs)
+        self._results: dict[int, Result] = {}
         self._header = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{self._fields.request_id or secrets.token_hex(12)}",
             "object": self.chunk_object if self.stream else self.response_object,
             "created": int(time.time()),
             "model": model,
         }
 
     @abstractmethod
-    def _translate(self, body: RequestBody) -> Sequence[Request]:
-        """Returns one typed request for each prompt in the body."""
+    def _translate(self, body: RequestBody) -> tuple[int, int]:
+        """Reads the body's requests. Returns the number of prompts, and of choices for each."""
+
+    @abstractmethod
+    def _process(self, processor: InputProcessor) -> list[Job]:
+        """Prepares the requests that `_translate` has read."""
 
     @abstractmethod
     def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
@@ -73,9 +90,6 @@ class OpenAiResponseBuilder(ABC):
         choices = [self._choice(i, result, result, first=True) for i, result in enumerate(results)]
         envelope = self._envelope(choices, first=True)
         return json_chunks(envelope | {"choices": tuple(choices), "usage": self._usage(results)})
-
-    def response(self, results: list[Result]) -> Json:
-        return dict(json.loads(b"".join(self.encode_response(results))))
 
     def events(self, index: int, delta: Delta) -> list[Json]:
         """Returns the delta's chunk, or no chunk if the client would learn nothing from it."""
@@ -93,6 +107,11 @@ class OpenAiResponseBuilder(ABC):
             chunk["usage"] = _token_counts(prompt_tokens, self._tokens_streamed[index])
         elif self._stream_options.include_usage:
             chunk["usage"] = None
+        if delta.result and self._mistral_sdk:
+            # Mistral's API reports usage unasked, in the chunk that ends the last choice.
+            self._results[index] = delta.result
+            if len(self._results) == len(self.jobs):
+                chunk["usage"] = self._usage([self._results[i] for i in sorted(self._results)])
         return [chunk]
 
     def final_events(self, results: list[Result]) -> list[Json]:
@@ -114,10 +133,15 @@ class OpenAiResponseBuilder(ABC):
             **self._content(index, output, first),
             "logprobs": self._logprobs(index, output) if output.logprobs else None,
             "finish_reason": wire.finish_reason(result) if result else None,
+            "stop_reason": result.stop_reason if result else None,
         }
         if self._fields.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
+
+    def _token_text(self, token: int) -> str:
+        tokenizer = None if self._fields.return_tokens_as_token_ids else self._tokenizer
+        return wire.token_text(tokenizer, token)
 
     def _usage(self, results: list[Result]) -> Json:
         per_prompt = results[:: self._n]  # a prompt counts once, however many choices it has
@@ -131,23 +155,44 @@ class ChatResponseBuilder(OpenAiResponseBuilder):
     id_prefix = "chatcmpl"
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def _translate(self, body: RequestBody) -> Sequence[Request]:
-        return [translate.chat_completion_request(body)]
+    def _translate(self, body: RequestBody) -> tuple[int, int]:
+        fields = body.read(ChatCompletionFields)
+        self._request: ChatRequest = translate.chat_completion_request(body, fields)
+        self._return_prompt_text, self._prompt_text = fields.return_prompt_text, ""
+        last = self._request.messages[-1]
+        # With no generation prompt, the reply goes on in the last message's role.
+        self._role = "assistant" if self._request.options.add_generation_prompt else last.role
+        self._echo = "\n".join(last.texts) if self._fields.echo and last.role == self._role else ""
+        return 1, self._request.n
+
+    def _process(self, processor: InputProcessor) -> list[Job]:
+        jobs = processor.process(self._request)
+        if self._return_prompt_text:
+            self._prompt_text = wire.prompt_text(self._tokenizer, jobs[0].prompt, controls=True)
+        return jobs
+
+    def _envelope(self, choices: list[Json], first: bool) -> Json:
+        envelope = super()._envelope(choices, first)
+        if first and self._return_prompt_text:
+            envelope["prompt_text"] = self._prompt_text
+        return envelope
 
     def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
-        message: Json = {"role": "assistant"} if first else {}
-        if output.text or first:
-            message["content"] = output.text
+        message: Json = {"role": self._role} if first else {}
+        text = self._echo + output.text if first else output.text
+        if text or first:
+            message["content"] = text
         if output.reasoning_content and self._fields.include_reasoning:
             message["reasoning_content"] = output.reasoning_content
         if isinstance(output, Result):
             if output.tool_calls:
-                message["content"] = output.text or None
+                message["content"] = text or None
                 message["tool_calls"] = wire.tool_calls(output.tool_calls)
             return {"message": message}
         if output.tool_calls:
-            mistral_sdk = self._user_agent.startswith("mistral-client")
-            message["tool_calls"] = wire.tool_call_deltas(output.tool_calls, named=mistral_sdk)
+            message["tool_calls"] = wire.tool_call_deltas(
+                output.tool_calls, named=self._mistral_sdk
+            )
         return {"delta": message}
 
     def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
@@ -160,7 +205,7 @@ class ChatResponseBuilder(OpenAiResponseBuilder):
 
     def _token_logprob(self, token: int, logprobs: dict[int, float]) -> Json:
         return {
-            "token": wire.token_text(self._tokenizer, token),
+            "token": self._token_text(token),
             "logprob": wire.finite(logprobs[token]),
             "bytes": list(self._tokenizer.token_bytes(token)) if self._tokenizer else None,
         }
@@ -170,36 +215,44 @@ class TextResponseBuilder(OpenAiResponseBuilder):
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
 
-    def _translate(self, body: RequestBody) -> Sequence[Request]:
+    def _translate(self, body: RequestBody) -> tuple[int, int]:
         fields = body.read(TextCompletionFields)
-        requests = translate.text_completion_requests(body, fields)
-        self._echo, self._prompts = fields.echo, [request.prompt for request in requests]
+        if self._fields.echo and fields.logprobs is not None:
+            raise InputError(
+                "echo cannot be used with logprobs: a prompt's log-probabilities are not computed",
+                field="echo",
+            )
+        self._requests = translate.text_completion_requests(body, fields)
         self._text_offsets: dict[int, int] = {}
-        return requests
+        return len(self._requests), self._requests[0].n
+
+    def _process(self, processor: InputProcessor) -> list[Job]:
+        jobs = processor.process_completions(self._requests)
+        self._echoes = list(map(self._echo, self._requests, jobs[:: self._n]))
+        return jobs
+
+    def _echo(self, request: CompletionRequest, job: Job) -> str:
+        if not self._fields.echo:
+            return ""
+        if isinstance(request.prompt, str) and not job.truncated:
+            return request.prompt
+        controls = not request.params.skip_special_tokens
+        return wire.prompt_text(self._tokenizer, job.prompt, controls=controls)
 
     def _content(self, index: int, output: Delta | Result, first: bool) -> Json:
-        content: Json = {"text": output.text}
-        if first and self._echo:
-            content["text"] = self._prompt_text(index) + output.text
+        echo = self._echoes[index // self._n] if first else ""
+        content: Json = {"text": echo + output.text}
         if first and self._fields.return_token_ids:
             content["prompt_token_ids"] = self.jobs[index].prompt
         return content
 
-    def _prompt_text(self, index: int) -> str:
-        prompt = self._prompts[index // self._n]
-        if isinstance(prompt, str):
-            return prompt
-        data = map(self._tokenizer.token_bytes, prompt) if self._tokenizer else ()
-        return b"".join(data).decode(errors="replace")
-
     def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
         tokens, rows = output.token_ids, output.logprobs or ()
         return {
-            "tokens": (wire.token_text(self._tokenizer, token) for token in tokens),
+            "tokens": (self._token_text(token) for token in tokens),
             "token_logprobs": (wire.finite(row[t]) for t, row in zip(tokens, rows, strict=True)),
             "top_logprobs": (
-                {wire.token_text(self._tokenizer, t): wire.finite(row[t]) for t in row}
-                for row in rows
+                {self._token_text(t): wire.finite(row[t]) for t in row} for row in rows
             ),
             "text_offset": self._offsets(index, tokens),
         }

@@ -1,39 +1,38 @@
 """Translates OpenAI's request bodies into typed requests."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from mbuild_runtime.errors import InputError, in_field
+from mbuild_runtime.errors import InputError, in_field, require_at_most
 from mbuild_runtime.openai.fields import (
     ChatCompletionFields,
     ChoiceFields,
+    PromptFields,
     SamplingFields,
-    StructuredOutputFields,
+    TemplateFields,
     TextCompletionFields,
 )
-from mbuild_runtime.openai.request_body import RequestBody, parse_json
+from mbuild_runtime.openai.request_body import RequestBody
+from mbuild_runtime.openai.structured_output import structured_output
 from mbuild_runtime.protocol.requests import (
     ChatFields,
     ChatRequest,
     CompletionRequest,
     read_chat_request,
 )
-from mbuild_runtime.protocol.sampling_params import STRUCTURED_OUTPUT_FIELDS, SamplingParams
+from mbuild_runtime.protocol.sampling_params import MAX_TOKEN_IDS, SamplingParams
 
 MAX_PROMPTS = 1024
+MAX_BIASES = 2**21
+"""The limit on `logit_bias` entries times choices, because each choice's sampler copies them."""
 TEXT_MAX_TOKENS = 16
 """The default `max_tokens` for a plain prompt, as in OpenAI's API and Triton's vLLM backend."""
 
-_VLLM_KINDS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-"""The field of `SamplingParams` for each of vLLM's kinds of structured output."""
 
-
-def chat_completion_request(body: RequestBody) -> ChatRequest:
+def chat_completion_request(body: RequestBody, fields: ChatCompletionFields) -> ChatRequest:
     """Translates the body of /v1/chat/completions."""
-    fields = body.read(ChatCompletionFields)
     if fields.top_logprobs and not fields.logprobs:
         raise InputError("top_logprobs needs logprobs to be true", field="top_logprobs")
     return chat_request(body, fields.messages, fields.top_logprobs if fields.logprobs else None)
@@ -43,11 +42,6 @@ def text_completion_requests(
     body: RequestBody, fields: TextCompletionFields
 ) -> list[CompletionRequest]:
     """Translates the body of /v1/completions into one request for each of its prompts."""
-    if fields.echo and fields.logprobs is not None:
-        raise InputError(
-            "echo cannot be used with logprobs: a prompt's log-probabilities are not computed",
-            field="echo",
-        )
     prompt = fields.prompt
     is_batch = prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list)
     prompts = prompt if is_batch else [prompt]
@@ -55,18 +49,26 @@ def text_completion_requests(
         raise InputError(
             f"prompt lists {len(prompts)} prompts, and the limit is {MAX_PROMPTS}", field="prompt"
         )
-    params, n = sampling_params(body, TEXT_MAX_TOKENS, fields.logprobs), choice_count(body)
-    return [CompletionRequest(prompt, params, n) for prompt in prompts]
+    return completion_requests(body, prompts, fields.logprobs)
+
+
+def completion_requests(
+    body: RequestBody, prompts: list[Any], logprobs: int | None
+) -> list[CompletionRequest]:
+    """Translates plain prompts, which share the body's sampling fields."""
+    n, fields = choice_count(body), body.read(PromptFields)
+    params = sampling_params(body, TEXT_MAX_TOKENS, logprobs, n * len(prompts))
+    return [CompletionRequest(prompt, params, n, fields.add_special_tokens) for prompt in prompts]
 
 
 def chat_request(body: RequestBody, messages: object, logprobs: int | None) -> ChatRequest:
     """Translates `messages`, with the body's tools and sampling fields."""
     body.set_spelling("prompt", "messages")
-    fields = body.read(ChatFields)
-    if fields.continue_final_message:
-        body.ignore("add_generation_prompt")  # vLLM makes its clients set this to false
-    params = sampling_params(body, None, logprobs)
-    return read_chat_request(messages, fields, params, choice_count(body))
+    n, fields = choice_count(body), body.read(ChatFields)
+    variables = msgspec.structs.asdict(body.read(TemplateFields))
+    given = {name: value for name, value in variables.items() if value}
+    fields.chat_template_kwargs = {**(fields.chat_template_kwargs or {}), **given}
+    return read_chat_request(messages, fields, sampling_params(body, None, logprobs, n), n)
 
 
 def choice_count(body: RequestBody) -> int:
@@ -77,54 +79,20 @@ def choice_count(body: RequestBody) -> int:
 
 
 def sampling_params(
-    body: RequestBody, default_max_tokens: int | None, logprobs: int | None
+    body: RequestBody, default_max_tokens: int | None, logprobs: int | None, choices: int
 ) -> SamplingParams:
     fields = msgspec.structs.asdict(body.read(SamplingFields))
     values = {name: value for name, value in fields.items() if value is not None}
+    for name, unset in (("seed", -1), ("thinking_token_budget", -1), ("bad_words", "")):
+        if values.get(name) == unset:
+            del values[name]
     values.setdefault("max_tokens", default_max_tokens)
+    biases = values.get("logit_bias", {})
+    with in_field("logit_bias"):
+        name = "logit_bias" if choices == 1 else f"logit_bias, for {choices} choices,"
+        require_at_most(name, biases, min(MAX_TOKEN_IDS, MAX_BIASES // choices))
     # JSON's keys are strings. One that is not a token id is left for SamplingParams to reject.
     values["logit_bias"] = {
-        int(key) if re.fullmatch(r"[0-9]{1,9}", key) else key: bias
-        for key, bias in values.get("logit_bias", {}).items()
+        int(key) if re.fullmatch(r"[0-9]{1,9}", key) else key: bias for key, bias in biases.items()
     }
-    return SamplingParams(**values, **_structured_output(body), logprobs=logprobs)
-
-
-def _structured_output(body: RequestBody) -> dict[str, Any]:
-    """Returns the `SamplingParams` argument for the body's structured output, if it has any."""
-    fields = body.read(StructuredOutputFields)
-    candidates = [(f"guided_{k}", k, getattr(fields, f"guided_{k}")) for k in _VLLM_KINDS]
-    candidates += [("structured_outputs", k, v) for k, v in fields.structured_outputs.items()]
-    candidates.append(("response_format", "json", _response_schema(fields.response_format)))
-    requested = [(f, k, v) for f, k, v in candidates if v is not None and v is not False]
-    if not requested:
-        return {}
-
-    field, kind, value = requested[0]
-    if kind == "json_object" and value is True:
-        kind, value = "json", {"type": "object"}
-    if len(requested) > 1 or kind not in _VLLM_KINDS:
-        kinds = ", ".join(STRUCTURED_OUTPUT_FIELDS)
-        raise InputError(
-            f"{field} must be the request's only structured output, and one of {kinds}", field=field
-        )
-    if kind == "json" and isinstance(value, str):
-        with in_field(field):
-            value = parse_json(field, value)
-    body.set_spelling(_VLLM_KINDS[kind], field)
-    return {_VLLM_KINDS[kind]: value}
-
-
-def _response_schema(response_format: Mapping[str, Any] | None) -> object:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise InputError(
-        "response_format must be of type text or json_object, or of type json_schema with an "
-        "object in json_schema.schema",
-        field="response_format",
-    )
+    return SamplingParams(**values, **structured_output(body), logprobs=logprobs)

@@ -34,6 +34,18 @@ def token_text(tokenizer: Tokenizer | None, token: int) -> str:
     return data.decode(errors="backslashreplace") or f"token_id:{token}"
 
 
+def prompt_text(tokenizer: Tokenizer | None, tokens: Iterable[int], *, controls: bool) -> str:
+    """Decodes a prompt. With `controls`, the text has the names of its control tokens."""
+    if tokenizer is None:
+        return ""
+    pieces = (
+        tokenizer.token_bytes(token)
+        or (tokenizer.control_text(token).encode() if controls else b"")
+        for token in tokens
+    )
+    return b"".join(pieces).decode(errors="replace")
+
+
 def finite(logprob: float) -> float:
     """Clamps a log-probability to OpenAI's minimum, because JSON has no infinity."""
     return max(logprob, -9999.0)

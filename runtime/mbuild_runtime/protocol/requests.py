@@ -1,14 +1,19 @@
 """The typed request that every front end builds, and that `InputProcessor` turns into jobs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from mbuild_runtime.errors import in_field, prompt_too_long
+from mbuild_runtime.protocol.json_schema import schema_text
 from mbuild_runtime.protocol.messages import Message, read_messages
+from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.protocol.tools import NO_TOOLS, ToolUse, read_tool_use
+
+MAX_MESSAGES, MAX_PARTS = 2**14, 2**15
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,10 @@ class CompletionRequest:
     params: SamplingParams
     n: int = 1
     """The number of replies to sample."""
+    add_special_tokens: bool = True
+    """Whether a prompt that is text gets the tokenizer's start token."""
+    exact_bad_words: bool = False
+    """Whether a bad word is banned only as it is written, and not also after a space."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class ChatRequest:
     n: int = 1
     """The number of replies to sample."""
     tool_use: ToolUse = NO_TOOLS
+    options: PromptOptions = DEFAULT_OPTIONS
+    exact_bad_words: bool = False
 
 
 Request = CompletionRequest | ChatRequest
@@ -42,11 +53,46 @@ class ChatFields(msgspec.Struct):
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    chat_template_kwargs: Mapping[Any, Any] | None = None
 
 
 def read_chat_request(
     messages: object, fields: ChatFields, params: SamplingParams, n: int = 1
 ) -> ChatRequest:
     """Builds a request from OpenAI-style messages and tools."""
+    _check_counts(messages)
+    variables = dict(fields.chat_template_kwargs or {})
+    with in_field("chat_template_kwargs"):
+        schema_text("chat_template_kwargs", variables)  # it has a schema's limits
+    options = PromptOptions(
+        add_generation_prompt=fields.add_generation_prompt,
+        add_special_tokens=fields.add_special_tokens,
+        chat_template_kwargs=variables,
+    )
     tool_use = read_tool_use(fields.tools or [], fields.tool_choice, fields.parallel_tool_calls)
-    return ChatRequest(read_messages(messages, fields.continue_final_message), params, n, tool_use)
+    conversation = read_messages(messages, fields.continue_final_message)
+    return ChatRequest(conversation, params, n, tool_use, options)
+
+
+@in_field("messages")
+def _check_counts(messages: object) -> None:
+    """Counts the messages and their parts before any is read. `read_messages` checks their form."""
+    if not isinstance(messages, list | tuple):
+        return
+    if len(messages) > MAX_MESSAGES:
+        raise prompt_too_long(
+            f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}"
+        )
+    level, parts = list(messages), 0
+    while level:
+        objects = (item for item in level if isinstance(item, Mapping))
+        values = (
+            item.get(key) for item in objects for key in ("content", "tool_calls", "thinking")
+        )
+        lists = [value for value in values if isinstance(value, list | tuple)]
+        parts += sum(map(len, lists))
+        if parts > MAX_PARTS:
+            raise prompt_too_long(f"its messages have more than {MAX_PARTS:,} parts and tool calls")
+        level = [item for items in lists for item in items]

@@ -1,5 +1,6 @@
 """The results, stream deltas and statistics that an engine returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -32,10 +33,12 @@ class Result:
     token_ids: list[int]
     """Every generated token, including the one that ended the reply."""
     text: str
-    """The text, without control tokens or the stop string. It is empty with no tokenizer."""
-    logprobs: list[dict[int, float]] | None
+    """The text, by default without control tokens or the stop. It is empty with no tokenizer."""
+    logprobs: Sequence[dict[int, float]] | None
     """Each position's log-probabilities, if requested, before bias, penalties and temperature."""
     finish_reason: FinishReason
+    stop_reason: str | int | None = None
+    """The entry of `stop` or `stop_token_ids` that ended the reply, if one did."""
     cached_tokens: int
     """The number of prompt tokens that came from the prefix cache."""
     drafted_tokens: int = 0

@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from mbuild_runtime.errors import InputError, in_field
+from mbuild_runtime.errors import InputError, in_field, require_at_most
 from mbuild_runtime.protocol.json_schema import schema_text
 from mbuild_runtime.protocol.messages import without_empty_values
-from mbuild_runtime.utils.structs import read_struct
+from mbuild_runtime.utils.log import warn_unknown
+from mbuild_runtime.utils.structs import Struct, read_struct
 
 MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 2**20
+"""The limit on all the schemas together, and separately on all the names and descriptions."""
 
 
 @dataclass(frozen=True)
@@ -74,23 +76,34 @@ def read_tool_use(definitions: Sequence[object], choice: object, parallel: bool)
 
 @in_field("tools")
 def _read_tools(definitions: Sequence[object]) -> dict[str, Tool]:
-    if len(definitions) > MAX_TOOLS:
-        raise InputError(f"tools must be a list of at most {MAX_TOOLS} tools")
+    require_at_most("tools", definitions, MAX_TOOLS)
     by_name: dict[str, Tool] = {}
-    schema_bytes = 0
+    schema_bytes = text_bytes = 0
     for i, definition in enumerate(definitions):
         tool = _read_tool(f"tools[{i}]", definition)
+        text_bytes += len(tool.name.encode()) + len(tool.description.encode())
+        if text_bytes > MAX_TOOLS_BYTES:
+            raise InputError(
+                f"tools has more than {MAX_TOOLS_BYTES:,} bytes of names and descriptions"
+            )
         if tool.name in by_name:
-            raise InputError(f"tools has two functions named {tool.name!r}")
+            raise InputError(f"tools has two functions named {tool.name!r:.200}")
         by_name[tool.name] = tool
         schema_bytes += len(schema_text(f"{tool.field}.parameters", tool.parameters))
-    if schema_bytes > MAX_TOOLS_BYTES:
-        raise InputError(f"tools has more than {MAX_TOOLS_BYTES:,} bytes of schemas")
+        if schema_bytes > MAX_TOOLS_BYTES:
+            raise InputError(f"tools has more than {MAX_TOOLS_BYTES:,} bytes of schemas")
     return by_name
 
 
 def _read_tool(path: str, definition: object) -> Tool:
-    tool = read_struct(_ToolFields, without_empty_values(path, definition), path)
+    tool = _read_fields(_ToolFields, definition, path, "a tool")
     path += ".function"
-    function = read_struct(_FunctionFields, without_empty_values(path, tool.function), path)
+    function = _read_fields(_FunctionFields, tool.function, path, "a tool's function")
     return Tool(path, function.name, function.description, function.parameters, function.strict)
+
+
+def _read_fields(struct: type[Struct], value: object, path: str, place: str) -> Struct:
+    content = without_empty_values(path, value)
+    fields = read_struct(struct, content, path)
+    warn_unknown(place, (key for key in content if key not in struct.__struct_fields__))
+    return fields

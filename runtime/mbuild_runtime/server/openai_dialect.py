@@ -29,7 +29,7 @@ class OpenAiDialect:
         processor: InputProcessor,
         model: str,
         user_agent: str,
-        check_choices: Callable[[int], None] = lambda count: None,
+        check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
         body = RequestBody(content)
         try:

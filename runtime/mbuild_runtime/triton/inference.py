@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -9,18 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mbuild_runtime.engine.input_processor import InputProcessor
-from mbuild_runtime.errors import InputError, require_object
+from mbuild_runtime.errors import InputError
 from mbuild_runtime.openai import translate, wire
-from mbuild_runtime.openai.fields import TopLogprobs
-from mbuild_runtime.openai.request_body import RequestBody, parse_json
+from mbuild_runtime.openai.fields import UNSUPPORTED, TopLogprobs
+from mbuild_runtime.openai.json_input import parse_json
+from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.protocol.messages import ImagePart, Message
-from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Request
+from mbuild_runtime.protocol.requests import ChatRequest, Request
 from mbuild_runtime.protocol.results import Delta, Result
-from mbuild_runtime.triton.tensors import OPTIONAL_OUTPUTS, OUTPUTS
+from mbuild_runtime.triton import tensorrt_llm
+from mbuild_runtime.triton.parameters import request_body, sampling_parameters
+from mbuild_runtime.triton.tensors import LIST_INPUTS, OPTIONAL_OUTPUTS, OUTPUTS
 
 _DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
-_TEXT_PARAMETERS = {"stop", "guided_regex", "guided_grammar", "user"}
-"""Request parameters whose strings are taken as they are, and not parsed as JSON."""
+_LOGPROB_OUTPUTS = {"logprobs", "cumulative_logprob", "cum_log_probs"}
 
 
 class _TritonFields(msgspec.Struct):
@@ -39,7 +42,9 @@ class Inference:
     ) -> None:
         decoded = {name: _decode(name, array) for name, array in tensors.items()}
         images = decoded.pop("image", [])
-        inputs = {name: values[0] for name, values in decoded.items()}
+        inputs: dict[str, Any] = {
+            n: values if n in LIST_INPUTS else values[0] for n, values in decoded.items()
+        }
         if ("text_input" in inputs) == ("messages" in inputs):
             raise InputError("a request needs exactly one of text_input and messages")
         if images and "messages" in inputs:
@@ -47,7 +52,10 @@ class Inference:
         self._tokenizer, self._chat = processor.tokenizer, "messages" in inputs
         self._optional_outputs = [n for n in OPTIONAL_OUTPUTS if inputs.get(f"return_{n}")]
 
-        body = _request_body(inputs, parameters)
+        body = request_body(inputs, parameters)
+        options = tensorrt_llm.translate_inputs(body, processor)
+        if options.return_log_probs:
+            self._optional_outputs += ["cum_log_probs", "output_log_probs"]
         fields = body.read(_TritonFields)
         self.stream = fields.stream
         echo = not inputs.get("exclude_input_in_output", self.stream or self._chat)
@@ -55,11 +63,16 @@ class Inference:
             raise InputError("exclude_input_in_output cannot be false with stream or messages")
         self._echo = inputs["text_input"] if echo else ""
         logprobs = fields.logprobs
-        if logprobs is None and {"logprobs", "cumulative_logprob"} & {*self._optional_outputs}:
+        if logprobs is None and _LOGPROB_OUTPUTS.intersection(self._optional_outputs):
             logprobs = 0
         request = _translate(body, inputs, images, logprobs)
-        body.reject_unread()
-        self.jobs = processor.process(request)
+        body.check_unread(UNSUPPORTED | tensorrt_llm.UNSUPPORTED)
+        # Only the vLLM backend has sampling_parameters, so bad_words elsewhere is TensorRT-LLM's.
+        request = replace(request, exact_bad_words="bad_words" not in sampling_parameters(inputs))
+        self.jobs = [
+            replace(job, compact_logprobs=True, silent_stop_token=options.end_id)
+            for job in processor.process(request)
+        ]
         self._cumulative_logprobs = [0.0] * len(self.jobs)
         self.results: dict[int, Result] = {}
 
@@ -83,6 +96,9 @@ class Inference:
         names += ["tool_calls", "reasoning_content"] if self._chat else []
         tensors: dict[str, NDArray[Any]] = {}
         for name in names:
+            if name == "output_log_probs":
+                tensors[name] = _sampled_logprobs(outputs)
+                continue
             values = [self._value(name, index, output) for index, output in enumerate(outputs)]
             encoded = [value.encode() if isinstance(value, str) else value for value in values]
             tensors[name] = np.array(encoded, _DTYPES[OUTPUTS[name]])
@@ -100,7 +116,7 @@ class Inference:
                 return json.dumps(wire.tool_calls(output.tool_calls))
             case "finish_reason":
                 return wire.finish_reason(self.results[index]) if index in self.results else "None"
-            case "cumulative_logprob":
+            case "cumulative_logprob" | "cum_log_probs":
                 return self._cumulative_logprobs[index]
             case "logprobs":
                 return json.dumps(
@@ -122,21 +138,30 @@ class Inference:
         }
 
 
+def _sampled_logprobs(outputs: Sequence[Delta | Result]) -> NDArray[np.float32]:
+    """Returns a row for each output. A row that is shorter than the longest ends with zeros."""
+    table = np.zeros((len(outputs), max(len(each.token_ids) for each in outputs)), np.float32)
+    for row, output in zip(table, outputs, strict=True):
+        positions = zip(output.token_ids, output.logprobs or (), strict=True)
+        row[: len(output.token_ids)] = [logprobs[token] for token, logprobs in positions]
+    return table
+
+
 def _translate(
     body: RequestBody, inputs: Mapping[str, Any], images: list[str], logprobs: int | None
 ) -> Request:
     if "messages" in inputs:
         return translate.chat_request(body, parse_json("messages", inputs["messages"]), logprobs)
-    params = translate.sampling_params(body, translate.TEXT_MAX_TOKENS, logprobs)
-    text, n = inputs["text_input"], translate.choice_count(body)
+    text = inputs["text_input"]
+    [request] = translate.completion_requests(body, [text], logprobs)
     if not images:
-        return CompletionRequest(text, params, n)
+        return request
     # A client cannot write [IMG] itself, because text never becomes a control token. So the images
     # and the text become a user message.
     parts: list[str | ImagePart] = [ImagePart(f"image[{i}]", data) for i, data in enumerate(images)]
     if text:
         parts.append(text)
-    return ChatRequest([Message("user", parts)], params, n)
+    return ChatRequest([Message("user", parts)], request.params, request.n)
 
 
 def _decode(name: str, array: NDArray[Any]) -> list[Any]:
@@ -144,23 +169,3 @@ def _decode(name: str, array: NDArray[Any]) -> list[Any]:
         return [v.decode() if isinstance(v, bytes) else v for v in array.ravel().tolist()]
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8: {error}") from None
-
-
-def _request_body(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> RequestBody:
-    """Merges the request's parameters and JSON inputs into one OpenAI-style body."""
-    # A request parameter is a scalar, so numbers, lists and objects may arrive as JSON text.
-    content = {
-        name: parse_json(name, value)
-        if isinstance(value, str) and name not in _TEXT_PARAMETERS
-        else value
-        for name, value in parameters.items()
-    }
-    if text := inputs.get("sampling_parameters"):
-        content |= require_object("sampling_parameters", parse_json("sampling_parameters", text))
-    if text := inputs.get("tools"):
-        content["tools"] = parse_json("tools", text)
-    if text := inputs.get("tool_choice"):
-        content["tool_choice"] = text if text.isalpha() else parse_json("tool_choice", text)
-    if "stream" in inputs:
-        content["stream"] = inputs["stream"]
-    return RequestBody(content)

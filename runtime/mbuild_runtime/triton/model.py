@@ -18,6 +18,8 @@ from mbuild_runtime.engine.options import describe_options
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.triton.inference import Inference
+from mbuild_runtime.triton.readiness import watch_engine
+from mbuild_runtime.utils.cancellation import cancelled_by
 from mbuild_runtime.utils.log import logger
 from mbuild_runtime.utils.tasks import run_until
 from mbuild_runtime.utils.units import parse_bytes
@@ -37,6 +39,11 @@ class TritonPythonModel:
         self._open: set[Future[None]] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mbuild-triton", daemon=True).start()
+        self._closing = threading.Event()
+        watched = (self._runner.loop, arguments["model_name"], arguments["model_version"])
+        threading.Thread(
+            target=watch_engine, args=(*watched, self._closing), name="mbuild-ready", daemon=True
+        ).start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -50,16 +57,15 @@ class TritonPythonModel:
         return self._runner.loop.end is None
 
     def finalize(self) -> None:
+        self._closing.set()
         self._runner.loop.close()
         wait(list(self._open))
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def _handle(self, inputs: Mapping[str, Any], parameters: str, sender: Any) -> None:
         try:
-            inference = await asyncio.to_thread(
-                Inference, inputs, json.loads(parameters), self._runner.input_processor
-            )
-            if await run_until(self._respond(inference, sender), stop=_wait_for_cancel(sender)):
+            responding = self._respond(inputs, parameters, sender)
+            if await run_until(responding, stop=_wait_for_cancel(sender)):
                 return
             message, code = "the request was cancelled", backend.TritonError.CANCELLED
         except InputError as error:
@@ -71,7 +77,18 @@ class TritonPythonModel:
         failure = backend.TritonError(message.encode(errors="replace").decode(), code)
         sender.send(backend.InferenceResponse(error=failure), flags=_FINAL)
 
-    async def _respond(self, inference: Inference, sender: Any) -> None:
+    async def _prepare(self, inputs: Mapping[str, Any], parameters: str) -> Inference:
+        cancelled = threading.Event()
+        try:
+            with cancelled_by(cancelled):  # the thread gets a copy of this context
+                return await asyncio.to_thread(
+                    Inference, inputs, json.loads(parameters), self._runner.input_processor
+                )
+        finally:
+            cancelled.set()
+
+    async def _respond(self, inputs: Mapping[str, Any], parameters: str, sender: Any) -> None:
+        inference = await self._prepare(inputs, parameters)
         async with aclosing(self._runner.stream(inference.jobs)) as deltas:
             async for index, delta in deltas:
                 if arrays := inference.add(index, delta):

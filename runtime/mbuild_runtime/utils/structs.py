@@ -24,10 +24,13 @@ _DESCRIPTIONS: dict[type[inspect.Type], str] = {
 }
 
 
-def read_struct(struct: type[Struct], content: object, path: str = "") -> Struct:
+def read_struct(
+    struct: type[Struct], content: object, path: str = "", *, strict: bool = True
+) -> Struct:
     """Converts a mapping to `struct`, and ignores the keys that `struct` does not declare.
 
     `path` is the mapping's place in the input, such as "messages[0]", for error messages.
+    Unless `strict`, "5" and 5.0 are also integers, and "true" and 1 are also booleans.
     """
     mapping = require_object(path, content)
     prefix = f"{path}." if path else ""
@@ -39,9 +42,9 @@ def read_struct(struct: type[Struct], content: object, path: str = "") -> Struct
         elif isinstance(value, set | frozenset):  # msgspec would take it as a list, in any order
             raise InputError(f"{prefix}{name} cannot be a set", field=name)
     try:
-        return msgspec.convert(values, struct)
+        return msgspec.convert(values, struct, strict=strict)
     except _CONVERSION_ERRORS:
-        _raise_for_invalid_field(struct, values, prefix)
+        _raise_for_invalid_field(struct, values, prefix, strict)
         raise
 
 
@@ -72,7 +75,7 @@ def _without_none(info: inspect.Type) -> inspect.Type:
 
 
 def _raise_for_invalid_field(
-    struct: type[msgspec.Struct], values: Mapping[str, Any], prefix: str
+    struct: type[msgspec.Struct], values: Mapping[str, Any], prefix: str, strict: bool
 ) -> None:
     """Converts one field at a time, because msgspec names the field only inside its message."""
     for field in msgspec.structs.fields(struct):
@@ -82,7 +85,7 @@ def _raise_for_invalid_field(
                 raise InputError(f"{prefix}{name} is missing", field=name) from None
             continue
         try:
-            msgspec.convert(values[name], field.type)
+            msgspec.convert(values[name], field.type, strict=strict)
         except _CONVERSION_ERRORS:
             expected = _describe(field_types(struct)[name])
             message = f"{prefix}{name} must be {expected}, not {values[name]!r:.200}"
