@@ -119,6 +119,7 @@ def test_mistrals_own_template_gives_the_prompt_and_call_format_of_its_version(k
     ]
     if kind == "tekken-v13":
         chats.append(([SYSTEM | {"content": thought}, user("a"), assistant(thought), user("b")],))
+        chats.append(([user("a"), assistant(thought[:2]) | {"prefix": True}],))
     for chat in chats:
         ours, theirs = prompt_of(templated, *chat), prompt_of(native, *chat)
         assert spelled(templated, ours) == spelled(native, theirs)
@@ -133,11 +134,25 @@ def test_a_template_of_strings_gets_an_image_as_its_token(own):
     assert prompt.count(own.image_tokens.cell) == 1
 
 
+def test_no_part_is_lost_to_a_template_that_reads_only_the_first(tekken):
+    tokenizer = with_template(
+        tekken,
+        "{% for m in messages %}{% for p in (m.content if m.role == 'user' else m.content[:1]) %}"
+        "({{ p.text }}){% endfor %}{% endfor %}",
+    )
+    system = SYSTEM | {"content": ["a", "b"]}
+    messages = [system, user(["c", "d"]), assistant(["e", "f"]), user("g")]
+    assert spelled(tokenizer, prompt_of(tokenizer, messages)) == "(a\nb)(c)(d)(e\nf)(g)"
+
+
 def test_what_a_template_would_drop_is_refused(own, checkpoint):
     with pytest.raises(InputError, match="does not list tools"):
         prompt_of(own, QUESTION, TOOLS)
-    other = "{{ tools }}{% for m in messages %}{{ m.content[0].text }}{{ m.tool_calls }}{%endfor%}"
-    tokenizer = with_template(checkpoint, other)
+    tokenizer = with_template(
+        checkpoint,
+        "{{ tools }}{% for m in messages %}{{ m.content | map(attribute='text') | join }}"
+        "{{ m.tool_calls }}{% endfor %}",
+    )
     with pytest.raises(InputError, match=r"writes tool calls without \[TOOL_CALLS\]"):
         prompt_of(tokenizer, QUESTION, TOOLS)
     with pytest.raises(InputError, match=r"writes 0 \[IMG\] for 1 images"):

@@ -6,7 +6,7 @@ Its validator is skipped, because chat/normalize.py has already fixed what it wo
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from mistral_common.exceptions import MistralCommonException
@@ -19,7 +19,7 @@ from mistral_common.tokens.tokenizers.image import ImageEncoding
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from mbuild_runtime.errors import InputError
-from mbuild_runtime.protocol.messages import ImagePart, Message, Thinking
+from mbuild_runtime.protocol.messages import ImagePart, Message, PastCall, Thinking
 from mbuild_runtime.protocol.prompt_options import PromptOptions
 from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.surrogates import without_lone_surrogates
@@ -34,7 +34,7 @@ class MistralPrompts:
         self._thinking_roles = {"assistant"} if has_thinking else set()
         if has_thinking and version < 15:
             self._thinking_roles.add("system")
-        self._instruct: Any = MistralTokenizer.from_file(path).instruct_tokenizer
+        self._instruct = cast(Any, MistralTokenizer.from_file(path).instruct_tokenizer)
         text = self._instruct.tokenizer
         encode = text.encode
         text.encode = lambda value, bos, eos: encode(without_lone_surrogates(value), bos, eos)
@@ -126,7 +126,7 @@ class MistralPrompts:
 
 def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
     """Puts each result directly after its own call, since v2 has no ids to pair them by."""
-    calls = {}
+    calls: dict[str, PastCall] = {}
     for message in messages:
         if message.role == "tool":
             yield Message("assistant", [], calls=[calls[message.call_id]])

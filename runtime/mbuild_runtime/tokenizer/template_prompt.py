@@ -75,24 +75,12 @@ class TemplatePrompts:
     def _turn(self, message: Message, names: Mapping[str, str]) -> dict[str, Any]:
         escape, parts = self._escaper.escape, list(message.parts)
         turn: dict[str, Any] = {"role": message.role}
-        if not self._takes_thinking_parts or message.role not in ("system", "assistant"):
+        if message.role not in self._roles_with_thinking:
             if message.role == "assistant" and message.reasoning:
                 turn["reasoning_content"] = escape(message.reasoning)
                 parts = [part for part in parts if not isinstance(part, Thinking)]
             parts = [part.text if isinstance(part, Thinking) else part for part in parts]
-
-        plain = len(parts) <= 1 and len(message.texts) == len(message.parts)
-        end = self._end_mark if message.unfinished else ""
-        if self._takes_parts and not (plain and self._takes_strings):
-            content = [self._part(part) for part in parts] or [self._part("")]
-            if end and content[-1].get("closed", True) and "text" not in content[-1]:
-                content.append(self._part(""))
-            if end:
-                content[-1][content[-1]["type"]] += end
-            turn["content"] = content
-        else:
-            texts = (escape(part) if isinstance(part, str) else _IMAGE for part in parts)
-            turn["content"] = "\n".join(texts) + end
+        turn["content"] = self._content(message, parts)
         if message.call_id:
             turn["tool_call_id"] = message.call_id
         if message.name:
@@ -100,6 +88,20 @@ class TemplatePrompts:
         if message.calls:
             turn["tool_calls"] = escape([_call(call, names) for call in message.calls])
         return turn
+
+    def _content(self, message: Message, parts: list[Part]) -> str | list[dict[str, Any]]:
+        end = self._end_mark if message.unfinished else ""
+        several = len(parts) > 1 or not all(isinstance(part, str) for part in parts)
+        if several and message.role in self._roles_with_parts:
+            content = [self._part(part) for part in parts]
+            if end and content[-1].get("closed"):
+                content.append(self._part(""))
+            if end:
+                content[-1][content[-1]["type"]] += end
+            return content
+        texts = (self._escaper.escape(part) if isinstance(part, str) else _IMAGE for part in parts)
+        text = "\n".join(texts) + end
+        return text if self._takes_strings else [{"type": "text", "text": text}]
 
     def _part(self, part: Part) -> dict[str, Any]:
         if isinstance(part, ImagePart):
@@ -111,22 +113,36 @@ class TemplatePrompts:
 
     @cached_property
     def _takes_strings(self) -> bool:
-        return _PROBE in self._probe(_PROBE)
+        """Whether the template reads a string. Only one that is seen to need a list does not."""
+        as_list = self._probe("user", [self._part(_PROBE)])
+        return _PROBE in self._probe("user", _PROBE) or _PROBE not in as_list
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        """Whether the template reads a list of parts. Others fail on one, or print it as Python."""
-        output = self._probe([self._part(_PROBE)])
-        return _PROBE in output and not re.search(rf"""text['"]: ['"]{_PROBE}""", output)
+    def _roles_with_parts(self) -> set[str]:
+        """The roles for which the template writes every part of a list.
+
+        For other roles, a template fails on a list, prints it as Python, or reads only one part.
+        """
+        parts = [self._part(_PROBE)] * 2
+        outputs = {role: self._probe(role, parts) for role in ("system", "user", "assistant")}
+        return {
+            role
+            for role, output in outputs.items()
+            if output.count(_PROBE) >= 2 and not re.search(rf"""['"]: ['"]{_PROBE}""", output)
+        }
 
     @cached_property
-    def _takes_thinking_parts(self) -> bool:
-        return self._takes_parts and bool(re.search("""['"]thinking['"]""", self._template.source))
+    def _roles_with_thinking(self) -> set[str]:
+        reads_thinking = re.search("""['"]thinking['"]""", self._template.source)
+        return self._roles_with_parts - {"user"} if reads_thinking else set()
 
-    def _probe(self, content: object) -> str:
-        """Returns the prompt for one user message, or "" if the template fails on it."""
+    def _probe(self, role: str, content: object) -> str:
+        """Returns a prompt with one such message, or "" if the template fails on it."""
+        message: dict[str, Any] = {"role": role, "content": content}
+        other: dict[str, Any] = {"role": "user", "content": [self._part("a")]}
+        order = {"system": [message, other], "user": [message], "assistant": [other, message]}
         with suppress(InputError):
-            return self._template.render([{"role": "user", "content": content}], {})
+            return self._template.render(order[role], {})
         return ""
 
 
