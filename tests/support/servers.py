@@ -19,6 +19,11 @@ MBUILD = [sys.executable, "-m", "mbuild"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def patched(code):
+    """Returns a command that runs `code`, which may shorten a timeout, and then `mbuild`."""
+    return [sys.executable, "-c", f"{code}\nfrom mbuild.cli import main\nmain()"]
+
+
 def eventually(condition, explain=lambda: "it did not happen"):
     """Waits until `condition` is true. The deadline only keeps a bug from hanging the suite."""
     deadline = time.monotonic() + 120
@@ -53,6 +58,24 @@ def ask(server, path, body=None, **headers):
         return response.status, json.loads(response.read())
 
 
+@contextmanager
+def stalled_reader(server, path, body):
+    """Sends a request, and reads nothing. `events` can still read the connection that it yields."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    with closing(connection):
+        connection.sock = socket.socket()
+        connection.sock.settimeout(120)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        connection.sock.connect((connection.host, connection.port))
+        connection.request("POST", path, json.dumps(body).encode())
+        yield connection
+
+
+def unfinished_body(server, path, size):
+    """Sends all but the last byte of a body of `size` bytes."""
+    return closing(send(server, path, b" " * (size - 1), **{"Content-Length": str(size)}))
+
+
 def events(connection):
     lines = connection.getresponse().read().decode().split("\n\n")
     assert lines[-2:] == ["data: [DONE]", ""]
@@ -71,6 +94,11 @@ class Server:
             return condition()
 
         return eventually(check, self.log.read_text)
+
+    def memory(self, field="VmRSS"):
+        """Returns the process's resident bytes, or with "VmHWM" their peak."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
 
     def metric(self, name):
         families = text_string_to_metric_families(get(f"{self.url}/metrics"))

@@ -110,7 +110,7 @@ def _serve(
         Runner(folder, **given(options))  # this rank runs rank 0's steps, and then exits
     with listen(host, port) as listener:
         runner = Runner(folder, sources, **given(options))
-        with closing(runner.loop):
+        with closing(runner):
             runner.input_processor.warm_up()
             serve(runner, listener, settings, drain_seconds)
 

@@ -1,6 +1,6 @@
 """The process of a rank that rank 0 starts on its own machine.
 
-It reports on a pipe whether it has started, and exits when rank 0 closes its stdin.
+It reports on a pipe whether it has started, and exits when rank 0 closes its heartbeat pipe.
 """
 
 import json
@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from mbuild_runtime.distributed.channels import PipeChannel
+from mbuild_runtime.distributed.heartbeat import beat_until_closed
 from mbuild_runtime.distributed.rank import Rank
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.choose import open_executor
@@ -19,14 +20,15 @@ from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.format.engine_folder import EngineFolder
 
 
-def _exit_when_stdin_closes() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _beat_while_rank_0_lives(pipe: Connection) -> None:
+    beat_until_closed(pipe)
     os._exit(1)
 
 
 def main() -> None:
-    threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     config = json.loads(sys.argv[1])
+    heartbeat = Connection(config["heartbeat"])
+    threading.Thread(target=_beat_while_rank_0_lives, args=[heartbeat], daemon=True).start()
     with os.fdopen(config["report"], "w") as report:
         try:
             folder, rank = EngineFolder(Path(config["folder"])), config["rank"]

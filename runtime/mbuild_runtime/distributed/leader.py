@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 from mbuild_runtime import _core
 from mbuild_runtime.distributed.channels import PipeChannel
+from mbuild_runtime.distributed.heartbeat import silence, wait_for_silence
 from mbuild_runtime.distributed.rank import Rank
 from mbuild_runtime.distributed.torchrun import torchrun_rank
 from mbuild_runtime.errors import MbuildError, require_integer
@@ -24,8 +25,9 @@ from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.arrays import Floats, Mask
+from mbuild_runtime.utils.log import logger
 
-_SHUTDOWN_SECONDS = 10
+_SHUTDOWN_SECONDS = 5
 _STDERR = 2
 
 
@@ -60,8 +62,9 @@ class ShardedExecutor:
         self._followers: list[subprocess.Popen[bytes]] = []
         self._reports: list[BinaryIO] = []
         self._pipes: list[Connection] = []
+        self._heartbeats: list[Connection] = []
         self._failure: MbuildError | None = None
-        self._closing = False
+        self._size, self._closing = size, False
         with ExitStack() as stack:
             rendezvous_file = None
             if rank is None:
@@ -84,6 +87,7 @@ class ShardedExecutor:
             stack.callback(self._rank.close)
             self.pages = self._rank.start()
             if rank:
+                self._rank.heartbeat.beat(rank)
                 self._rank.follow()
                 sys.exit(0)
             self._cleanup = stack.pop_all()
@@ -100,11 +104,13 @@ class ShardedExecutor:
         self._reports.append(os.fdopen(reading, "rb"))
         steps, sending = multiprocessing.Pipe(duplex=False)
         self._pipes.append(sending)
-        with os.fdopen(writing), steps:
-            pipes = {"report": writing, "steps": steps.fileno()}
+        listening, beating = multiprocessing.Pipe()
+        self._heartbeats.append(listening)
+        with os.fdopen(writing), steps, beating:
+            pipes = {"report": writing, "steps": steps.fileno(), "heartbeat": beating.fileno()}
             follower = subprocess.Popen(
                 [*command, json.dumps(config | pipes, default=int)],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[*pipes.values()],
                 start_new_session=True,
@@ -116,20 +122,36 @@ class ShardedExecutor:
             if failure := json.loads(report.read() or '"its process ended"'):
                 raise MbuildError(f"rank {rank} did not start: {failure}")
 
-    def watch(self, fail: Callable[[MbuildError], None]) -> None:
-        """Calls `fail` from another thread if a local rank dies, even while the engine is idle."""
+    def watch(self, abort: Callable[[MbuildError], None]) -> None:
+        """Calls `abort` from another thread if a rank dies or stops, even between steps."""
 
-        def wait(rank: int, follower: subprocess.Popen[bytes]) -> None:
-            status = follower.wait()
+        def fail(cause: str) -> None:
             if not self._closing and self._failure is None:
-                self._failure = MbuildError(f"rank {rank} has died, with status {status}")
-                fail(self._failure)
-                for other in self._followers:
-                    other.kill()
-                self._rank.abort()
+                self._failure = MbuildError(cause)
+                logger.error("the engine has failed: %s", cause)
+                abort(MbuildError(f"the engine has failed: {cause}"))
+                self.abort()
 
-        for numbered in enumerate(self._followers, 1):
-            threading.Thread(target=wait, args=numbered, name="mbuild-ranks", daemon=True).start()
+        def wait(rank: int, follower: subprocess.Popen[bytes], heartbeat: Connection) -> None:
+            with heartbeat:
+                if wait_for_silence(heartbeat):
+                    fail(silence(rank))
+                else:
+                    fail(f"rank {rank} has died, with status {follower.wait()}")
+
+        if not self._followers:
+            self._rank.heartbeat.watch(self._size, fail)
+        for rank, follower in enumerate(self._followers, 1):
+            arguments = rank, follower, self._heartbeats.pop(0)
+            threading.Thread(target=wait, args=arguments, name="mbuild-ranks", daemon=True).start()
+
+    def abort(self) -> None:
+        """Kills the local ranks, from any thread. That ends a step that is waiting for them."""
+        self._failure = self._failure or MbuildError("the ranks were ended during a step")
+        for follower in self._followers:
+            follower.kill()
+        if rank := getattr(self, "_rank", None):  # the engine's thread may have closed it
+            rank.abort()
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> Any:
         return self._executor.sampler(prompt, params)
@@ -170,3 +192,5 @@ class ShardedExecutor:
         for report, pipe in zip(self._reports, self._pipes, strict=True):
             report.close()
             pipe.close()
+        for heartbeat in self._heartbeats:
+            heartbeat.close()

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from mbuild_runtime import _core
 from mbuild_runtime.distributed.channels import BroadcastChannel, Channel
+from mbuild_runtime.distributed.heartbeat import StoreHeartbeat
 from mbuild_runtime.distributed.step_message import decode_step, encode_step
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.cpu.executor import CpuExecutor
@@ -53,6 +54,7 @@ class Rank:
             store, _, _ = next(dist.rendezvous("env://", timeout=_TIMEOUT))
             self._gloo = _connect_gloo(store, rank, size)
         self._store = dist.PrefixStore("mbuild/start", store)
+        self.heartbeat = StoreHeartbeat(dist.PrefixStore("mbuild/heartbeat", store))
         self._gpu = executor if isinstance(executor, GpuExecutor) else None
         self._nccl: Communicator | None = None
         self._channel = channel or BroadcastChannel(self._broadcast)
@@ -105,6 +107,7 @@ class Rank:
 
         A gloo thread that frees a NumPy array while Python is exiting would abort the process.
         """
+        self.heartbeat.close()
         del self._gloo
 
     def _wait_for_all_gpus(self) -> None:

@@ -3,19 +3,20 @@
 A request joins the scheduler only once its images are encoded, so it never blocks another request.
 """
 
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mbuild_runtime import _core
+from mbuild_runtime.engine.image_lane import ImageLane
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES, Encoder
+from mbuild_runtime.executors.cpu.encoder import CpuEncoder
+from mbuild_runtime.executors.interface import Encoder
 from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.images.cache import EmbeddingCache, ImageTokenIds
-from mbuild_runtime.images.patches import Patches, cut_into_patches, pack
 from mbuild_runtime.utils.arrays import Floats
 
 if TYPE_CHECKING:
@@ -33,7 +34,11 @@ class ImageScheduler:
         self._cache, self._token_ids = EmbeddingCache(cache_cells), ImageTokenIds()
         # Between two steps, the encoder may do as much arithmetic as a full prefill chunk.
         self._flop_budget = max_batch_tokens * spec.flops_per_token
-        self._resizer = ThreadPoolExecutor(1, "mbuild-images")
+        # A GPU's encoder has one set of buffers, so it finishes a batch before it starts another.
+        self._interleaves = isinstance(encoder, CpuEncoder)
+        # Each size of image has its own lane, so that it does not queue behind larger ones.
+        self._lanes = [ImageLane(spec.vision) for _ in range(3)]
+        self._small, self._slow_to_encode, self._slow_to_decode = self._lanes
 
         self._queued: dict[int, Job] = {}
         """The requests that wait for room in the cache."""
@@ -41,9 +46,8 @@ class ImageScheduler:
         """The requests that have room, and wait for their images to be encoded."""
         self._admitted: dict[int, Job] = {}
         """The requests that pin images in the cache, from encoding until they end."""
-        self._unstarted: dict[bytes, InputImage] = {}
-        self._resizing: tuple[list[InputImage], Future[Patches]] | None = None
-        self._running: tuple[list[InputImage], Generator[int, None, Floats]] | None = None
+        self._may_pass = spec.vision.max_cells
+        """How many more cells may be admitted ahead of the first request in the queue."""
         self._changed = False
         self.encoded = 0
 
@@ -54,7 +58,7 @@ class ImageScheduler:
     @property
     def busy(self) -> bool:
         """Whether `work` can make progress."""
-        return bool(self._changed or self._running or (self._resizing and self._resizing[1].done()))
+        return self._changed or any(lane.running or lane.is_resized for lane in self._lanes)
 
     def add(self, request: int, job: Job) -> None:
         self._queued[request], self._changed = job, True
@@ -65,11 +69,13 @@ class ImageScheduler:
         if job := self._admitted.pop(request, None):
             for key in job.image_cells:
                 self._cache.unpin(key)
+            for lane in self._lanes:
+                lane.unstarted.pop(request, None)
             self._changed = True
 
     def close(self) -> None:
-        self._resizer.shutdown()
-        self._running = None
+        for lane in self._lanes:
+            lane.close()
         del self._encoder, self._cache
 
     def work(self, wake: Callable[[], None]) -> Iterator[tuple[int, list[int] | MbuildError]]:
@@ -79,8 +85,10 @@ class ImageScheduler:
         """
         self._changed = False
         self._admit()
-        yield from self._start_encoder()
-        self._resize_next(wake)
+        for lane in self._lanes:
+            lane.drop_unneeded(self._cache.is_pending)
+            yield from self._start_encoder(lane)
+            lane.resize_next(self._cache.is_pending, wake)
         self._run_encoder()
         for request, job in list(self._encoding.items()):
             if not any(map(self._cache.is_pending, job.image_cells)):
@@ -104,58 +112,49 @@ class ImageScheduler:
         return np.concatenate(parts)
 
     def _admit(self) -> None:
-        """Admits requests in order of arrival, so that small images cannot starve a large one."""
+        """Admits the requests that fit. Only so many cells may pass one that does not."""
+        is_passing = False
         for request, job in list(self._queued.items()):
-            if not self._cache.pin(job.image_cells):
-                return
+            cells = sum(job.image_cells.values())
+            if (is_passing and cells > self._may_pass) or not self._cache.pin(job.image_cells):
+                is_passing = True
+                continue
+            self._may_pass = self._may_pass - cells if is_passing else self._vision.max_cells
             self._encoding[request] = self._admitted[request] = self._queued.pop(request)
-            self._unstarted |= {placed.image.key: placed.image for placed in job.images}
+            for placement in job.images:
+                unstarted = self._lane_of(placement.image).unstarted
+                unstarted.setdefault(request, deque()).append(placement.image)
 
-    def _resize_next(self, wake: Callable[[], None]) -> None:
-        """Decodes and resizes the next batch on another thread, while this one is encoded."""
-        if self._resizing:
+    def _lane_of(self, image: "InputImage") -> ImageLane:
+        if image.is_large:
+            return self._slow_to_decode
+        return self._slow_to_encode if image.cells > self._vision.max_cells // 4 else self._small
+
+    def _start_encoder(self, lane: ImageLane) -> Iterator[tuple[int, MbuildError]]:
+        is_taken = any(other.running for other in ([lane] if self._interleaves else self._lanes))
+        if is_taken or lane.resizing is None or not lane.is_resized:
             return
-        started = {image.key for image in self._running[0]} if self._running else ()
-        batch, room = list["InputImage"](), self._vision.max_cells
-        for key, image in list(self._unstarted.items()):
-            if self._cache.is_pending(key) and key not in started:
-                if image.cells > room or len(batch) == MAX_PACKED_IMAGES:
-                    break
-                batch.append(image)
-                room -= image.cells
-            del self._unstarted[key]
-        if batch:
-            self._resizing = batch, self._resizer.submit(self._patches, batch)
-            self._resizing[1].add_done_callback(lambda _: wake())
-
-    def _patches(self, batch: list["InputImage"]) -> Patches:
-        return pack([cut_into_patches(p.pixels(self._vision), self._vision) for p in batch])
-
-    def _start_encoder(self) -> Iterator[tuple[int, MbuildError]]:
-        if self._running and not self._is_needed(self._running[0]):
-            self._running = None
-        if self._running or not (self._resizing and self._resizing[1].done()):
-            return
-        (batch, patches), self._resizing = self._resizing, None
+        (batch, patches), lane.resizing = lane.resizing, None
         if error := patches.exception():
             for request, job in list(self._encoding.items()):
                 if any(image.key in job.image_cells for image in batch):
                     yield request, MbuildError(f"an image cannot be resized: {error!r}")
-        elif self._is_needed(batch):
-            self._running = batch, self._encoder.encode(patches.result())
-
-    def _is_needed(self, batch: list["InputImage"]) -> bool:
-        return any(self._cache.is_pending(image.key) for image in batch)
+        else:
+            lane.running = batch, self._encoder.encode(patches.result())
 
     def _run_encoder(self) -> None:
-        if self._running is None:
+        """Spends this step's budget on the first lane that has a batch, which then goes last."""
+        lane = next((lane for lane in self._lanes if lane.running), None)
+        if lane is None or lane.running is None:
             return
-        (batch, slices), spent = self._running, 0
+        self._lanes.remove(lane)
+        self._lanes.append(lane)
+        (batch, slices), spent = lane.running, 0
         try:
             while spent < self._flop_budget:
                 spent += next(slices)
         except StopIteration as end:
-            self._running, first = None, 0
+            lane.running, first = None, 0
             for image in batch:
                 self._cache.put(image.key, end.value[first : first + image.cells].copy())
                 first += image.cells

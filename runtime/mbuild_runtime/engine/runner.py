@@ -1,6 +1,7 @@
 """`Runner` owns the model, the scheduler and the step thread behind every front end."""
 
 import os
+import threading
 import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
@@ -17,6 +18,8 @@ from mbuild_runtime.engine.loop import StepLoop
 from mbuild_runtime.engine.options import MAX_INT32, MAX_POSITIONS, EngineOptions
 from mbuild_runtime.engine.request_state import Event, RequestState
 from mbuild_runtime.engine.stream import stream_jobs
+from mbuild_runtime.engine.watchdog import Watchdog, seconds_for_work
+from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
@@ -34,6 +37,7 @@ from mbuild_runtime.tokenizer.choose import open_tokenizer
 from mbuild_runtime.utils.structs import read_keywords
 
 _MIN_SAMPLED_SEQUENCES = 16  # leaves room to verify draft tokens, even if max_num_seqs is 1
+_SECONDS_TO_UNWIND = 2
 _INLINE_ONLY = ImageSources()
 
 
@@ -97,8 +101,28 @@ class Runner:
                 max_samples=min(limits.sequences, step_tokens),
             )
         self.loop = StepLoop(scheduler, executor, image_scheduler, speculator)
+        self._end_ranks = sharded.abort if spec.tp > 1 else lambda: None
+        # Only a GPU's executor runs ahead.
+        work = seconds_for_work(spec, step_tokens, limits.context, on_gpu=executor.runs_ahead)
+        self._watchdog = Watchdog(self.loop, work, self._end_ranks)
         if spec.tp > 1:
-            sharded.watch(self.loop.fail)
+            sharded.watch(self.loop.abort)
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Stops the engine, and returns whether its thread has ended.
+
+        It waits for the current step until that is found to hang, or for `timeout` seconds.
+        """
+        self.loop.close(0)
+        # The garbage collector may close an abandoned engine from any thread, these included.
+        if threading.current_thread() in (self.loop.thread, self._watchdog.thread):
+            return False
+        self._watchdog.thread.join(timeout)
+        if self.loop.thread.is_alive():
+            self.loop.abort(MbuildError("the engine is closed"))
+            self._end_ranks()
+            self.loop.close(_SECONDS_TO_UNWIND)
+        return not self.loop.thread.is_alive()
 
     def submit(self, jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
         """Starts the jobs and returns their ids. `listener` gets each event and its job's index."""
@@ -121,12 +145,12 @@ class Runner:
         The jobs start when the stream is first read, and `on_submit` is called then.
         """
 
-        def submit(jobs: Sequence[Job], listener: Callable[[int, Event], None]) -> list[int]:
+        def submit(listener: Callable[[int, Event], None]) -> list[int]:
             ids = self.submit(jobs, listener)
             on_submit()
             return ids
 
-        return stream_jobs(submit, self.loop.cancel, jobs, observer)
+        return stream_jobs(self.loop, submit, observer)
 
 
 def _image_cache_cells(spec: DecoderSpec, context: int, cache_bytes: int | None) -> int:

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 
-from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.loop import StepLoop
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.protocol.results import Delta
 
 Observer = Callable[[int, Event], None]
 
+MAX_UNREAD_BYTES = 32 * 2**20
+STALLED_SECONDS = 2
 DELTA_BYTES = 600
 """The memory of a delta that waits for its reader, apart from what its result also holds."""
 _TOKEN_BYTES, _LOGPROB_BYTES = 64, 112
@@ -23,38 +28,89 @@ def held_bytes(delta: Delta) -> int:
 
 
 async def stream_jobs(
-    submit: Callable[[Sequence[Job], Observer], list[int]],
-    cancel: Callable[[list[int]], None],
-    jobs: Sequence[Job],
-    observer: Observer | None,
+    loop: StepLoop, submit: Callable[[Observer], list[int]], observer: Observer | None
 ) -> AsyncGenerator[tuple[int, Delta], None]:
-    """Runs the jobs, and yields each delta with its job's index.
+    """Starts jobs with `submit`, which takes their listener. Yields each delta with its index.
 
     If a job fails or the stream is closed, the other jobs are cancelled. `observer` is called
-    with each event on the step thread, however slowly the stream is read. It may
-    raise MbuildError, which fails the job.
+    with each event on the step thread, however slowly the stream is read. It may raise
+    MbuildError, which fails the job.
     """
-    events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-    event_loop = asyncio.get_running_loop()
-
-    def listen(index: int, event: Event) -> None:
-        try:
-            if observer:
-                observer(index, event)
-        except MbuildError as error:
-            event = error
-        with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-            event_loop.call_soon_threadsafe(events.put_nowait, (index, event))
-
-    ids, remaining = submit(jobs, listen), len(jobs)
+    backlog = _Backlog(loop, observer)
+    backlog.ids = ids = submit(backlog.put)
+    remaining = len(ids)
     try:
         while remaining:
-            if not events.empty():
-                await asyncio.sleep(0)  # a reader with a backlog must not starve other tasks
-            index, event = await events.get()
+            index, event = await backlog.get()
             if isinstance(event, MbuildError):
                 raise event
             remaining -= event.result is not None
             yield index, event
     finally:
-        cancel(ids)
+        loop.cancel(ids)
+
+
+class _Backlog:
+    """The events that a reader has not taken yet.
+
+    If the reader falls far behind, or stalls while other requests wait, its jobs are paused and
+    give up their places in the batch. They resume once it has caught up, so it loses nothing.
+    """
+
+    def __init__(self, loop: StepLoop, observer: Observer | None) -> None:
+        self.ids: list[int] = []
+        self._loop, self._observer = loop, observer
+        self._event_loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._lock = threading.Lock()
+        self._events: deque[tuple[int, Event, int]] = deque()
+        self._bytes, self._unread_since = 0, 0.0
+        self._is_paused = self._has_failed = self._reader_waits = False
+
+    def put(self, index: int, event: Event) -> None:
+        try:
+            if self._observer:
+                self._observer(index, event)
+        except MbuildError as error:
+            event = error
+        with self._lock:
+            if self._has_failed:
+                return
+            if isinstance(event, MbuildError):
+                self._has_failed, size = True, 0
+                self._loop.cancel(self.ids)  # the reader may be slow to reach the error
+            else:
+                size = held_bytes(event)
+            if not self._events:
+                self._unread_since = time.monotonic()
+            elif self.ids and not self._is_paused and self._is_behind():
+                self._is_paused = True
+                self._loop.pause(self.ids)
+            self._events.append((index, event, size))
+            self._bytes += size
+            wakes, self._reader_waits = self._reader_waits, False
+        if wakes:
+            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+                self._event_loop.call_soon_threadsafe(self._arrived.set)
+
+    async def get(self) -> tuple[int, Event]:
+        with self._lock:
+            self._reader_waits = is_empty = not self._events
+            if is_empty and self._is_paused:
+                self._is_paused = False
+                self._loop.resume(self.ids)
+        if is_empty:
+            await self._arrived.wait()
+            self._arrived.clear()
+        else:
+            await asyncio.sleep(0)  # a reader with a backlog must not starve other tasks
+        with self._lock:
+            index, event, size = self._events.popleft()
+            self._bytes -= size
+            self._unread_since = time.monotonic()
+        return index, event
+
+    def _is_behind(self) -> bool:
+        if self._bytes > MAX_UNREAD_BYTES:
+            return True
+        is_stalled = time.monotonic() - self._unread_since > STALLED_SECONDS
+        return is_stalled and self._loop.stats.waiting > 0

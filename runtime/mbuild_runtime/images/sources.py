@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from mbuild_runtime.errors import InputError
 
 MAX_IMAGE_BYTES = 32 * 2**20
 TOO_LARGE = f"is larger than {MAX_IMAGE_BYTES:,} bytes"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ESCAPES = {f"%{byte:02{case}}".encode(): bytes([byte]) for byte in b"+/=\r\n " for case in "xX"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,11 @@ def _read_file(path: Path) -> bytes:
 def _from_base64(text: str) -> bytes:
     """Decodes base64 that may have line breaks, URL escapes or no padding, as clients send it."""
     try:
-        plain = b"".join(unquote_to_bytes(text).translate(_URL_SAFE).split()).rstrip(b"=")
+        plain = text.encode("ascii")
+        # `unquote` and `split` would make an object for each of millions of escapes or spaces.
+        for escape, character in _ESCAPES.items() if "%" in text else ():
+            plain = plain.replace(escape, character)
+        plain = plain.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)
     except ValueError:
         raise InputError("is neither a data URL nor base64. A server reads no local file") from None

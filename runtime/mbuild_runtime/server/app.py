@@ -73,7 +73,10 @@ def create_app(runner: Runner, settings: Settings) -> Starlette:
     app.add_route("/metrics", routes.metrics, ["GET"])
     for kind in (ApiError, MbuildError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.handle_error)
-    app.state.end_requests = routes.end_requests
+    app.state.end_requests, app.state.wait_for_threads = (
+        routes.end_requests,
+        routes.wait_for_threads,
+    )
     return app
 
 
@@ -116,6 +119,13 @@ class _Routes:
         """Ends every request that is running or being prepared, with an error."""
         self._stopping.set()
         self._runner.loop.abort(ShutdownError("the server is shutting down"))
+
+    def wait_for_threads(self, seconds: float) -> bool:
+        """Returns whether every preparation has stopped within this time."""
+        joining = threading.Thread(target=self._threads.shutdown, daemon=True)
+        joining.start()
+        joining.join(seconds)
+        return not joining.is_alive()
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)

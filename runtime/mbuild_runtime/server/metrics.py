@@ -77,6 +77,11 @@ class Metrics(Collector):
             "mbuild_requests_waiting", "Requests waiting to join the batch.", stats.waiting
         )
         yield GaugeMetricFamily(
+            "mbuild_requests_paused",
+            "Requests that wait for their reader.",
+            self._loop.paused_requests,
+        )
+        yield GaugeMetricFamily(
             "mbuild_requests_preparing", "HTTP requests being prepared.", self._queue.preparing
         )
         yield GaugeMetricFamily(

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import sys
@@ -17,6 +18,7 @@ from mbuild_runtime.server.app import Settings, create_app
 from mbuild_runtime.utils.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 3
+_SECONDS_TO_CLOSE = 6
 _SECONDS_TO_EXIT = 20
 _TICK_SECONDS = 0.1  # uvicorn's
 _GIL_SWITCH_SECONDS = 0.001
@@ -52,6 +54,12 @@ def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: in
     host, port = listener.getsockname()[:2]
     logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
+    if not runner.close(_SECONDS_TO_CLOSE) or not app.state.wait_for_threads(
+        _SECONDS_TO_SEND_ERRORS
+    ):
+        # Python would wait for that thread at exit, or free the memory that it is using.
+        logger.warning("exiting while a step or a request's preparation is still running")
+        os._exit(0)
 
 
 class _Server(uvicorn.Server):

@@ -26,7 +26,9 @@ class RequestQueue:
             raise ApiError(400, message, field="n")
         with self._lock:
             others = sum(self._reserved.values()) - self._reserved.get(request, 0)
-            if self._loop.open_requests + others + choices > self.capacity:
+            # A paused request needs no place: the budget for replies bounds those.
+            others += self._loop.open_requests - self._loop.paused_requests
+            if others + choices > self.capacity:
                 message = f"the queue of {self._max_queue} requests is full: try again later"
                 raise ApiError(429, message, code="queue_full")
             self._reserved[request] = choices
