@@ -16,7 +16,6 @@ from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Request
 from mbuild_runtime.protocol.sampling_params import SamplingParams, with_defaults, with_seed
 from mbuild_runtime.tokenizer.interface import Tokenizer
-from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 from mbuild_runtime.utils.cancellation import raise_if_cancelled
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # large and odd: seed 1's second reply is not seed 2's first
@@ -49,7 +48,7 @@ class InputProcessor:
     def warm_up(self) -> None:
         """Loads the tokenizer and the grammars' token trie, so that no request waits for them."""
         if self.tokenizer:
-            self.tokenizer.encode_literal("a")
+            self.tokenizer.warm_up()
             self._grammars.warm_up()
 
     def process(self, request: Request) -> list[Job]:
@@ -97,11 +96,10 @@ class InputProcessor:
         output_format = OutputFormat(
             call_format,
             {prompt.tool_names[tool.name]: tool.name for tool in use.callable},
-            thinking=call_format is not None and _is_thinking(prompt.tokens, call_format),
+            thinking=_is_thinking(prompt.tokens, tokenizer),
             leading_space=tokenizer.adds_leading_space and starts_afresh,
         )
         job = replace(self._job(prompt, sampling), output_format=output_format)
-        self.admission.check_images(job)
         raise_if_cancelled()
         if call_format and use.callable:
             grammar = self._grammars.for_calls(use, prompt.tool_names, call_format, params)
@@ -109,7 +107,7 @@ class InputProcessor:
         return replace(job, grammar=self._answer_grammar(params))
 
     def _job(self, prompt: Prompt, sampling: _Sampling) -> Job:
-        return Job(
+        job = Job(
             prompt.tokens,
             sampling.params,
             self.admission.max_tokens(len(prompt.tokens), sampling.params),
@@ -118,6 +116,8 @@ class InputProcessor:
             truncated=prompt.truncated,
             bans=sampling.bans,
         )
+        self.admission.check_images(job)
+        return job
 
     def _answer_grammar(self, params: SamplingParams) -> CompiledGrammar | None:
         raise_if_cancelled()
@@ -169,9 +169,9 @@ def _reseeded(job: Job, index: int) -> Job:
     return replace(job, params=with_seed(job.params, seed))
 
 
-def _is_thinking(prompt: list[int], call_format: ToolCallFormat) -> bool:
-    """Returns whether the prompt ends inside a [THINK] block."""
-    for token in reversed(prompt):
-        if token in (call_format.think, call_format.end_think):
-            return token == call_format.think
-    return False
+def _is_thinking(prompt: list[int], tokenizer: Tokenizer) -> bool:
+    """Returns whether the prompt ends inside a [THINK] block, which any control token ends."""
+    think = tokenizer.call_format.think if tokenizer.call_format else None
+    return (
+        think is not None and next(filter(tokenizer.control_text, reversed(prompt)), None) == think
+    )

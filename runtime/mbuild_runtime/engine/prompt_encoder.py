@@ -47,8 +47,10 @@ class PromptEncoder:
         if isinstance(values, str):
             tokenizer = require_tokenizer(self._tokenizer, "text")
             self._reject_huge_text(tokenizer, [require_text("the prompt", values)], request.params)
-            values = tokenizer.encode(values, request.add_special_tokens)
-        elif isinstance(values, bytes | bytearray | Mapping) or not isinstance(values, Iterable):
+            images = self._load_images(tokenizer, request.images)
+            tokens = tokenizer.encode(values, request.add_special_tokens)
+            return self._finish(tokenizer, tokens, images, request.params)
+        if isinstance(values, bytes | bytearray | Mapping) or not isinstance(values, Iterable):
             raise InputError(f"a prompt is a string or token ids, not {type(values).__name__}")
         if not isinstance(values, Sized):
             values = list(values)
@@ -67,20 +69,30 @@ class PromptEncoder:
         images = self._load_images(tokenizer, [image for m in messages for image in m.images])
         raise_if_cancelled()
         tokens = tokenizer.encode_chat(messages, tools, names, request.options)
+        return replace(self._finish(tokenizer, tokens, images, request.params), tool_names=names)
+
+    def _finish(
+        self,
+        tokenizer: Tokenizer,
+        tokens: list[int],
+        images: list["InputImage"],
+        params: SamplingParams,
+    ) -> Prompt:
+        """Places the images among the tokens, and truncates the result."""
         placements: list[ImagePlacement] = []
         if images and tokenizer.image_tokens:
             tokens, placements = place(tokens, images, tokenizer.image_tokens)
-        kept = self._kept_positions(len(tokens), request.params)
+        kept = self._kept_positions(len(tokens), params)
         self._admission.check_length(len(kept))
         checked = self._admission.token_ids("the prompt", tokens[kept.start : kept.stop])
-        return Prompt(checked, len(kept) < len(tokens), _kept_images(placements, kept), names)
+        return Prompt(checked, len(kept) < len(tokens), _kept_images(placements, kept))
 
     def _kept_positions(self, length: int, params: SamplingParams) -> range:
         count = params.truncate_prompt_tokens or length
         count = min(self._admission.context - 1 if count == -1 else count, length)
         return range(count) if params.truncation_side == "right" else range(length - count, length)
 
-    def _load_images(self, tokenizer: Tokenizer, images: list[ImagePart]) -> list["InputImage"]:
+    def _load_images(self, tokenizer: Tokenizer, images: Sequence[ImagePart]) -> list["InputImage"]:
         if images and self._admission.spec.vision is None:
             raise InputError(f"{images[0].name} is an image, and this engine takes only text")
         if images and not tokenizer.image_tokens:

@@ -1,6 +1,6 @@
 """The typed request that every front end builds, and that `InputProcessor` turns into jobs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import msgspec
 
 from mbuild_runtime.errors import in_field, prompt_too_long
 from mbuild_runtime.protocol.json_schema import schema_text
-from mbuild_runtime.protocol.messages import Message, read_messages
+from mbuild_runtime.protocol.messages import ImagePart, Message, read_messages
 from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.protocol.tools import NO_TOOLS, ToolUse, read_tool_use
@@ -28,6 +28,8 @@ class CompletionRequest:
     """Whether a prompt that is text gets the tokenizer's start token."""
     exact_bad_words: bool = False
     """Whether a bad word is banned only as it is written, and not also after a space."""
+    images: Sequence[ImagePart] = ()
+    """The image for each [IMG] in a prompt that is text."""
 
 
 @dataclass(frozen=True)

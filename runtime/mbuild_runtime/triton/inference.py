@@ -154,14 +154,12 @@ def _translate(
         return translate.chat_request(body, parse_json("messages", inputs["messages"]), logprobs)
     text = inputs["text_input"]
     [request] = translate.completion_requests(body, [text], logprobs)
-    if not images:
-        return request
-    # A client cannot write [IMG] itself, because text never becomes a control token. So the images
-    # and the text become a user message.
-    parts: list[str | ImagePart] = [ImagePart(f"image[{i}]", data) for i, data in enumerate(images)]
-    if text:
-        parts.append(text)
-    return ChatRequest([Message("user", parts)], request.params, request.n)
+    parts = [ImagePart(f"image[{i}]", data) for i, data in enumerate(images)]
+    if not images or "[IMG]" in text:
+        return replace(request, images=parts)
+    # The text does not say where the images go, so they and the text become a user message.
+    message = Message("user", [*parts, text] if text else [*parts])
+    return ChatRequest([message], request.params, request.n)
 
 
 def _decode(name: str, array: NDArray[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Takes a model whose engine has died out of service.
 
-Triton asks a Python model's `is_ready` only in releases from 2026 on. Older ones keep reporting such
-a model as ready, so a load balancer would keep sending it requests that can only fail.
+Triton asks a Python model's `is_ready` only in releases from 2026 on. Older ones keep reporting
+such a model as ready, so a load balancer would keep sending it requests that can only fail.
 """
 
 import os
