@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from mbuild_runtime.errors import InputError, in_field, require_object, require_text
-from mbuild_runtime.utils.log import warn_once
+from mbuild_runtime.utils.log import warn_once, warn_unknown
 from mbuild_runtime.utils.structs import read_struct
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -128,9 +128,9 @@ def _read_message(path: str, value: object, continued: bool) -> Message:
         raise InputError(f"{path}.function_call is not supported: use tool_calls")
     if fields.tool_calls and fields.role != "assistant":
         raise InputError(f"{path}.tool_calls is allowed only in an assistant message")
-    for key in content.keys() - fields.__struct_fields__:
-        if (fields.role, key) != ("tool", "name"):
-            warn_once(f"a message's {key!r:.80} has no place in the prompt, and is left out")
+    if "name" in content and fields.role != "tool":
+        warn_once("a message's 'name' has no place in the prompt, and is left out")
+    warn_unknown("a message", content.keys() - {"name", *fields.__struct_fields__})
 
     parts = _read_content(f"{path}.content", fields.content)
     if fields.reasoning_content:
