@@ -26,6 +26,7 @@ TARGET = "cpu"
 TARGET_VERSION = 1
 """Increase this when a program of the previous version would no longer run."""
 _MEMORY_BOUND_TOKENS = {"avx512_bf16": 12, "avx512": 8}
+_USEFUL_CONTEXT = 256
 
 
 def choose_kernels(name: str | None) -> str:
@@ -48,6 +49,8 @@ def open_cpu_executor(
     # time the prefix cache fills whatever it is given, and a host has other tenants.
     spare = min(max(geometry.bytes_for(limits.context), free // 4), free * 4 // 5)
     pages = geometry.pages(limits, spare)
+    if limits.kv_cache_bytes is None and not limits.later_bytes:
+        _warn_of_a_small_pool(geometry.tokens_that_fit(pages, limits.context), limits, free)
     return CpuExecutor(
         folder.spec,
         Program.read(files),
@@ -58,6 +61,15 @@ def open_cpu_executor(
         pages=pages,
         max_batch_tokens=limits.max_batch_tokens,
     )
+
+
+def _warn_of_a_small_pool(tokens: int, limits: Limits, free: int) -> None:
+    if tokens < min(limits.context, _USEFUL_CONTEXT):
+        warnings.warn(
+            f"the weights leave {format_bytes(free)} of memory, so the KV cache holds only "
+            f"{tokens:,} tokens: free more, or compile with --quantize fp8 or --kv-dtype fp8",
+            stacklevel=2,
+        )
 
 
 def _memory_left_by_weights(weights: int, ranks: int, limits: Limits) -> int:
