@@ -65,6 +65,16 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def geglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return gelu(gate) * up
+
+
+def tanh_geglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return tanh_gelu(gate) * up
+
+
 def gather_rows(x: Tensor, sample_rows: Tensor) -> Tensor:
     return x[sample_rows]
 
@@ -81,6 +91,14 @@ def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
 
 def gelu(x: Tensor) -> Tensor:
     return functional.gelu(x)
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+def silu(x: Tensor) -> Tensor:
+    return functional.silu(x)
 
 
 def merge_patches(x: Tensor, patches: int) -> Tensor:

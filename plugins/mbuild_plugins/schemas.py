@@ -66,6 +66,12 @@ FP8_GEMM = WEIGHT_FORMATS["fp8"].gemm
 FP8_STATIC_GEMM = WEIGHT_FORMATS["fp8_static"].gemm
 BIAS_ADD = Schema("BiasAdd", ("x",), ("bias",), reference=_reference("bias_add"))
 SWIGLU = Schema("SwiGlu", ("gate_up",), reference=_reference("swiglu"))
+GLUS = {
+    "silu": SWIGLU,
+    "gelu": Schema("GeGlu", ("gate_up",), reference=_reference("geglu")),
+    "gelu_tanh": Schema("TanhGeGlu", ("gate_up",), reference=_reference("tanh_geglu")),
+}
+"""The gated linear units, by their gate's activation. `gelu_tanh` is GELU's tanh approximation."""
 GATHER_ROWS = Schema(
     "GatherRows", ("x",), step=("sample_rows",), reference=_reference("gather_rows")
 )
@@ -101,7 +107,11 @@ MERGE_PATCHES = Schema(
     "MergePatches", ("x",), attributes={"patches": int}, reference=_reference("merge_patches")
 )
 RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"), reference=lambda residual, x: residual + x)
-GELU = Schema("ErfGelu", ("x",), reference=_reference("gelu"))
+ACTIVATIONS = {
+    "silu": Schema("Silu", ("x",), reference=_reference("silu")),
+    "gelu": Schema("ErfGelu", ("x",), reference=_reference("gelu")),
+    "gelu_tanh": Schema("TanhGelu", ("x",), reference=_reference("tanh_gelu")),
+}
 
 # The remaining ops are found only in GPU targets.
 W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"), in_panels=("weight",))
@@ -145,7 +155,6 @@ SCHEMAS = {
         EMBEDDING,
         EMBEDDING_WITH_IMAGES,
         GATHER_ROWS,
-        GELU,
         GRID_ROTARY_TABLE,
         IMAGE_ATTENTION,
         JOIN_SHARDS,
@@ -154,9 +163,10 @@ SCHEMAS = {
         RESIDUAL_ADD,
         RMS_NORM,
         ROTARY_TABLE,
-        SWIGLU,
         W8A8_GEMM,
+        *ACTIVATIONS.values(),
         *GATED.values(),
+        *GLUS.values(),
         *QUANTIZING.values(),
         *(weight_format.gemm for weight_format in WEIGHT_FORMATS.values()),
     )

@@ -74,11 +74,11 @@ def test_the_older_rope_block(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"hidden_act": "gelu"}, "hidden_act"),
+        ("config.json", {"hidden_act": "relu2"}, "hidden_act"),
         ("config.json", {"attention_bias": True}, "attention_bias"),
         ("config.json", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("config.json", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("config.json", {"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ("config.json", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("config.json", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("config.json", {"num_key_value_heads": 5}, "does not divide 32 heads"),
         ("config.json", {"hidden_size": "big"}, "hidden_size must be a whole number"),
@@ -101,6 +101,16 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path):
         assert read_hf_config(tmp_path / path.name) == read_hf_config(path)
 
 
-@pytest.mark.parametrize(("family", "count"), [("draft", "592,779,136"), ("llama", "134,515,008")])
+@pytest.mark.parametrize(
+    ("family", "count"),
+    [
+        ("draft", "592,779,136"),
+        ("llama", "134,515,008"),
+        ("mistral-7b-v0.1", "7,241,732,096"),
+        ("mistral-7b-v0.3", "7,248,023,552"),
+        ("codestral", "22,247,282,688"),
+        ("large-2", "122,610,069,504"),
+    ],
+)
 def test_inspect_counts_the_published_parameters(family, count):
     assert f"{count} parameters" in mbuild("inspect", CONFIGS / FAMILIES[family]).stdout

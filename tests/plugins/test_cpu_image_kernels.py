@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mbuild_plugins import reference
+from mbuild_plugins.schemas import ACTIVATIONS, GLUS
 from mbuild_runtime import _core
 from support.tensors import noise
 
@@ -42,6 +43,14 @@ def test_image_attention_in_any_parts(call, rows, dim):
     assert torch.equal(attend(7), attend(rows))
 
 
+@pytest.mark.parametrize("op", [*ACTIVATIONS.values(), *GLUS.values()], ids=lambda op: op.name)
+def test_each_activation(call, op):
+    x = noise(9, 74) * 3
+    x[0, :4] = torch.tensor([0, 1e-30, 1e15, -1e15])
+    expected = op.reference(x)
+    torch.testing.assert_close(call(op.name, [x], torch.empty(expected.shape)), expected)
+
+
 def test_the_row_ops(call):
     x, y, coordinates, frequencies = (
         noise(9, 37) * 3,
@@ -49,7 +58,6 @@ def test_the_row_ops(call):
         noise(9, 2) * 50,
         noise(6),
     )
-    torch.testing.assert_close(call("ErfGelu", [x], torch.empty(9, 37)), reference.gelu(x))
     assert torch.equal(call("ResidualAdd", [x, y], torch.empty(9, 37)), x + y)
     table = call("GridRotaryTable", [coordinates], torch.empty(9, 12), [frequencies])
     torch.testing.assert_close(table, reference.grid_rotary_table(coordinates, frequencies))

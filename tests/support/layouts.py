@@ -7,13 +7,12 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.miniature import text_of
-
 _NATIVE_NAMES = {
     r"^(language_model\.)?model\.": "",
     r"^(language_model\.)?lm_head": "output",
     r"^embed_tokens": "tok_embeddings",
     r"(self_attn|attention)\.([qkvo])_proj": r"attention.w\2",
+    r"self_attn": "attention",
     r"(mlp|feed_forward)\.gate_proj": "feed_forward.w1",
     r"(mlp|feed_forward)\.down_proj": "feed_forward.w2",
     r"(mlp|feed_forward)\.up_proj": "feed_forward.w3",
@@ -42,10 +41,17 @@ def save_hugging_face(miniature, folder, *, shard_size="9GB"):
 
 def save_native(miniature, folder):
     source = save_hugging_face(miniature, folder.with_name(f"{folder.name}-hf"))
-    head_dim = text_of(miniature.config)["head_dim"]
-    tensors = {}
+    return to_native(source, folder, miniature.params)
+
+
+def to_native(source, folder, params):
+    """Writes a Hugging Face checkpoint's tensors in the native layout, with these `params`."""
+    tower, tensors = params.get("vision_encoder"), {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        if re.search(r"[qk]_proj\.weight$", name):
+        if re.search(r"[qk]_proj\.weight(_scale)?$", name) and tensor.numel() > 1:
+            head_dim = params["head_dim"]
+            if name.startswith("vision_tower"):
+                head_dim = tower["hidden_size"] // tower["num_attention_heads"]
             interleaved = torch.arange(len(tensor)).view(-1, 2, head_dim // 2).transpose(1, 2)
             tensor = tensor[interleaved.flatten()]
         for pattern, replacement in _NATIVE_NAMES.items():
@@ -53,7 +59,7 @@ def save_native(miniature, folder):
         tensors[name] = tensor
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "consolidated.safetensors")
-    (folder / "params.json").write_text(json.dumps(miniature.params))
+    (folder / "params.json").write_text(json.dumps(params))
     return folder
 
 

@@ -17,6 +17,12 @@ FAMILIES = {
     "devstral-small-2": "Devstral-Small-2-24B-Instruct-2512",
     "devstral-2": "Devstral-2-123B-Instruct-2512",
     "pixtral": "Pixtral-12B-2409",
+    "mistral-7b-v0.1": "Mistral-7B-Instruct-v0.1",
+    "mistral-7b-v0.2": "Mistral-7B-Instruct-v0.2",
+    "mistral-7b-v0.3": "Mistral-7B-Instruct-v0.3",
+    "codestral": "Codestral-22B-v0.1",
+    "large-2": "Mistral-Large-Instruct-2411",
+    "pixtral-large": "Pixtral-Large-Instruct-2411",
     "draft": "Mistral-Small-3.1-DRAFT-0.5B",
     "llama": "SmolLM2-135M-Instruct",
 }
@@ -66,8 +72,9 @@ class Miniature:
         text.update(self.sizes)
         if "layer_types" in text:
             text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
+        if text.get("sliding_window") and text.get("use_sliding_window", True):
             text["sliding_window"] = WINDOW
-        if "rope_parameters" in text:
+        if "factor" in text.get("rope_parameters", {}):
             rope = text["rope_parameters"]
             rope["original_max_position_embeddings"] = YARN_LENGTH
             text["max_position_embeddings"] = int(YARN_LENGTH * rope["factor"])
@@ -78,8 +85,10 @@ class Miniature:
     def params(self):
         params = published(self.family, "params.json")
         params.update({native: text_of(self.config)[key] for key, (native, _) in _SIZES.items()})
-        if params.get("sliding_window"):
-            params["sliding_window"] = [window and WINDOW for window in params["sliding_window"]]
+        if isinstance(windows := params.get("sliding_window"), list):
+            params["sliding_window"] = [window and WINDOW for window in windows]
+        elif windows:
+            params["sliding_window"] = WINDOW
         for block in ("yarn", "llama_4_scaling"):
             if block in params:
                 params[block]["original_max_position_embeddings"] = YARN_LENGTH

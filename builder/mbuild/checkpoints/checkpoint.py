@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 from torch import Tensor
 
 from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.inventory import (
+    Inventory,
     StoredModule,
     is_quantizable,
     suggesting_text_only,
     take_inventory,
 )
+from mbuild.checkpoints.kv_scales import KvScales
 from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location
 from mbuild.checkpoints.stream import stream_module
@@ -26,7 +29,11 @@ from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
 
 class Checkpoint:
     def __init__(
-        self, location: Location, quantize: str | None = None, text_only: bool = False
+        self,
+        location: Location,
+        quantize: str | None = None,
+        text_only: bool = False,
+        kv_dtype: Literal["bf16", "fp8"] = "bf16",
     ) -> None:
         self.location = location
         self.source = Source(
@@ -37,8 +44,11 @@ class Checkpoint:
         if config.read_vision and not text_only:
             with suggesting_text_only():
                 vision = with_tekkens_image_size(config.read_vision(), location.folder)
-        self._modules = take_inventory(location, config, vision) if location.tensors else {}
-        self.spec = replace(self._complete_spec(config), vision=vision)
+        stored = take_inventory(location, config, vision) if location.tensors else Inventory({}, {})
+        self._modules, self.has_kv_scales = stored.modules, bool(stored.kv_scales)
+        used = stored.kv_scales if kv_dtype == "fp8" else {}
+        self._kv_scales = {layer: KvScales.read(*pair) for layer, pair in used.items()}
+        self.spec = replace(self._complete_spec(config), vision=vision, kv_dtype=kv_dtype)
 
     def _complete_spec(self, config: Config) -> DecoderSpec:
         """Adds what the config alone does not decide: weight formats, tying and end tokens."""
@@ -66,9 +76,10 @@ class Checkpoint:
         """Returns the name of the weight format that the engine holds the module in."""
         stored = "bf16"
         if self._modules:
-            stored = self._modules[module][0].format.name
+            stored = self._modules[module][0].engine_format.name
         elif config.quantization:
-            stored = config.quantization.format_of(HUGGING_FACE.stored_modules(module)[0])
+            formats = set(map(config.quantization.format_of, HUGGING_FACE.stored_modules(module)))
+            stored = formats.pop() if len(formats) == 1 else "bf16"
         return self.source.quantize if stored == "bf16" and self.source.quantize else stored
 
     @property
@@ -98,7 +109,11 @@ class Checkpoint:
         target = WEIGHT_FORMATS[quantize] if quantize else None
         reorder = module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours
         head_dim = (vision or self.spec).head_dim if reorder else None
-        for name, rows in stream_module(part, quantize_to=target, interleaved_head_dim=head_dim):
+        layer, _, own_name = module.rpartition(".")
+        rescaling = self._kv_scales.get(layer, KvScales()).rescaling(own_name, index)
+        for name, rows in stream_module(
+            part, quantize_to=target, interleaved_head_dim=head_dim, rescaling=rescaling
+        ):
             if vision and module.endswith(".merger"):
                 # The merger's inputs are stored channel by channel, and ours come patch by patch.
                 rows = rows.view(len(rows), -1, vision.cell_patches).transpose(1, 2).flatten(1)

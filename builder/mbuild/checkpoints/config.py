@@ -8,10 +8,19 @@ from typing import Any
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import Quantization
 from mbuild_runtime import _core
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
+from mbuild_runtime.format.spec import Activation, DecoderSpec, LayerSpec, QueryScaling, VisionSpec
 
 DEFAULT_POSITIONS = 131_072
 _MAX_LAYERS = 1024
+_TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    **dict.fromkeys(_TANH_GELUS, "gelu_tanh"),
+}
+"""The activations, by their names in transformers."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,18 @@ def layer_count(fields: Fields, key: str, default: int | None = None) -> int:
     if (layers := fields.count(key, default)) > _MAX_LAYERS:
         fields.fail(key, f"is {layers}, and mbuild builds at most {_MAX_LAYERS} layers")
     return layers
+
+
+def read_activation(fields: Fields, key: str, default: Activation) -> Activation:
+    return _ACTIVATIONS[fields.choice(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
+
+
+def read_query_scaling(fields: Fields) -> QueryScaling | None:
+    if not fields.get("llama_4_scaling") or (block := fields.block("llama_4_scaling")) is None:
+        return None
+    beta, length = block.number("beta", zero=True), block.count("original_max_position_embeddings")
+    block.finish()
+    return QueryScaling(beta, length) if beta else None
 
 
 def cycled_windows(fields: Fields, key: str, layers: int) -> tuple[LayerSpec, ...]:

@@ -2,27 +2,23 @@
 
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mbuild.checkpoints.unread_keys import misspelling_of, names_other_maths, synonym_of
 from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.utils.json_file import read_json_object
 
-# Fine-tuning tools leave all sorts of keys in a config.json. A key that matches this pattern is
-# refused, unless its value turns it off.
-_MAY_CHANGE_THE_MATHS = re.compile(
-    r"rope|rotary|scal(e|ar|ing)|cap(ping)?$|window|norm|bias|expert|moe|lora|mult|clip|alibi|sink"
-    r"|chunk|gat(e|ing)|head|residual|parallel|causal|bidirection|attention|attn|logit|layer|embed"
-    r"|quant|sparsi|_act$|activation|_dim$"
-)
+_OFF: tuple[Any, ...] = (None, False, [], {})
 
 
 class Fields:
     def __init__(self, content: dict[str, Any], path: Path, prefix: str = "") -> None:
         self._content, self._path, self._prefix = content, path, prefix
         self._unread = dict.fromkeys(content)
+        self._defaults: dict[str, Any] = {}
+        """The default that stood in for each key that was read and is absent."""
 
     @classmethod
     def read(cls, path: Path) -> "Fields":
@@ -30,6 +26,9 @@ class Fields:
 
     def __contains__(self, key: str) -> bool:
         return key in self._content
+
+    def states(self, key: str) -> bool:
+        return self._content.get(key) is not None
 
     def keys(self) -> list[str]:
         return list(self._content)
@@ -40,6 +39,8 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         """Returns the value and marks the key as read. Null counts as absent."""
         self._unread.pop(key, None)
+        if key not in self._content:
+            self._defaults[key] = default
         return default if self._content.get(key) is None else self._content[key]
 
     def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
@@ -87,19 +88,34 @@ class Fields:
             self._unread.pop(key, None)
 
     def finish(self, *, strict: bool = True) -> None:
-        """Refuses unread keys. Unless `strict`, it only notes those that seem harmless."""
-        unknown = [key for key in self._unread if self._content[key] not in (None, False, [], {})]
-        for key in unknown:
-            if strict or (_MAY_CHANGE_THE_MATHS.search(key) and not key.startswith("_")):
-                self.fail(
-                    key, f"is {json.dumps(self._content[key])}, which mbuild doesn't implement"
-                )
-        if unknown:
-            note(f"{self._path.name}: not using {', '.join(self._prefix + key for key in unknown)}")
+        """Refuses unread keys. Unless `strict`, it only notes those that change no result."""
+        self.refuse_misspellings()
+        unused = []
+        for key in self._unread:
+            if (value := self._content[key]) in _OFF:
+                continue
+            # Beside the key that it misspells, it is a leftover that every other reader ignores.
+            leftover = misspelling_of(key, self._content.keys() - self._unread.keys())
+            if strict or (names_other_maths(key) and not leftover):
+                self.fail(key, f"is {json.dumps(value)}, which mbuild doesn't implement")
+            unused.append(self._prefix + key)
+        if unused:
+            note(f"{self._path.name}: not using {', '.join(unused)}")
+
+    def refuse_misspellings(self) -> None:
+        """Refuses an unread key that was meant for one whose default has been used."""
+        for key in self._unread:
+            misspelt = misspelling_of(key, self._defaults)
+            if (meant := misspelt or synonym_of(key, self._defaults)) is None:
+                continue
+            value, default = self._content[key], self._defaults[meant]
+            if not (value in _OFF and default in _OFF) and (misspelt or value != default):
+                self.fail(key, f"is not a key, and {meant} is missing: rename it or remove it")
 
     def _required(self, key: str, default: Any) -> Any:
         if (value := self.get(key, default)) is None:
-            self.fail(key, "is missing")
+            misspelt = [other for other in self._unread if misspelling_of(other, [key])]
+            self.fail(key, f"is missing: rename {misspelt[0]}" if misspelt else "is missing")
         return value
 
 

@@ -11,6 +11,7 @@ from mbuild.checkpoints.config import (
     check_heads,
     cycled_windows,
     layer_count,
+    read_activation,
 )
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.hf_rope import read_rope
@@ -40,7 +41,8 @@ _FAMILIES = {
     "llama": _Family(mlp_size=11008, kv_heads=None, window=0),
     "qwen2": _Family(151936, 22016, kv_heads=32, eos=None),
 }
-_WITH_VISION = ("mistral3", "llava")
+_WITH_VISION = {"mistral3": "mistral", "llava": "llama"}
+"""The model types that have an image encoder, each with its decoder's default type."""
 
 _HARMLESS = [
     "_attn_implementation_autoset",
@@ -53,6 +55,7 @@ _HARMLESS = [
     "initializer_range",
     "is_composition",
     "is_llama_config",
+    "max_window_layers",
     "output_attentions",
     "output_hidden_states",
     "pad_token_id",
@@ -62,6 +65,7 @@ _HARMLESS = [
     "transformers.js_config",
     "transformers_version",
     "use_cache",
+    "use_sliding_window",
 ]
 _VISION = [
     "ignore_index",
@@ -79,14 +83,16 @@ _VISION = [
 
 def read_hf_config(path: Path) -> Config:
     outer = text = Fields.read(path)
-    has_vision = _model_type(outer, *_FAMILIES, *_WITH_VISION) in _WITH_VISION
-    if has_vision:
+    kind = _model_type(outer, *_FAMILIES, *_WITH_VISION)
+    if has_vision := kind in _WITH_VISION:
         text = outer.block("text_config") or outer.fail("text_config", "is missing")
         # The outer object may repeat the decoder's keys, which transformers ignores too.
         outer.ignore(*_VISION, *text.keys())
-    spec = _read_decoder(text, outer)
+        kind = _model_type(text, *_FAMILIES) if text.states("model_type") else _WITH_VISION[kind]
+    spec = _read_decoder(kind, text, outer)
     vision = partial(read_hf_vision, outer, spec.norm_epsilon, _HARMLESS) if has_vision else None
-    config = Config(spec, read_quantization(outer), vision)
+    quantizations = [read_quantization(fields) for fields in dict.fromkeys((outer, text))]
+    config = Config(spec, next(filter(None, quantizations), None), vision)
     for fields in dict.fromkeys((outer, text)):
         fields.ignore(*_HARMLESS)
         fields.finish(strict=False)
@@ -102,24 +108,23 @@ def _model_type(fields: Fields, *known: str) -> str:
             f"that mbuild does not support. It supports {', '.join(known)}",
         )
     generators = tuple(
-        f"{family}for{task}"
-        for family in (*_FAMILIES, *_WITH_VISION)
-        for task in ("causallm", "conditionalgeneration")
+        f"{family}{task}"
+        for family in (*_FAMILIES, *_WITH_VISION, "pixtral")
+        for task in ("forcausallm", "forconditionalgeneration", "model")
     )
     for name in classes:
-        if str(name).lower() not in generators:
+        if not str(name).lower().endswith(generators):  # a trainer may add a prefix, such as FSDP
             fields.fail("architectures", f"names {name}, which mbuild does not support")
     return str(kind)
 
 
-def _read_decoder(text: Fields, outer: Fields) -> DecoderSpec:
-    kind = _model_type(text, *_FAMILIES)
+def _read_decoder(kind: str, text: Fields, outer: Fields) -> DecoderSpec:
     family = _FAMILIES[kind]
     hidden, heads = text.count("hidden_size", 4096), text.count("num_attention_heads", 32)
     positions = text.count("max_position_embeddings", DEFAULT_POSITIONS)
-    theta, yarn, query_scaling = read_rope(text, kind, positions)
-    text.choice("hidden_act", "silu", "swish")
+    rope = read_rope(text, kind, positions)
     text.choice("is_causal", True)
+    text.choice("qkv_bias", kind == "qwen2")
     # A stated null means one KV head for each head, whatever the family's default.
     kv_heads = (family.kv_heads if "num_key_value_heads" not in text else None) or heads
     eos = [*text.items("eos_token_id"), *outer.items("eos_token_id")]
@@ -133,9 +138,11 @@ def _read_decoder(text: Fields, outer: Fields) -> DecoderSpec:
         kv_heads=text.count("num_key_value_heads", kv_heads),
         head_dim=text.count("head_dim", family.head_dim or hidden // heads),
         norm_epsilon=text.number("rms_norm_eps", family.norm_epsilon),
-        rope_theta=theta,
-        yarn=yarn,
-        query_scaling=query_scaling,
+        activation=read_activation(text, "hidden_act", "silu"),
+        rope_theta=rope.theta,
+        yarn=rope.yarn,
+        interpolation=rope.interpolation,
+        query_scaling=rope.query_scaling,
         qkv_bias=kind == "qwen2",
         tied_head=text.flag("tie_word_embeddings") | outer.flag("tie_word_embeddings"),
         max_positions=positions,
@@ -151,7 +158,7 @@ def _layers(text: Fields, kind: str, count: int) -> tuple[LayerSpec, ...]:
     if "sliding_window" in text:
         layers = cycled_windows(text, "sliding_window", count)
     else:
-        layers = (LayerSpec(_FAMILIES[kind].window),) * count
+        layers = (LayerSpec(text.get("sliding_window", _FAMILIES[kind].window)),) * count
     if interleaved:
         layers = cycled_windows(text, "interleaved_sliding_window", count)
 

@@ -20,10 +20,14 @@ from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.format.tensor_file import StoredTensor
 
 _Shape = tuple[int, ...]
-_FLOATS = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32")
 _SCALAR_SHAPES: list[_Shape] = [(), (1,), (1, 1)]
-# RoPE's frequencies are recomputed. The others are scales for an attention that computes in FP8.
-_NOT_NEEDED = re.compile(r".*\.(rotary_emb\.inv_freq|(q|k|v|kv)_fake_quantizer\.qscale_act)")
+# RoPE's frequencies are recomputed. The others are for an attention that computes in FP8.
+_NOT_NEEDED = re.compile(
+    r".*\.(inv_freq|(q|k|v|kv)_fake_quantizer\.qscale_act|(q|k|v|kv|prob)_scale|[qkv]_zero_point)"
+)
+# Some versions of compressed-tensors store the zeros that a symmetric scheme has for zero points.
+_ZERO_POINT = re.compile(r".*\.(weight|input|output)_zero_point")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class StoredModule:
     """The stored tensors, by their names in the weight format."""
     format: WeightFormat = BF16
     bias: StoredTensor | None = None
+    dequantize: bool = False
+    """Whether the module is quantized, and the engine can hold it only in BF16."""
+
+    @property
+    def engine_format(self) -> WeightFormat:
+        return BF16 if self.dequantize else self.format
+
+
+@dataclass(frozen=True)
+class Inventory:
+    modules: dict[str, list[StoredModule]]
+    """The stored modules that are stacked into each of ours. A tied head is left out."""
+    kv_scales: dict[str, tuple[StoredTensor | None, StoredTensor | None]]
+    """The key and value scales of each layer that has any, by a name such as `layers.0`."""
 
 
 @contextmanager
@@ -45,10 +63,7 @@ def suggesting_text_only() -> Iterator[None]:
         raise MbuildError(f"{error}. --text-only leaves the encoder out") from None
 
 
-def take_inventory(
-    location: Location, config: Config, vision: VisionSpec | None
-) -> dict[str, list[StoredModule]]:
-    """Returns the stored modules that are stacked into each of ours. A tied head is left out."""
+def take_inventory(location: Location, config: Config, vision: VisionSpec | None) -> Inventory:
     unclaimed = _UnclaimedTensors(location, config)
     ours = declared_modules(replace(config.spec, vision=vision))
     modules = {}
@@ -63,8 +78,17 @@ def take_inventory(
                 modules[name] = _take_from_encoder(unclaimed, name, module, vision)
         else:
             modules[name] = unclaimed.take(name, module)
+    kv_scales = {}
+    if config.quantization is None or config.quantization.fp8_kv_scales:
+        layers = (f"layers.{n}" for n in range(len(config.spec.layers)))
+        kv_scales = {name: pair for name in layers if any(pair := unclaimed.take_kv_scales(name))}
     unclaimed.check_empty(encoder_left_out=config.read_vision is not None and vision is None)
-    return modules
+    if wider := [p.tensors["weight"] for parts in modules.values() for p in parts if p.dequantize]:
+        note(
+            f"dequantizing {len(wider)} weights, such as {wider[0].name}: only a decoder layer's "
+            "can stay quantized, and only if those that run as one GEMM are quantized alike"
+        )
+    return Inventory(modules, kv_scales)
 
 
 def is_quantizable(module: str) -> bool:
@@ -98,28 +122,34 @@ class _UnclaimedTensors:
 
     def take_weight(self, module: str, shape: _Shape) -> StoredTensor:
         [stored] = self._layout.stored_modules(module)
-        return self._take(stored, ["weight"], [shape], _FLOATS)
+        return self._take(stored, ["weight"], [shape], FLOATS)
 
     def take(self, name: str, module: Linear | Norm) -> list[StoredModule]:
         if isinstance(module, Norm):
             return [StoredModule({"weight": self.take_weight(name, tuple(module.weight.shape))})]
         parts = []
         for stored, outputs in zip(self._layout.stored_modules(name), module.outputs, strict=True):
-            weight_format = self._format_of(stored) if is_quantizable(name) else BF16
+            weight_format = self._format_of(stored)
             tensors = {
                 role: self._take_tensor(stored, tensor, outputs, module.inputs)
                 for role, tensor in weight_format.tensors.items()
             }
             biased = module.bias is not None
-            bias = self._take(stored, ["bias"], [(outputs,)], _FLOATS) if biased else None
+            bias = self._take(stored, ["bias"], [(outputs,)], FLOATS) if biased else None
             parts.append(StoredModule(tensors, weight_format, bias))
-        if len({part.format.name for part in parts}) > 1:
-            names = ", ".join(part.tensors["weight"].name for part in parts)
-            raise MbuildError(
-                f"{names} run as one GEMM, so they must be quantized alike, "
-                f"but are {', '.join(part.format.name for part in parts)}"
-            )
-        return parts
+        if is_quantizable(name) and len({part.format.name for part in parts}) == 1:
+            return parts
+        return [replace(part, dequantize=part.format is not BF16) for part in parts]
+
+    def take_kv_scales(self, layer: str) -> tuple[StoredTensor | None, StoredTensor | None]:
+        names = [self._find(layer, self._layout.kv_scale_names(which)) for which in "kv"]
+        found = {}
+        for name in set(filter(None, names)):  # one tensor may serve both
+            shapes = [*_SCALAR_SHAPES, (self._config.spec.kv_heads, 1, 1)]
+            shapes += [(self._config.spec.kv_heads,)]
+            found[name] = self._take(layer, [name.removeprefix(f"{layer}.")], shapes, FLOATS)
+        key, value = (found[name] if name else None for name in names)
+        return key, value
 
     def _format_of(self, stored: str) -> WeightFormat:
         """The weight's type selects the candidates. The config, or else the tensors, decide."""
@@ -137,8 +167,8 @@ class _UnclaimedTensors:
             )  # raises the error that names the cause
 
         quantization = self._config.quantization
-        if quantization and WEIGHT_FORMATS[quantization.format_name] in candidates:
-            return WEIGHT_FORMATS[quantization.format_name]
+        declared_formats = quantization.format_names if quantization else ()
+        candidates = [each for each in candidates if each.name in declared_formats] or candidates
         complete = [
             each
             for each in candidates
@@ -182,6 +212,7 @@ class _UnclaimedTensors:
             tensor.name
             for name, tensor in self._tensors.items()
             if not (encoder_left_out and self._layout.is_vision(name))
+            and not (_ZERO_POINT.fullmatch(name) and not tensor.read().any())
         ]
         if unused := [name for name in rest if not _NOT_NEEDED.fullmatch(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
@@ -197,4 +228,4 @@ class _UnclaimedTensors:
 
 def _stored_dtypes(tensor: WeightTensor) -> Sequence[str]:
     """A checkpoint may store a float tensor in any float type. Codes must have their own type."""
-    return _FLOATS if tensor.dtype in _FLOATS else [tensor.dtype]
+    return FLOATS if tensor.dtype in FLOATS else [tensor.dtype]

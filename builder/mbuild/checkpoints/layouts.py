@@ -25,6 +25,8 @@ class Layout:
     """The prefix of the encoder's patch convolution, first norm and layers."""
     tower_layer: dict[str, tuple[str, ...]]
     projector: dict[str, str]
+    kv_scales: tuple[str, ...]
+    """The names within a layer of its key or value scale, in which {} stands for k or v."""
     rotates_neighbours: bool
     """Whether RoPE pairs channels 2i and 2i + 1. The engine pairs i and i + head_dim / 2."""
 
@@ -41,6 +43,9 @@ class Layout:
             return [f"{stem}.{stored}" for stored in self.tower_layer[name]]
         ends = {"patches": f"{self.tower}.patch_conv", "norm": f"{self.tower}.ln_pre"}
         return [(ends | self.projector)[name]]
+
+    def kv_scale_names(self, which: str) -> list[str]:
+        return [name.format(which) for name in self.kv_scales]
 
     def is_vision(self, stored: str) -> bool:
         return stored.startswith(
@@ -77,6 +82,11 @@ NATIVE = Layout(
         "adapter_in": "vision_language_adapter.w_in",
         "adapter_out": "vision_language_adapter.w_out",
     },
+    kv_scales=(
+        "attention.{}_fake_quantizer.qscale_act",
+        "attention.{}_scale",
+        "attention.kv_fake_quantizer.qscale_act",
+    ),
     rotates_neighbours=True,
 )
 
@@ -111,6 +121,13 @@ HUGGING_FACE = Layout(
         "adapter_in": "multi_modal_projector.linear_1",
         "adapter_out": "multi_modal_projector.linear_2",
     },
+    kv_scales=(
+        "self_attn.{}_scale",
+        "self_attn.attn.{}_scale",
+        "self_attn.{0}_proj.{0}_scale",
+        "self_attn.{}_proj.output_scale",
+        "self_attn.kv_scale",
+    ),
     rotates_neighbours=False,
 )
 

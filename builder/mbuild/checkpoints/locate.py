@@ -69,8 +69,7 @@ def locate(
     errors: list[str] = []
     for layout in layouts:
         if on_hub:
-            layout.read_config(folder / layout.config_file)  # refuse it before the long download
-            _download(model, revision, [f"{layout.weights_stem}*.safetensors"])
+            _download_weights(model, revision, folder, layout)
         try:
             if tensors := _read_tensors(folder, layout):
                 for problem in errors:
@@ -122,6 +121,17 @@ def _read_tensors(folder: Path, layout: Layout) -> dict[str, StoredTensor]:
             if (first := tensors.setdefault(name, tensor)) is not tensor:
                 raise MbuildError(f"{name} is stored twice, in {first.path} and {shard}")
     return tensors
+
+
+def _download_weights(model: str, revision: str | None, folder: Path, layout: Layout) -> None:
+    try:
+        layout.read_config(folder / layout.config_file)  # refuse it before the long download
+    except MbuildError:
+        # A quantized copy often keeps its original's params.json, with no weights to go with it.
+        if _weight_names(layout, _hub_files(model, revision)):
+            raise
+    else:
+        _download(model, revision, [f"{layout.weights_stem}*.safetensors"])
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -9,12 +9,15 @@ from mbuild.checkpoints.config import (
     check_heads,
     cycled_windows,
     layer_count,
+    read_activation,
+    read_query_scaling,
     yarn_gain,
 )
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.quantization import read_quantization
 from mbuild.checkpoints.vision_config import read_native_vision
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, QueryScaling, Yarn
+from mbuild.utils.progress import note
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, Yarn
 
 _WINDOW_KEYS = (
     "sliding_window",
@@ -28,6 +31,9 @@ _EOS = 2
 def read_native_config(path: Path) -> Config:
     fields = Fields.read(path)
     hidden, heads = fields.count("dim"), fields.count("n_heads")
+    layers = _layers(fields)
+    # Mistral 7B v0.1 states no theta, and mistral-inference knew it by its window.
+    default_theta = 1e4 if all(layer.window for layer in layers) else 1e6
     spec = DecoderSpec(
         vocab_size=fields.count("vocab_size"),
         hidden_size=hidden,
@@ -36,27 +42,35 @@ def read_native_config(path: Path) -> Config:
         kv_heads=fields.count("n_kv_heads", heads),
         head_dim=fields.count("head_dim", hidden // heads),
         norm_epsilon=fields.number("norm_eps"),
-        rope_theta=fields.number("rope_theta", 1e6),
-        yarn=_yarn(fields.block("yarn")),
-        query_scaling=_query_scaling(fields.block("llama_4_scaling")),
+        rope_theta=fields.number("rope_theta", default_theta),
+        yarn=_yarn(fields.block("yarn") if fields.get("yarn") else None),
+        query_scaling=read_query_scaling(fields),
         qkv_bias=False,
         tied_head=fields.flag("tied_embeddings"),
         max_positions=fields.count(
             "max_position_embeddings", fields.count("max_seq_len", DEFAULT_POSITIONS)
         ),
         eos_token_ids=(_EOS,),
-        layers=_layers(fields),
+        layers=layers,
+        activation=read_activation(fields, "activation", "silu"),
     )
     check_heads(fields, spec, "n_kv_heads")
+    if not fields.states("max_position_embeddings") and not fields.states("max_seq_len"):
+        note(
+            f"{path.name} states no context length, so the engine will take "
+            f"{DEFAULT_POSITIONS:,} tokens. --max-model-len sets a shorter one when it runs"
+        )
     vision = fields.block("vision_encoder")
+    if multimodal := fields.block("multimodal"):
+        vision = vision or multimodal.block("vision_encoder_args")
+        multimodal.finish()
     config = Config(
         spec, read_quantization(fields), partial(read_native_vision, vision) if vision else None
     )
     fields.choice("model_type", "transformer", "mistral")
     fields.choice("causal", True)
-    fields.choice("activation", "silu")
     fields.ignore("max_batch_size", "dtype")
-    fields.finish()
+    fields.finish(strict=False)
     return config
 
 
@@ -80,11 +94,3 @@ def _yarn(block: Fields | None) -> Yarn | None:
     )
     block.finish()
     return yarn
-
-
-def _query_scaling(block: Fields | None) -> QueryScaling | None:
-    if block is None:
-        return None
-    beta, length = block.number("beta", zero=True), block.count("original_max_position_embeddings")
-    block.finish()
-    return QueryScaling(beta, length) if beta else None

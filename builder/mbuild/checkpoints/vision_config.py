@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mbuild.checkpoints.config import layer_count
+from mbuild.checkpoints.config import layer_count, read_activation
 from mbuild.checkpoints.fields import Fields
 from mbuild.utils.progress import note
 from mbuild_runtime import _core
@@ -29,21 +29,18 @@ def read_native_vision(block: Fields) -> VisionSpec:
         projector_bias=block.flag("adapter_bias", True),
     )
     block.ignore("image_token_id", "image_break_token_id", "image_end_token_id")
-    block.finish()
+    block.finish(strict=False)
     return vision
 
 
 def read_hf_vision(outer: Fields, norm_epsilon: float, harmless: list[str]) -> VisionSpec:
     block = outer.block("vision_config") or outer.fail("vision_config", "is missing")
     block.choice("model_type", "pixtral")
-    # transformers takes a missing key for GELU, but every published tower was trained with SiLU.
-    block.choice("hidden_act", "silu", "swish")
-    outer.choice("projector_hidden_act", "gelu")
-    outer.choice("vision_feature_layer", -1, [-1])
     outer.choice("vision_feature_select_strategy", "full")
     theta = block.number("rope_theta", 1e4)
     if rope := block.block("rope_parameters"):
         rope.choice("rope_type", "default", "axial")
+        rope.choice("type", "default", "axial")
         theta = rope.number("rope_theta", theta)
         rope.finish()
     merger = outer.get("model_type") == "mistral3"
@@ -55,7 +52,19 @@ def read_hf_vision(outer: Fields, norm_epsilon: float, harmless: list[str]) -> V
         merger=merger,
         projector_norm_epsilon=norm_epsilon if merger else None,
         projector_bias=outer.flag("multimodal_projector_bias", not merger),
+        activation=read_activation(block, "hidden_act", "gelu"),
+        projector_activation=read_activation(outer, "projector_hidden_act", "gelu"),
     )
+    outer.refuse_misspellings()
+    if not merger and not outer.states("vision_feature_layer"):
+        outer.fail("vision_feature_layer", "is missing, so it is -2, and mbuild implements only -1")
+    outer.choice("vision_feature_layer", -1, [-1], vision.layers, [vision.layers])
+    if vision.activation != "silu":
+        note(
+            f"the vision tower will use {vision.activation}, as it does in transformers with this "
+            "config. Mistral trained its own towers with SiLU, and early conversions of them say "
+            'GELU by mistake. If this is one, set vision_config.hidden_act to "silu"'
+        )
     # transformers derives head_dim here, whatever the file says.
     block.ignore(*harmless, "head_dim", "tie_word_embeddings", "vocab_size")
     block.finish(strict=False)

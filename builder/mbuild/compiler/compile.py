@@ -82,6 +82,10 @@ class _EngineWriter:
             check_same_graph(build.model, self._spec, prebuilt)
         layout = self.checkpoint.location.layout
         note(f"reading the {layout.name} layout ({layout.config_file}) of {build.model}")
+        if self.checkpoint.has_kv_scales and self._spec.kv_dtype == "fp8":
+            note("the FP8 KV cache will use the checkpoint's key and value scales")
+        elif self.checkpoint.has_kv_scales:
+            note("the checkpoint has scales for an FP8 KV cache, which --kv-dtype fp8 would use")
 
     def write(self, folder: Path, sampling_defaults: dict[str, int | float]) -> None:
         spec, targets = self._spec, self._build.targets or [CPU_TARGET]

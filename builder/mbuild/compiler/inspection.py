@@ -86,6 +86,8 @@ def _model_rows(spec: DecoderSpec) -> Rows:
         positions += (
             f", YaRN x{yarn.factor:g} from {yarn.original_length:,} (amplitude {yarn.amplitude:g})"
         )
+    if interpolation := spec.interpolation:
+        positions += f", interpolated x{interpolation.factor:g}"
     if scaling := spec.query_scaling:
         positions += f", queries scaled by {scaling.beta:g} from {scaling.length:,}"
     windows = (

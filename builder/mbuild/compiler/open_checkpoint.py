@@ -13,8 +13,8 @@ from mbuild_runtime.format.spec import DecoderSpec
 def open_checkpoint(build: BuildConfig) -> tuple[Checkpoint, DecoderSpec]:
     """Returns the build's checkpoint, and the spec of the engine that the build would make."""
     location = locate(build.model, weights=build.weights, revision=build.revision)
-    checkpoint = Checkpoint(location, build.quantize, bool(build.text_only))
     kv_dtype: Any = build.kv_dtype or "bf16"
-    spec = replace(checkpoint.spec, kv_dtype=kv_dtype, tp=build.tp or 1)
+    checkpoint = Checkpoint(location, build.quantize, bool(build.text_only), kv_dtype)
+    spec = replace(checkpoint.spec, tp=build.tp or 1)
     check_degree(spec)
     return checkpoint, spec

@@ -50,6 +50,7 @@ class _ServeKeys(EngineOptions, frozen=True, kw_only=True):
     served_model_name: str | None = None
     max_queue: _NonNegative | None = None
     drain_seconds: _NonNegative | None = None
+    max_buffer_bytes: Annotated[int, Meta(ge=1, extra={"size": True})] | None = None
     allow_image_host: tuple[str, ...] | None = None
 
 

@@ -22,7 +22,8 @@ def expected_plugins(spec: DecoderSpec) -> Counter[str]:
     nodes = [schemas.EMBEDDING_WITH_IMAGES if spec.vision else schemas.EMBEDDING]
     nodes += [schemas.ROTARY_TABLE, schemas.RMS_NORM, schemas.GATHER_ROWS, schemas.BF16_GEMM]
     for layer in spec.layers:
-        nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.SWIGLU, *[schemas.ADD_RMS_NORM] * 2]
+        nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.GLUS[spec.activation]]
+        nodes += [schemas.ADD_RMS_NORM] * 2
         nodes += [WEIGHT_FORMATS[name].gemm for name in layer.weight_formats.values()]
         if spec.qkv_bias:
             nodes.append(schemas.BIAS_ADD)
@@ -32,12 +33,12 @@ def expected_plugins(spec: DecoderSpec) -> Counter[str]:
 def expected_encoder_plugins(vision: VisionSpec) -> Counter[str]:
     """Counts the nodes that the patterns must find in the image encoder."""
     stem = [schemas.BF16_GEMM, schemas.RMS_NORM, schemas.GRID_ROTARY_TABLE]
-    layer = [schemas.IMAGE_ATTENTION, schemas.SWIGLU, *[schemas.BF16_GEMM] * 4]
+    layer = [schemas.IMAGE_ATTENTION, schemas.GLUS[vision.activation], *[schemas.BF16_GEMM] * 4]
     # Each norm but the first is fused with the residual addition before it.
     norms = [schemas.RMS_NORM, *[schemas.ADD_RMS_NORM] * (2 * vision.layers - 1)]
     has_norm = vision.projector_norm_epsilon is not None
     projector = [schemas.ADD_RMS_NORM if has_norm else schemas.RESIDUAL_ADD]
-    projector += [schemas.BF16_GEMM, schemas.GELU, schemas.BF16_GEMM]
+    projector += [schemas.ACTIVATIONS[vision.projector_activation], *[schemas.BF16_GEMM] * 2]
     if vision.merger:
         projector.append(schemas.BF16_GEMM)
     if vision.merge_size > 1:

@@ -18,6 +18,11 @@ Op = Any  # onnxscript's builder, of patterns or of nodes
 Value = Any  # a value's pattern, or the value that it matched
 
 _FLOAT = int(ir.DataType.FLOAT)
+_ACTIVATIONS: dict[str, Callable[[Op, Value], Value]] = {
+    "silu": lambda op, x: op.Mul(x, op.Sigmoid(x)),
+    "gelu": lambda op, x: op.Gelu(x, approximate="none"),
+    "gelu_tanh": lambda op, x: op.Gelu(x, approximate="tanh"),
+}
 
 
 def decoder_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
@@ -46,7 +51,7 @@ def encoder_rules(step: Mapping[str, ir.Value], patches: int) -> list[pattern.Re
         *_block_rules(),
         _rule(schemas.RESIDUAL_ADD, lambda op, residual, x: op.Add(residual, x)),
         _rule(schemas.MERGE_PATCHES, lambda op, x, shape: op.Reshape(x, shape), patches=patches),
-        _rule(schemas.GELU, lambda op, x: op.Gelu(x, approximate="none")),
+        *(_rule(schema, _ACTIVATIONS[name]) for name, schema in schemas.ACTIVATIONS.items()),
     ]
 
 
@@ -56,7 +61,7 @@ def _block_rules() -> list[pattern.RewriteRule]:
         _rule(schemas.ADD_RMS_NORM, _add_rms_norm),
         _rule(schemas.RMS_NORM, _rms_norm),
         _rule(schemas.BIAS_ADD, _bias_add, lambda bias, **_: bias.is_graph_input()),
-        _rule(schemas.SWIGLU, _swiglu, _halves_of_gate_up),
+        *(_rule(schema, _glu(name), _halves_of_gate_up) for name, schema in schemas.GLUS.items()),
     ]
 
 
@@ -164,9 +169,12 @@ def _slices(op: Op, x: Value, axis: int, *bounds: Value) -> list[Value]:
     return [op.Slice(x, a, b, [axis], [1]) for a, b in itertools.pairwise(([0], *bounds))]
 
 
-def _swiglu(op: Op, gate_up: Value, middle: Value, end: Value) -> Value:
-    gate, up = _slices(op, gate_up, 1, middle, end)
-    return op.Mul(op.Mul(gate, op.Sigmoid(gate)), up)
+def _glu(activation: str) -> Callable[..., Value]:
+    def target(op: Op, gate_up: Value, middle: Value, end: Value) -> Value:
+        gate, up = _slices(op, gate_up, 1, middle, end)
+        return op.Mul(_ACTIVATIONS[activation](op, gate), up)
+
+    return target
 
 
 def _halves_of_gate_up(gate_up: Value, middle: Value, end: Value) -> bool:

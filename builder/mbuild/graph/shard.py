@@ -110,7 +110,7 @@ def _parallel_blocks(graph: ir.Graph, spec: DecoderSpec) -> list[_ParallelBlock]
     queries, keys = (spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim)
     stacks = {
         schemas.PAGED_WINDOW_ATTENTION.name: [queries, keys, keys],
-        schemas.SWIGLU.name: [(spec.mlp_size, 1)] * 2,
+        schemas.GLUS[spec.activation].name: [(spec.mlp_size, 1)] * 2,
     }
     blocks = []
     for node in graph:

@@ -10,7 +10,13 @@ from torch.nn import functional
 from torch.onnx import ops
 
 from mbuild.models.linear import Linear
-from mbuild_runtime.format.spec import LayerSpec
+from mbuild_runtime.format.spec import Activation, LayerSpec
+
+
+def activate(activation: Activation, x: Tensor) -> Tensor:
+    if activation == "silu":
+        return functional.silu(x)
+    return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 class Norm(nn.Module):
@@ -36,10 +42,12 @@ class Block(nn.Module):
         kv_heads: int,
         head_dim: int,
         epsilon: float,
+        activation: Activation,
         qkv_bias: bool = False,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.activation = activation
         q, kv = heads * head_dim, kv_heads * head_dim
         self.attention_norm = Norm(hidden, epsilon)
         self.qkv = Linear(hidden, [q, kv, kv], layer.qkv, qkv_bias)
@@ -59,7 +67,7 @@ class Block(nn.Module):
         )
         hidden = torch.add(hidden, self.out(attended[0].squeeze(0)))
         gate, up = _slices(self.gate_up(self.mlp_norm(hidden)), self.gate_up.outputs)
-        return torch.add(hidden, self.down(functional.silu(gate) * up))
+        return torch.add(hidden, self.down(activate(self.activation, gate) * up))
 
     def mask_and_scale(self, q: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the scaled queries and the attention mask. The encoder needs neither."""

@@ -12,12 +12,14 @@ from torch.nn import functional
 from mbuild.models.blocks import Block, Norm
 from mbuild.models.linear import Linear
 from mbuild_plugins.schemas import IMAGE_TOKEN
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.format.spec import DecoderSpec, Interpolation, LayerSpec
 
 
 def rotary_frequencies(spec: DecoderSpec) -> Tensor:
     dim, theta = spec.head_dim, spec.rope_theta
     frequencies: Tensor = 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim)
+    if spec.interpolation:
+        return _interpolated(frequencies, spec.interpolation)
     if (yarn := spec.yarn) is None:
         return frequencies
 
@@ -25,10 +27,20 @@ def rotary_frequencies(spec: DecoderSpec) -> Tensor:
         """Returns the channel that rotates this many times over the original context."""
         return dim * math.log(yarn.original_length / (2 * math.pi * turns)) / (2 * math.log(theta))
 
-    low = max(math.floor(channel(yarn.beta_fast)), 0)
-    high = min(math.ceil(channel(yarn.beta_slow)), dim - 1)
+    low, high = channel(yarn.beta_fast), channel(yarn.beta_slow)
+    if yarn.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
     ramp = ((torch.arange(dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
     return frequencies * (1 - ramp) + frequencies / yarn.factor * ramp
+
+
+def _interpolated(frequencies: Tensor, interpolation: Interpolation) -> Tensor:
+    if interpolation.wavelengths is None:
+        return frequencies / interpolation.factor
+    high, low = (2 * math.pi / wavelength for wavelength in interpolation.wavelengths)
+    kept = ((frequencies - low) / (high - low or 1e-12)).clamp(0, 1)
+    return frequencies * kept + frequencies / interpolation.factor * (1 - kept)
 
 
 class Stem(nn.Module):
@@ -65,6 +77,7 @@ class Layer(Block):
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
             epsilon=spec.norm_epsilon,
+            activation=spec.activation,
             qkv_bias=spec.qkv_bias,
         )
         self.scaling, self.window = spec.query_scaling, layer.window

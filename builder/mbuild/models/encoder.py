@@ -6,9 +6,8 @@ Only `coordinates` says where a patch lies, so patches may come in any order. Th
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from mbuild.models.blocks import Block, Norm
+from mbuild.models.blocks import Block, Norm, activate
 from mbuild.models.linear import Linear
 from mbuild_runtime.format.spec import LayerSpec, VisionSpec
 
@@ -39,7 +38,7 @@ class PatchStem(nn.Module):
 def tower_layer(vision: VisionSpec) -> Block:
     heads = {"heads": vision.heads, "kv_heads": vision.heads, "head_dim": vision.head_dim}
     sizes = {"hidden": vision.hidden_size, "mlp": vision.mlp_size}
-    return Block(LayerSpec(0), **sizes, **heads, epsilon=_EPSILON, qkv_bias=False)
+    return Block(LayerSpec(0), **sizes, **heads, epsilon=_EPSILON, activation=vision.activation)
 
 
 class Projector(nn.Module):
@@ -54,6 +53,7 @@ class Projector(nn.Module):
         self.projector_norm = None if epsilon is None else Norm(hidden, epsilon)
         self.merger = Linear(self.cell, [hidden]) if vision.merger else None
         self.adapter_in = Linear(hidden, [outputs], bias=bias)
+        self.activation = vision.projector_activation
         self.adapter_out = Linear(outputs, [outputs], bias=bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -61,5 +61,5 @@ class Projector(nn.Module):
             hidden = self.projector_norm(hidden)
         if self.merger:
             hidden = self.merger(hidden.reshape(-1, self.cell) if self.patches > 1 else hidden)
-        embeddings: Tensor = self.adapter_out(functional.gelu(self.adapter_in(hidden)))
+        embeddings: Tensor = self.adapter_out(activate(self.activation, self.adapter_in(hidden)))
         return embeddings

@@ -4,6 +4,7 @@ Matrix products are BF16. Norms, RoPE and activations compute in float32, as the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,9 +101,16 @@ def _add_rms_norm(
     return [_normalized(g, total, weight, epsilon), total]
 
 
-def _swiglu(g: _Builder, gate_up: Value) -> list[Value]:
+def _activate(activation: str, g: _Builder, x: Value) -> list[Value]:
+    x = g.float32(x)
+    if activation == "silu":
+        return [g.op("Mul", x, g.op("Sigmoid", x))]
+    return [g.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")]
+
+
+def _glu(activation: str, g: _Builder, gate_up: Value) -> list[Value]:
     gate, up = g.slices(g.float32(gate_up), 1, _width(gate_up) // 2, 2)
-    return [g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)]
+    return [g.op("Mul", *_activate(activation, g, gate), up)]
 
 
 def _image_attention(
@@ -137,8 +145,8 @@ EXPANSIONS: dict[str, Callable[..., list[Value]]] = {
     schemas.BF16_GEMM.name: lambda g, x, weight: [g.op("Gemm", g.bf16(x), weight, transB=1)],
     schemas.BIAS_ADD.name: lambda g, x, bias: [g.op("Add", g.float32(x), bias)],
     schemas.RESIDUAL_ADD.name: lambda g, residual, x: [g.op("Add", residual, g.float32(x))],
-    schemas.SWIGLU.name: _swiglu,
-    schemas.GELU.name: lambda g, x: [g.op("Gelu", g.float32(x))],
+    **{op.name: partial(_glu, name) for name, op in schemas.GLUS.items()},
+    **{op.name: partial(_activate, name) for name, op in schemas.ACTIVATIONS.items()},
     schemas.MERGE_PATCHES.name: lambda g, x, patches: [g.reshape(x, -1, patches * _width(x))],
     schemas.IMAGE_ATTENTION.name: _image_attention,
 }

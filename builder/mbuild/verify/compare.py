@@ -147,8 +147,8 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
         raise MbuildError(
             f"{error}. Say where the checkpoint is with --checkpoint, or --draft for a draft's"
         ) from None
-    checkpoint = Checkpoint(location, source.quantize, source.text_only)
-    spec = replace(checkpoint.spec, kv_dtype=engine.spec.kv_dtype, tp=engine.spec.tp)
+    checkpoint = Checkpoint(location, source.quantize, source.text_only, engine.spec.kv_dtype)
+    spec = replace(checkpoint.spec, tp=engine.spec.tp)
     check_same_graph(location.model, spec, engine)
     return checkpoint
 

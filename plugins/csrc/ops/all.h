@@ -2,6 +2,7 @@
 // ops/tile.h lists.
 #pragma once
 
+#include "ops/activations.h"
 #include "ops/attention.h"
 #include "ops/gemm.h"
 #include "ops/image_attention.h"
@@ -25,15 +26,19 @@ constexpr Op kOps[] = {
     {"BiasAdd", bias_add},
     {"Embedding", embedding},
     {"EmbeddingWithImages", embedding_with_images},
-    {"ErfGelu", gelu},
+    {"ErfGelu", activate<gelu>},
     {"GatherRows", gather_rows},
+    {"GeGlu", glu<gelu>},
     {"GridRotaryTable", grid_rotary_table},
     {"ImageAttention", image_attention},
     {"PagedWindowAttention", paged_window_attention},
     {"ResidualAdd", residual_add},
     {"RmsNorm", rms_norm},
     {"RotaryTable", rotary_table},
-    {"SwiGlu", swiglu},
+    {"Silu", activate<silu>},
+    {"SwiGlu", glu<silu>},
+    {"TanhGeGlu", glu<tanh_gelu>},
+    {"TanhGelu", activate<tanh_gelu>},
 #if defined(MBUILD_EXAMPLES)  // the two entries that docs/extending.md describes, for the tests
     {"Int8GroupsGemm", int8_groups_gemm},
     {"SoftCap", soft_cap},

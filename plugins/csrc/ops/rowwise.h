@@ -107,31 +107,6 @@ void residual_add(ThreadPool& pool, const Operands& in) {
                [&](int64_t row) { add(residual.row(row), x.row(row), x.columns, out.row(row)); });
 }
 
-void swiglu(ThreadPool& pool, const Operands& in) {
-  const Matrix gate_up = in.matrix(0, in.width(0)), out = in.matrix(1, gate_up.columns / 2);
-  for_each_row(pool, out, [&](int64_t row) {
-    const float* gates = gate_up.row(row);
-    const float* ups = gates + out.columns;
-    float* to = out.row(row);
-    for_each_vector(out.columns, [&](int64_t i, int count) {
-      const Floats gate = load(gates + i, count);
-      const Floats decay = exp_nonpositive(gate < 0 ? gate : -gate);
-      const Floats sigmoid = (gate < 0 ? decay : splat(1)) / (1 + decay);
-      store(to + i, gate * sigmoid * load(ups + i, count), count);
-    });
-  });
-}
-
-// GELU uses libm's scalar erf, since it takes only a thousandth of the encoder's time.
-void gelu(ThreadPool& pool, const Operands& in) {
-  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, x.columns);
-  for_each_row(pool, x, [&](int64_t row) {
-    for (int64_t i = 0; i < x.columns; ++i) {
-      out.row(row)[i] = 0.5f * x.row(row)[i] * (1 + erff(x.row(row)[i] * 0.70710678f));
-    }
-  });
-}
-
 void gather_rows(ThreadPool& pool, const Operands& in) {
   const Matrix x = in.matrix(0, in.width(0), false), out = in.matrix(1, x.columns, true);
   const int32_t* rows = in.step().sample_rows;

@@ -5,6 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+"""An activation function. `gelu` is exact, and `gelu_tanh` is its tanh approximation."""
+
 
 @dataclass(frozen=True)
 class Yarn:
@@ -16,6 +19,17 @@ class Yarn:
     beta_slow: float
     amplitude: float
     """The factor by which RoPE's cosines and sines are multiplied."""
+    truncate: bool = True
+    """Whether the range of interpolated channels is rounded outwards to whole channels."""
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """Divides RoPE's frequencies by `factor`: all of them, or only the low ones as Llama 3 does."""
+
+    factor: float
+    wavelengths: tuple[float, float] | None = None
+    """A frequency is kept up to the first wavelength, and is fully divided from the second on."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class VisionSpec:
     projector_norm_epsilon: float | None
     """The epsilon of the projector's norm, or None if it has no norm."""
     projector_bias: bool
+    activation: Activation = "silu"
+    projector_activation: Activation = "gelu"
 
     @property
     def head_dim(self) -> int:
@@ -116,12 +132,14 @@ class DecoderSpec:
     eos_token_ids: tuple[int, ...]
     layers: tuple[LayerSpec, ...]
     kv_dtype: Literal["bf16", "fp8"] = "bf16"
-    """The type of the KV cache. FP8 is e4m3 with no scale, and saturates."""
+    """The type of the KV cache. FP8 is e4m3, with a checkpoint's scales folded into the weights."""
     vision: VisionSpec | None = None
     tp: int = 1
     """How many ranks share each layer's heads and MLP channels."""
     weight_only: bool = False
     """Whether the checkpoint says that its FP8 layers take unquantized activations."""
+    activation: Activation = "silu"
+    interpolation: Interpolation | None = None
 
     def one_rank(self) -> Self:
         """Returns the decoder that one rank runs: its share of the heads and MLP channels."""

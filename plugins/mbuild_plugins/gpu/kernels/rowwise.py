@@ -130,22 +130,47 @@ def residual_add(
 
 
 @triton.jit
-def swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Runs only after a GEMM whose weight format has no variant that applies SwiGLU itself."""
+def _activated(x: tl.tensor, ERF: tl.constexpr, TANH: tl.constexpr) -> tl.tensor:
+    """Applies exact GELU, or GELU's tanh approximation, or else SiLU."""
+    if ERF:
+        gate = 0.5 * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif TANH:  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        gate = tl.sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
+    else:
+        gate = tl.sigmoid(x)
+    return x * gate
+
+
+@triton.jit
+def glu(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    ERF: tl.constexpr,
+    TANH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Runs only after a GEMM that has no variant which applies this unit itself."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates, inside = gate_up + row * (2 * WIDTH) + column, column < WIDTH
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    result = gate * tl.sigmoid(gate) * up
+    result = _activated(gate, ERF, TANH) * up
     tl.store(out + row * WIDTH + column, result.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
-def gelu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    ERF: tl.constexpr,
+    TANH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    values = tl.load(x + index, inside, 0.0).to(tl.float32)
-    values *= 0.5 * (1.0 + tl.erf(values * 0.7071067811865476))
+    values = _activated(tl.load(x + index, inside, 0.0).to(tl.float32), ERF, TANH)
     tl.store(out + index, values.to(out.dtype.element_ty), inside)
 
 

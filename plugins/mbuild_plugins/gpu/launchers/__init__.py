@@ -4,6 +4,7 @@ Launches depend on shapes and never on values, so a CUDA graph can replay them.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launch import Tactic
@@ -26,7 +27,7 @@ LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
     schemas.IMAGE_ATTENTION.name: images.attention,
     schemas.MERGE_PATCHES.name: rowwise.copy,  # a cell's patches are adjacent
     schemas.RESIDUAL_ADD.name: rowwise.residual_add,
-    schemas.GELU.name: rowwise.gelu,
-    schemas.SWIGLU.name: rowwise.swiglu,
+    **{op.name: partial(rowwise.activate, name) for name, op in schemas.ACTIVATIONS.items()},
+    **{op.name: partial(rowwise.glu, name) for name, op in schemas.GLUS.items()},
 }
 LAUNCHERS |= {fused.name: LAUNCHERS[name] for (name, _), fused in schemas.QUANTIZING.items()}

@@ -90,12 +90,16 @@ def residual_add(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.residual_add", residual=tensors["residual"], x=tensors["x"])
 
 
-def swiglu(call: OpCall) -> list[Tactic]:
-    return _by_blocks(call, "rowwise.swiglu", gate_up=call.tensors["gate_up"])
+def glu(activation: str, call: OpCall) -> list[Tactic]:
+    return _by_blocks(call, "rowwise.glu", gate_up=call.tensors["gate_up"], **_flags(activation))
 
 
-def gelu(call: OpCall) -> list[Tactic]:
-    return _by_blocks(call, "rowwise.gelu", x=call.tensors["x"])
+def activate(activation: str, call: OpCall) -> list[Tactic]:
+    return _by_blocks(call, "rowwise.activate", x=call.tensors["x"], **_flags(activation))
+
+
+def _flags(activation: str) -> dict[str, bool]:
+    return {"ERF": activation == "gelu", "TANH": activation == "gelu_tanh"}
 
 
 def gather_rows(call: OpCall) -> list[Tactic]:
