@@ -1,7 +1,9 @@
 # This file has never been built.
 #
 #   docker build -t mbuild .
-#   docker run --gpus all -p 8000:8000 -v "$PWD/repository:/models" mbuild
+#   docker run --gpus all --shm-size=1g -p 8000:8000 -v "$PWD/repository:/models" mbuild
+#
+# Triton's Python backend and NCCL both use shared memory, of which Docker's default is only 64 MB.
 ARG TRITON_RELEASE=25.10
 FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
 
@@ -10,7 +12,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY . /opt/mbuild
 # NumPy stays at the image's version, for which its Python backend was built.
-RUN python3 -m pip install --no-cache-dir '/opt/mbuild[server,tensorrt]' \
-    "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
+RUN python3 -m pip install --no-cache-dir -c /opt/mbuild/constraints.txt \
+    '/opt/mbuild[server,tensorrt]' "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
 
 CMD ["tritonserver", "--model-repository=/models"]

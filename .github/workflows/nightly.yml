@@ -1,10 +1,14 @@
-# Needs a runner with eight H200s, and with vLLM and SGLang on its PATH.
+# Needs a runner of version 2.327.1 or later, with eight H200s, and with vLLM and SGLang on its PATH.
 name: Nightly benchmark
 
 on:
   schedule:
     - cron: "17 2 * * *"
   workflow_dispatch:
+    inputs:
+      new_baseline:
+        description: Make this run the baseline, to keep a speedup or accept a slowdown
+        type: boolean
 
 permissions:
   contents: read
@@ -16,19 +20,20 @@ jobs:
     runs-on: [self-hosted, linux, h200x8]
     timeout-minutes: 360
     steps:
-      - uses: actions/checkout@v4
-      # The baseline is the last run that passed. A run that fails saves none.
-      - uses: actions/cache@v4
+      - uses: actions/checkout@v7
+      # Each run that passes saves the baselines again, with any that it has added.
+      - uses: actions/cache@v5
         with:
-          path: bench-results/results.json
-          key: nightly-${{ github.run_id }}
-          restore-keys: nightly-
+          path: build/baselines
+          key: baselines-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: baselines-
+      - run: rm -rf build/baselines
+        if: inputs.new_baseline
       - run: make nightly
         env:
           RECIPE: devstral-2-123b
-          BASELINE: ${{ hashFiles('bench-results/results.json') && 'bench-results/results.json' || '' }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: results

@@ -14,7 +14,7 @@ jobs:
     outputs:
       recipes: ${{ steps.list.outputs.recipes }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: list
         run: echo "recipes=$(make -s recipes)" >> "$GITHUB_OUTPUT"
 
@@ -26,15 +26,15 @@ jobs:
       matrix:
         recipe: ${{ fromJSON(needs.list.outputs.recipes) }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: make prebuilt
         env:
           RECIPE: ${{ matrix.recipe }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }} # some of Mistral's configs are gated
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.recipe }}
           path: dist/
