@@ -22,7 +22,7 @@ jobs:
     steps:
       - uses: actions/checkout@v7
       # Each run that passes saves the baselines again, with any that it has added.
-      - uses: actions/cache@v5
+      - uses: actions/cache@v6
         with:
           path: build/baselines
           key: baselines-${{ github.run_id }}-${{ github.run_attempt }}

@@ -2,12 +2,16 @@
 
 import json
 import shlex
+import shutil
+from fnmatch import fnmatch
 
 import pytest
 import transformers
 
 from mbuild.checkpoints.generation_config import read_sampling_defaults
+from mbuild.checkpoints.locate import locate
 from mbuild.config.recipe import read_recipe
+from mbuild_runtime import MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import mbuild, refusal
 
@@ -63,6 +67,33 @@ def test_a_revision_is_read_and_recorded(tmp_path, monkeypatch):
     recipe.write_text(f"model: {SMOLLM}\ntargets: cpu\nrevision: no-such-branch\n")
     assert "has revision main, where the recipe has no-such-branch" in refusal("serve", recipe)
     assert "did not supply its revision no-such-branch" in refusal("compile", recipe)
+
+
+def test_what_is_downloaded_from_the_hub(checkpoint_copy, tmp_path, monkeypatch):
+    """Mistral's repositories are gated, so a folder stands in for one."""
+    small = ["tokenizer.model", "tokenizer.model.v7m1", "chat_template.jinja", "chat_template.json"]
+    for name in (*small, "params.json", "pytorch_model.bin"):
+        (checkpoint_copy / name).write_text("{}")
+    (snapshot := tmp_path / "commit").mkdir()
+
+    def download(model, revision, allow_patterns):
+        for path in checkpoint_copy.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, snapshot)
+        return snapshot
+
+    def names(*_, **__):
+        return {path.name for path in checkpoint_copy.iterdir()}
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", names)
+    # The params.json is unusable, which matters only once it has weights of its own.
+    assert locate("owner/model", weights=True).layout.name == "Hugging Face"
+    assert {path.name for path in snapshot.iterdir()} == names() - {"pytorch_model.bin"}
+    (checkpoint_copy / "consolidated.safetensors").write_text("")
+    with pytest.raises(MbuildError, match="dim is missing"):
+        locate("owner/model", weights=True)
+    assert not (snapshot / "consolidated.safetensors").exists()
 
 
 def test_a_folder_has_no_revision(windowed_checkpoint, tmp_path):

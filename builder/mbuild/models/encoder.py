@@ -38,7 +38,14 @@ class PatchStem(nn.Module):
 def tower_layer(vision: VisionSpec) -> Block:
     heads = {"heads": vision.heads, "kv_heads": vision.heads, "head_dim": vision.head_dim}
     sizes = {"hidden": vision.hidden_size, "mlp": vision.mlp_size}
-    return Block(LayerSpec(0), **sizes, **heads, epsilon=_EPSILON, activation=vision.activation)
+    return Block(
+        LayerSpec(0),
+        **sizes,
+        **heads,
+        epsilon=_EPSILON,
+        activation=vision.activation,
+        qkv_bias=False,
+    )
 
 
 class Projector(nn.Module):
