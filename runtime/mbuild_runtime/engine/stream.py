@@ -16,15 +16,13 @@ Observer = Callable[[int, Event], None]
 
 MAX_UNREAD_BYTES = 32 * 2**20
 STALLED_SECONDS = 2
-DELTA_BYTES = 600
-"""The memory of a delta that waits for its reader, apart from what its result also holds."""
-_TOKEN_BYTES, _LOGPROB_BYTES = 64, 112
+_DELTA_BYTES, _LOGPROB_BYTES = 600, 112
 
 
-def held_bytes(delta: Delta) -> int:
-    """Estimates the memory that a delta adds to its reply, `DELTA_BYTES` included."""
+def delta_bytes(delta: Delta) -> int:
+    """Estimates the memory that a delta holds until it is read."""
     logprobs = sum(len(row) + 1 for row in delta.logprobs) if delta.logprobs else 0
-    return DELTA_BYTES + _TOKEN_BYTES * len(delta.token_ids) + _LOGPROB_BYTES * logprobs
+    return _DELTA_BYTES + _LOGPROB_BYTES * logprobs
 
 
 async def stream_jobs(
@@ -79,7 +77,7 @@ class _Backlog:
                 self._has_failed, size = True, 0
                 self._loop.cancel(self.ids)  # the reader may be slow to reach the error
             else:
-                size = held_bytes(event)
+                size = delta_bytes(event)
             if not self._events:
                 self._unread_since = time.monotonic()
             elif self.ids and not self._is_paused and self._is_behind():

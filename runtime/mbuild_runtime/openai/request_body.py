@@ -5,7 +5,6 @@ from typing import Any
 
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.openai.fields import ALIASES, LABELS, NEUTRAL_VALUES, UNSUPPORTED
-from mbuild_runtime.openai.json_input import parse_body as parse_body
 from mbuild_runtime.utils.log import warn_once, warn_unknown
 from mbuild_runtime.utils.structs import Struct, read_struct
 

@@ -19,7 +19,7 @@ from starlette.responses import Response
 
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.engine.runner import Runner
-from mbuild_runtime.engine.stream import held_bytes
+from mbuild_runtime.engine.stream import delta_bytes
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.openai.model_card import model_card
 from mbuild_runtime.protocol.results import Delta
@@ -32,20 +32,17 @@ from mbuild_runtime.server.dialect import (
     error_response,
     json_response,
 )
+from mbuild_runtime.server.failures import ShutdownError, status_of
 from mbuild_runtime.server.fetch import downloads_charged_to
 from mbuild_runtime.server.generation_response import (
     GenerationResponse,
-    ShutdownError,
-    status_of,
     wait_for_disconnect,
 )
-from mbuild_runtime.server.memory_budget import Claim, MemoryBudget
+from mbuild_runtime.server.memory_budget import Claim, MemoryBudget, prompt_bytes, result_bytes
 from mbuild_runtime.server.metrics import Metrics
 from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS, TEXT_COMPLETIONS
 from mbuild_runtime.server.request_queue import RequestQueue
 from mbuild_runtime.utils.cancellation import cancelled_by
-
-_PROMPT_TOKEN_BYTES = 40
 
 DIALECTS: Mapping[str, Dialect] = {
     "/v1/chat/completions": CHAT_COMPLETIONS,
@@ -102,15 +99,14 @@ class _Routes:
             resources.callback(self._queue.release, claim)
             builder = await self._prepare(dialect, request, await read_body(request, claim), claim)
             self._check_engine()
-            prompts = {id(job.prompt): len(job.prompt) for job in builder.jobs}
-            claim.add(_PROMPT_TOKEN_BYTES * sum(prompts.values()))
+            claim.add(prompt_bytes(builder.jobs))
             reply_claim = resources.enter_context(closing(Claim(self._reply_memory)))
             record = self._metrics.observer(builder.jobs, arrival)
 
             def observe(index: int, event: Event) -> None:
                 record(index, event)
                 if isinstance(event, Delta):
-                    reply_claim.add(held_bytes(event))
+                    reply_claim.add(delta_bytes(event) + result_bytes(event))
 
             deltas = self._runner.stream(builder.jobs, observe, partial(self._queue.release, claim))
             return GenerationResponse(dialect, builder, deltas, reply_claim, resources.pop_all())
@@ -144,6 +140,9 @@ class _Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def handle_error(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ApiError | MbuildError | ClientDisconnect):
+            # Its frames hold the body, in a cycle that would wait for the garbage collector.
+            error.__traceback__ = error.__context__ = None
         if isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, f"{error.detail}: {request.method} {request.url.path}"

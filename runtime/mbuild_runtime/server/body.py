@@ -6,7 +6,7 @@ import time
 
 from starlette.requests import Request
 
-from mbuild_runtime.openai.request_body import parse_body
+from mbuild_runtime.openai.json_input import parse_body
 from mbuild_runtime.server import connection
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.dialect import Json

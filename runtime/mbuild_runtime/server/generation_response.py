@@ -8,12 +8,13 @@ from contextlib import ExitStack, aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mbuild_runtime.engine.stream import DELTA_BYTES
+from mbuild_runtime.engine.stream import delta_bytes
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.protocol.results import Delta, Result
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.dialect import Dialect, Json, ResponseBuilder, error_response
-from mbuild_runtime.server.memory_budget import Claim, MemoryBudgetError
+from mbuild_runtime.server.failures import status_of
+from mbuild_runtime.server.memory_budget import Claim
 from mbuild_runtime.utils.tasks import run_until
 
 _STREAM_HEADERS = [
@@ -22,7 +23,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _JSON_HEADERS = [(b"content-type", b"application/json")]
-_LARGE_REPLY_BYTES = 2**17
+_LARGE_REPLY_TOKENS, _LARGE_REPLY_LOGPROB_ROWS = 2**15, 64
 # Large replies share one thread, a piece at a time. More threads would only take more of the GIL.
 _encoder = ThreadPoolExecutor(1, "mbuild-replies")
 
@@ -56,8 +57,9 @@ class GenerationResponse(Response):
         except MbuildError as error:
             await error_response(self._dialect, self._api_error(error))(scope, receive, send)
             return
-        prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
-        if self._claim.size + 8 * prompt_tokens < _LARGE_REPLY_BYTES:
+        tokens = sum(len(result.prompt_token_ids) + len(result.token_ids) for result in results)
+        logprob_rows = sum(len(result.logprobs or ()) for result in results)
+        if tokens < _LARGE_REPLY_TOKENS and logprob_rows < _LARGE_REPLY_LOGPROB_ROWS:
             body = b"".join(self._builder.encode_response(results))
             await Response(body, media_type="application/json")(scope, receive, send)
         else:
@@ -89,7 +91,7 @@ class GenerationResponse(Response):
         results = {}
         async with aclosing(self._deltas):
             async for index, delta in self._deltas:
-                self._claim.add(-DELTA_BYTES)
+                self._claim.add(-delta_bytes(delta))
                 if delta.result:
                     results[index] = delta.result
                 if send and (body := self._frame(self._builder.events(index, delta))):
@@ -103,17 +105,6 @@ class GenerationResponse(Response):
         if isinstance(error, InputError):
             return ApiError.bad_request(error, self._builder.spelling(error.field))
         return status_of(error)
-
-
-class ShutdownError(MbuildError):
-    """The server is stopping, and the time for open requests to finish has run out."""
-
-
-def status_of(error: MbuildError) -> ApiError:
-    """Returns the HTTP error for a failure that is not the fault of the request's content."""
-    if isinstance(error, MemoryBudgetError):
-        return ApiError(429, str(error), code="memory_full")
-    return ApiError(503 if isinstance(error, ShutdownError) else 500, str(error))
 
 
 async def wait_for_disconnect(receive: Receive) -> None:

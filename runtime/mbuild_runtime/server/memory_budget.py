@@ -1,13 +1,27 @@
 """Bounds the memory that all open requests, or all of their replies, hold at once."""
 
 import threading
+from collections.abc import Sequence
 
-from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.engine.job import Job
+from mbuild_runtime.protocol.results import Delta
+from mbuild_runtime.server.failures import MemoryBudgetError
 from mbuild_runtime.utils.units import format_bytes
 
+_LISTED_TOKEN_BYTES, _SCHEDULED_TOKEN_BYTES, _OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES = 40, 8, 64, 13
 
-class MemoryBudgetError(MbuildError):
-    """A request would take the server past a memory budget. It may succeed later."""
+
+def prompt_bytes(jobs: Sequence[Job]) -> int:
+    """Estimates the memory of the jobs' prompts. The choices of one prompt share its list."""
+    listed = sum({id(job.prompt): len(job.prompt) for job in jobs}.values())
+    scheduled = sum(len(job.prompt) for job in jobs)
+    return _LISTED_TOKEN_BYTES * listed + _SCHEDULED_TOKEN_BYTES * scheduled
+
+
+def result_bytes(delta: Delta) -> int:
+    """Estimates the memory that a delta adds to its result, which is held until the reply ends."""
+    logprobs = sum(map(len, delta.logprobs)) if delta.logprobs else 0
+    return _OUTPUT_TOKEN_BYTES * len(delta.token_ids) + _LOGPROB_BYTES * logprobs
 
 
 class MemoryBudget:

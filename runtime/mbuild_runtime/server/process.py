@@ -1,6 +1,7 @@
 """Runs the server: it opens the socket, serves, and drains open requests at shutdown."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
@@ -22,6 +23,7 @@ _SECONDS_TO_CLOSE = 6
 _SECONDS_TO_EXIT = 20
 _TICK_SECONDS = 0.1  # uvicorn's
 _GIL_SWITCH_SECONDS = 0.001
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MALLOC_THRESHOLD_BYTES = -1, -3, 2**23
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -47,10 +49,7 @@ def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: in
     server = _Server(config, runner, drain, app.state.end_requests)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    gc.freeze()  # a full collection would walk the tokenizer, and stall every stream
-    # The engine takes the GIL back several times a step, and by default waits 5 ms each time
-    # that a thread is preparing a request.
-    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    _tune_process()
     host, port = listener.getsockname()[:2]
     logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
@@ -60,6 +59,16 @@ def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: in
         # Python would wait for that thread at exit, or free the memory that it is using.
         logger.warning("exiting while a step or a request's preparation is still running")
         os._exit(0)
+
+
+def _tune_process() -> None:
+    gc.freeze()  # a full collection would walk the tokenizer, and stall every stream
+    # The engine takes the GIL back several times a step, and by default waits 5 ms each time
+    # that a thread is preparing a request.
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    # Once it has freed a large body or image, glibc would keep up to 64 MiB for each thread.
+    for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(threshold, _MALLOC_THRESHOLD_BYTES)
 
 
 class _Server(uvicorn.Server):
