@@ -105,9 +105,9 @@ def test_verify_names_the_encoder_layer_that_differs(small, checkpoint):
 def test_text_only_leaves_out_even_an_encoder_that_is_refused(small, engine, checkpoint, tmp_path):
     edit_tensors(checkpoint, lambda tensors: tensors.pop("vision_tower.ln_pre.weight"))
     assert "ln_pre.weight is missing" in refusal("compile", checkpoint, "-o", tmp_path / "e")
-    edit_json(checkpoint / "config.json", vision_config={"hidden_act": "gelu"})
+    edit_json(checkpoint / "config.json", vision_config={"hidden_act": "relu2"})
     message = refusal("compile", checkpoint, "-o", tmp_path / "e")
-    assert 'vision_config.hidden_act is "gelu"' in message
+    assert 'vision_config.hidden_act is "relu2"' in message
     assert "--text-only" in message
 
     folder = compile_engine(checkpoint, tmp_path / "e", "--text-only")

@@ -163,6 +163,28 @@ def test_the_limit_on_headers(server, size, status):
         assert client.recv(12)[9:] == status
 
 
+def test_endless_trailers_close_the_connection(server):
+    start = f"POST {TEXT} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n".encode()
+    with connect(server) as client, pytest.raises(ConnectionError):
+        client.sendall(start + b"X: y\r\n" * 5_000_000)
+
+
+@pytest.mark.parametrize("pipelined", [63, 64])
+def test_pipelined_requests_are_bounded_and_end_with_their_connection(server, pipelined):
+    body = json.dumps({"prompt": "a", "max_tokens": 30000, "ignore_eos": True, "stream": True})
+    finished = server.metric("requests_finished_total")
+    with connect(server) as client:
+        client.sendall(
+            f"POST {TEXT} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        eventually(lambda: server.metric("requests_running") == 1)
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n" * pipelined)
+        received = client.makefile("rb").read(2**19)
+        assert received.endswith(b"Invalid HTTP request received.") == (pipelined == 64)
+    eventually(lambda: holds_nothing(server))
+    assert server.metric("requests_finished_total") == finished
+
+
 def test_a_client_that_makes_no_progress_is_dropped_and_a_slow_one_is_not(folder):
     wordy = WORDY | {"n": 4, "max_tokens": 300}
 

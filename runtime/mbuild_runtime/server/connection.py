@@ -4,11 +4,12 @@ import asyncio
 import socket
 from contextlib import suppress
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 CLIENT_TIMEOUT_SECONDS = 60
 KEEP_ALIVE_SECONDS = 120  # longer than a load balancer's, which then never reuses a closed socket
 MAX_HEADER_BYTES = 2**16
+MAX_PIPELINED_REQUESTS = 64
 _MAX_UNSENT_BYTES = 2**17
 _FEED_BYTES = 2**12
 
@@ -18,12 +19,20 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._header_bytes: int | None = 0
         """The size of the headers that are arriving, or None during a body."""
-        self._idle_seconds = self._stalled_seconds = self._unsent_bytes = 0
+        self._bytes_since_body = self._unsent_bytes = 0
+        self._idle_seconds = self._stalled_seconds = 0
+        self._unanswered: list[RequestResponseCycle] = []
         # The kernel would otherwise queue megabytes, and a slow reader would look stalled.
         with suppress(OSError):
             transport.get_extra_info("socket").setsockopt(
                 socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES
             )
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         while data and self._header_bytes is not None and not self.transport.is_closing():
@@ -35,14 +44,25 @@ class Connection(HttpToolsProtocol):
             self._header_bytes += len(piece)
             super().data_received(piece)
         if data and not self.transport.is_closing():
+            self._bytes_since_body += len(data)
             super().data_received(data)
+            if self._bytes_since_body > MAX_HEADER_BYTES:  # a chunked body's trailers
+                self.transport.abort()
 
     def on_headers_complete(self) -> None:
         self._header_bytes, self._idle_seconds = None, 0
+        self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
+        if len(self._unanswered) == MAX_PIPELINED_REQUESTS:
+            raise ValueError("too many pipelined requests")  # uvicorn answers with status 400
         super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_since_body = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
+        self._header_bytes = self._bytes_since_body = 0
         super().on_message_complete()
 
     def resume_writing(self) -> None:

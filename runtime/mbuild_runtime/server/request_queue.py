@@ -26,8 +26,8 @@ class RequestQueue:
             raise ApiError(400, message, field="n")
         with self._lock:
             others = sum(self._reserved.values()) - self._reserved.get(request, 0)
-            # A paused request needs no place: the budget for replies bounds those.
-            others += self._loop.open_requests - self._loop.paused_requests
+            # Paused requests have as many places again, so that stalled readers do not fill these.
+            others += self._loop.open_requests - min(self._loop.paused_requests, self.capacity)
             if others + choices > self.capacity:
                 message = f"the queue of {self._max_queue} requests is full: try again later"
                 raise ApiError(429, message, code="queue_full")
