@@ -1,10 +1,14 @@
 """The errors that users see, and checks of single values that raise them."""
 
 import math
+import reprlib
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 200, 200
 
 
 class MbuildError(Exception):
@@ -47,9 +51,14 @@ def in_field(field: str | None) -> Iterator[None]:
         raise
 
 
+def brief_repr(value: object) -> str:
+    """Quotes a value for an error message, without first formatting all of a huge one."""
+    return _BRIEF.repr(value)[:200]
+
+
 def require_object(name: str, value: object) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise InputError(f"{name} must be an object, not {value!r:.200}")
+        raise InputError(f"{name} must be an object, not {brief_repr(value)}")
     return value
 
 
@@ -65,14 +74,16 @@ def require_integer(name: str, value: object, minimum: int, maximum: float = mat
         if minimum <= integer <= maximum:
             return integer
     bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
-    raise InputError(f"{name} must be an integer {bounds}, not {value!r:.200}")
+    raise InputError(f"{name} must be an integer {bounds}, not {brief_repr(value)}")
 
 
 def require_number(name: str, value: object, minimum: float, maximum: float) -> float:
     """Accepts NumPy's numbers too, but not booleans or NaN."""
     if isinstance(value, Real) and not isinstance(value, bool) and minimum <= value <= maximum:  # type: ignore[operator]
         return float(value)
-    raise InputError(f"{name} must be a number from {minimum:g} to {maximum:g}, not {value!r:.200}")
+    raise InputError(
+        f"{name} must be a number from {minimum:g} to {maximum:g}, not {brief_repr(value)}"
+    )
 
 
 def require_text(name: str, value: object) -> str:

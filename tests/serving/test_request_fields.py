@@ -86,15 +86,15 @@ def test_add_special_tokens_false_takes_effect(server):
 def test_a_template_gets_the_requests_options(folder, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(
-        "{{ messages[0].content }} {{ mood }} {{ documents and documents[0].title }} {{ reasoning_effort }}"
-        "{% if add_generation_prompt %} go{% endif %}"
+        "{{ messages[0].content }} {{ mood }} {{ documents and documents[0].title }} "
+        "{{ reasoning_effort }}{% if add_generation_prompt %} go{% endif %}"
     )
     checkpoint = folder.parent / "checkpoint"
     engine = compile_engine(checkpoint, tmp_path / "engine", "--chat-template", template)
     body = {"messages": [user("Hi")], "chat_template_kwargs": {"mood": "calm"}}
     body |= {"documents": [{"title": "Notes"}], "reasoning_effort": "low"}
     runner = Runner(engine, threads=1)
-    with closing(runner.loop):
+    with closing(runner):
         processor = runner.input_processor
         for options, text in (
             ({}, "Hi calm Notes low go"),
@@ -255,7 +255,7 @@ def test_mistrals_sdk_lists_the_model_and_gets_usage_in_a_stream(server):
 @pytest.fixture(scope="module")
 def processor(folder):
     runner = Runner(folder, threads=1, max_model_len=512)
-    with closing(runner.loop):
+    with closing(runner):
         yield runner.input_processor
 
 
@@ -288,6 +288,7 @@ TOO_MUCH = {
     "bytes of names and descriptions": {"tools": [tool("f", {}, description="a" * 20_000_000)]},
     "20,000 messages": {"messages": [user("a")] * 20_000},
     "32,768 parts": {"messages": [{"role": "assistant", "content": [THOUGHTS]}]},
+    "8,192 tool calls": {"messages": [ASSISTANT | {"tool_calls": [None] * 10_000}]},
     "it has more than": {"messages": [*QUESTION, ASSISTANT | {"tool_calls": [PAST_CALL]}]},
     "truncate_prompt_tokens takes": {"prompt": "a " * 2**22, "truncate_prompt_tokens": 9},
     "stop has 257 entries": {"stop": [None] * 257},

@@ -7,6 +7,7 @@ from numbers import Integral
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import (
     InputError,
+    brief_repr,
     in_field,
     past_context,
     prompt_too_long,
@@ -55,7 +56,7 @@ class Admission:
             if type(value) is not int and (
                 isinstance(value, bool) or not isinstance(value, Integral)
             ):
-                raise InputError(f"{name} holds {value!r:.200}, which is not a token id")
+                raise InputError(f"{name} holds {brief_repr(value)}, which is not a token id")
             token = int(value)
             if not 0 <= token < self.spec.vocab_size:
                 raise InputError(

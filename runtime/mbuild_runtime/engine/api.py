@@ -72,7 +72,7 @@ class Engine:
             executor=executor,
         )
         self._processor = self._runner.input_processor
-        self._close = weakref.finalize(self, self._runner.loop.close)
+        self._close = weakref.finalize(self, self._runner.close)
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOption
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.protocol.tools import NO_TOOLS, ToolUse, read_tool_use
 
-MAX_MESSAGES, MAX_PARTS = 2**14, 2**15
+MAX_MESSAGES, MAX_PARTS, MAX_CALLS = 2**14, 2**15, 2**13
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,17 @@ def _check_counts(messages: object) -> None:
         raise prompt_too_long(
             f"it has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}"
         )
-    level, parts = list(messages), 0
+    if sum(map(len, _lists(messages, "tool_calls"))) > MAX_CALLS:
+        raise prompt_too_long(f"its messages have more than {MAX_CALLS:,} tool calls")
+    level, parts = _lists(messages, "content"), 0
     while level:
-        objects = (item for item in level if isinstance(item, Mapping))
-        values = (
-            item.get(key) for item in objects for key in ("content", "tool_calls", "thinking")
-        )
-        lists = [value for value in values if isinstance(value, list | tuple)]
-        parts += sum(map(len, lists))
+        parts += sum(map(len, level))
         if parts > MAX_PARTS:
-            raise prompt_too_long(f"its messages have more than {MAX_PARTS:,} parts and tool calls")
-        level = [item for items in lists for item in items]
+            raise prompt_too_long(f"its messages have more than {MAX_PARTS:,} parts")
+        level = _lists((part for content in level for part in content), "thinking")
+
+
+def _lists(objects: Iterable[object], key: str) -> list[Sequence[object]]:
+    """Returns the value of `key` in each object where that is a list."""
+    values = (each.get(key) for each in objects if isinstance(each, Mapping))
+    return [value for value in values if isinstance(value, list | tuple)]

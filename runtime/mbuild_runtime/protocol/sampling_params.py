@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from mbuild_runtime.errors import (
     InputError,
+    brief_repr,
     in_field,
     require_at_most,
     require_integer,
@@ -160,7 +161,9 @@ class SamplingParams:
             raise InputError("truncation_side must be 'left' or 'right'", field="truncation_side")
         for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name} must be true or false, not {value!r:.200}", field=name)
+                raise InputError(
+                    f"{name} must be true or false, not {brief_repr(value)}", field=name
+                )
 
     def _check_structured_output(self) -> None:
         outputs = self._structured_outputs()
@@ -226,10 +229,11 @@ def checked_texts(name: str, values: object, *, like: str) -> tuple[str, ...]:
     with in_field(name):
         items = (values,) if isinstance(values, str) else _items(name, values, _MAX_TEXTS[like])
         texts = tuple(require_text(f"{name}[{i}]", item) for i, item in enumerate(items))
-        if not all(0 < len(text) <= _MAX_TEXT_LENGTHS[like] for text in texts):
+        if "" in texts:
+            raise InputError(f"{name} must not hold an empty string")
+        if any(len(text) > _MAX_TEXT_LENGTHS[like] for text in texts):
             raise InputError(
-                f"{name} must not hold an empty string, or one of more than "
-                f"{_MAX_TEXT_LENGTHS[like]:,} characters"
+                f"{name} takes strings of up to {_MAX_TEXT_LENGTHS[like]:,} characters"
             )
     return texts
 
@@ -242,6 +246,6 @@ def _token_ids(name: str, values: object) -> tuple[int, ...]:
 
 def _items(name: str, values: object, limit: int) -> tuple[object, ...]:
     if not isinstance(values, Sequence | set | frozenset | None):
-        raise InputError(f"{name} must be a list, not {values!r:.200}")
+        raise InputError(f"{name} must be a list, not {brief_repr(values)}")
     require_at_most(name, values or (), limit)
     return tuple(values or ())

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from mbuild_runtime.errors import InputError, in_field, require_at_most
+from mbuild_runtime.errors import InputError, brief_repr, in_field, require_at_most
 from mbuild_runtime.protocol.json_schema import schema_text
 from mbuild_runtime.protocol.messages import without_empty_values
 from mbuild_runtime.utils.log import warn_unknown
@@ -68,8 +68,8 @@ def read_tool_use(definitions: Sequence[object], choice: object, parallel: bool)
         case {"function": {"name": str(name)}} if name in by_name:
             return ToolUse(tools, [by_name[name]], "required", parallel=False)
     raise InputError(
-        f"tool_choice cannot be {choice!r:.200}: it must be 'auto' or 'none', or, in a request "
-        "with tools, 'required' or one of their functions",
+        f"tool_choice cannot be {brief_repr(choice)}: it must be 'auto' or 'none', or, in a "
+        "request with tools, 'required' or one of their functions",
         field="tool_choice",
     )
 
@@ -87,7 +87,7 @@ def _read_tools(definitions: Sequence[object]) -> dict[str, Tool]:
                 f"tools has more than {MAX_TOOLS_BYTES:,} bytes of names and descriptions"
             )
         if tool.name in by_name:
-            raise InputError(f"tools has two functions named {tool.name!r:.200}")
+            raise InputError(f"tools has two functions named {brief_repr(tool.name)}")
         by_name[tool.name] = tool
         schema_bytes += len(schema_text(f"{tool.field}.parameters", tool.parameters))
         if schema_bytes > MAX_TOOLS_BYTES:

@@ -58,7 +58,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._closing.set()
-        self._runner.loop.close()
+        self._runner.close()
         wait(list(self._open))
         self._loop.call_soon_threadsafe(self._loop.stop)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from mbuild_runtime.errors import InputError, in_field, require_object, require_text
+from mbuild_runtime.errors import InputError, brief_repr, in_field, require_object, require_text
 
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
@@ -88,7 +88,7 @@ def _raise_for_invalid_field(
             msgspec.convert(values[name], field.type, strict=strict)
         except _CONVERSION_ERRORS:
             expected = _describe(field_types(struct)[name])
-            message = f"{prefix}{name} must be {expected}, not {values[name]!r:.200}"
+            message = f"{prefix}{name} must be {expected}, not {brief_repr(values[name])}"
             raise InputError(message, field=name) from None
 
 
