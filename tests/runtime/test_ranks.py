@@ -15,6 +15,7 @@ import torch
 
 from mbuild_plugins.step_inputs import STEP_INPUTS
 from mbuild_runtime import Engine, MbuildError, SamplingParams, _core
+from mbuild_runtime.distributed import heartbeat
 from mbuild_runtime.distributed.rank import Rank
 from mbuild_runtime.distributed.step_message import decode_step, encode_step
 from mbuild_runtime.utils import host
@@ -127,6 +128,17 @@ def test_when_a_rank_dies_requests_fail(two_ranks, busy):
         with pytest.raises(MbuildError, match="has died"):
             engine.generate([5])
     assert not torch.distributed.is_initialized()
+
+
+def test_a_step_that_waits_for_a_stopped_rank_fails(two_ranks, monkeypatch, caplog):
+    monkeypatch.setattr(heartbeat, "SILENT_SECONDS", 3)
+    with Engine(two_ranks) as engine:
+        [rank] = ranks_under(os.getpid())
+        os.kill(rank, signal.SIGSTOP)
+        with pytest.raises(MbuildError, match="rank 1 has not responded"):
+            engine.generate([5])
+    assert not alive(rank)
+    assert "Traceback" not in caplog.text
 
 
 def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(two_ranks, tmp_path):
