@@ -9,7 +9,7 @@ CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -nam
 # torch and NumPy get one thread, since their idle threads would spin on the other worker's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick soak sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
+.PHONY: demo test test-quick soak fuzz sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -23,7 +23,10 @@ test-quick: .venv/.built
 	$(PYTEST) -m quick
 
 soak: .venv/.built
-	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 10000
+	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 100000
+
+fuzz: .venv/.built
+	$(BIN)/pytest -qs tests/grammar/test_fuzz.py --fuzz 20000
 
 sanitize: .venv/.tools
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DMBUILD_SANITIZE=ON --log-level=WARNING

@@ -28,6 +28,7 @@ _KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on this machine's GPU")
     parser.addoption("--soak", type=int, default=200, help="how many requests the soak sends")
+    parser.addoption("--fuzz", type=int, default=150, help="how many schemas the fuzz tests make")
 
 
 def pytest_configure(config):

@@ -30,13 +30,23 @@ class Batch:
     def samplers(self) -> list[Any]:
         return [request.sampler for request in self.sampling]
 
-    def matchers(self) -> list[GrammarMatcher | None]:
-        """Returns each sampling request's matcher, or None where its next token is free."""
-        return [request.active_matcher() if request.matcher else None for request in self.sampling]
+    def matchers(self) -> list[GrammarMatcher]:
+        """Returns the matchers that constrain the next token of a sampling request."""
+        return [
+            m for request in self.sampling if request.matcher and (m := request.active_matcher())
+        ]
 
-    def restrict(self, masks: Sequence[Mask]) -> list[Mask]:
-        """Adds each sampling request's own restrictions to its grammar's mask."""
-        return [request.restrict(mask) for request, mask in zip(self.sampling, masks, strict=True)]
+    def drop_late_requests(self) -> list[RequestState]:
+        """Removes the sampling requests whose masks have not come, and returns them."""
+        late = [r for r in self.sampling if (m := r.active_matcher()) and not m.is_ready]
+        for request in late:
+            self.sampling.remove(request)
+            request.draft_tokens.clear()
+        return late
+
+    def masks(self) -> list[Mask]:
+        """Returns each sampling request's mask, from its grammar and its own restrictions."""
+        return [r.restrict(r.matcher.mask if r.matcher else None) for r in self.sampling]
 
     def logit_rows(self) -> list[int] | None:
         """Returns the row of the logits for each sampling request, or None if that is every row."""

@@ -13,11 +13,13 @@ from mbuild_runtime.engine.image_scheduler import ImageScheduler
 from mbuild_runtime.engine.request_state import RequestState, is_last
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Executor
+from mbuild_runtime.grammar.compiler import GrammarCompiler
 from mbuild_runtime.grammar.masks import MaskFiller
 from mbuild_runtime.protocol.results import EngineStats
 from mbuild_runtime.speculation.speculator import Speculator
-from mbuild_runtime.utils.arrays import Mask
 from mbuild_runtime.utils.log import logger
+
+_MASK_POLL_SECONDS = 0.002
 
 
 class StepLoop:
@@ -29,10 +31,13 @@ class StepLoop:
         executor: Executor,
         images: ImageScheduler | None = None,
         speculator: Speculator | None = None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
         self._scheduler, self._executor = scheduler, executor
         self._images, self._speculator = images, speculator
-        self._masks = MaskFiller()
+        self._grammars, self._masks = grammars, MaskFiller()
+        self._late: dict[int, RequestState] = {}
+        """The requests that sit out until their grammar's mask has come."""
         # With speculation, the next step depends on how many draft tokens this one accepts.
         self._runs_ahead = executor.runs_ahead and speculator is None
         self._in_flight: Batch | None = None
@@ -127,24 +132,27 @@ class StepLoop:
         except Exception as error:
             end = MbuildError(f"the engine has failed: {type(error).__name__}: {error}")
             end.__cause__ = error
-            logger.exception("the engine has failed")
+            if self.end is None:  # an aborted step may well raise
+                logger.error("%s", end, exc_info=not isinstance(error, MbuildError))
         self._shut_down(end)
 
     def _step(self) -> None:
         batch = self._plan()
         if batch is None:
             self._commit_in_flight()
+            self._masks.poll(_MASK_POLL_SECONDS)
         elif self._runs_ahead:
             # The forward pass is queued behind the previous step, so the GPU never waits for the
             # host. Sampling comes after that step's commit, as masks and penalties need its tokens.
             self._forward(batch)
             self._commit_in_flight()
-            self._sample(batch, self._masks.fill(batch.matchers()))
             self._in_flight = batch
+            if not self._sample(batch):
+                self._commit_in_flight()  # the next plan cannot count on a late request's token
         else:
-            wait_for_masks = self._masks.fill_in_background(batch.matchers())
+            self._masks.start(batch.matchers())
             self._forward(batch)
-            self._sample(batch, wait_for_masks())
+            self._sample(batch)
             self._commit(batch)
 
     def _receive(self) -> None:
@@ -159,10 +167,19 @@ class StepLoop:
 
     def _plan(self) -> Batch | None:
         """Returns the next step, or None if nothing can run before the next commit or request."""
+        if self._late:
+            self._resume_late_requests()
         if self._speculator:
             self._propose(self._speculator)
         batch = Batch(self._scheduler.plan(), self._scheduled)
         return batch if batch.request_ids else None
+
+    def _resume_late_requests(self) -> None:
+        self._masks.poll(0)
+        for request in [r for r in self._late.values() if r.matcher and r.matcher.is_ready]:
+            del self._late[request.id]
+            if request.id in self._scheduled:
+                self._scheduler.set_paused(request.id, False)
 
     def _propose(self, speculator: Speculator) -> None:
         """Only running requests draft, so the length of the queue changes nothing."""
@@ -181,8 +198,18 @@ class StepLoop:
         images = self._images.embeddings(batch.step) if self._images else None
         self._executor.forward(batch.step, images)
 
-    def _sample(self, batch: Batch, masks: Sequence[Mask]) -> None:
-        self._executor.sample(batch.samplers(), batch.restrict(masks), batch.logit_rows())
+    def _sample(self, batch: Batch) -> bool:
+        """Starts sampling. Returns False if a request's mask was late, so that it gets no token."""
+        late = []
+        if matchers := batch.matchers():
+            self._masks.start(matchers)
+            self._masks.wait()
+            late = batch.drop_late_requests()
+        for request in late:
+            self._late[request.id] = request
+            self._scheduler.set_paused(request.id, True)
+        self._executor.sample(batch.samplers(), batch.masks(), batch.logit_rows())
+        return not late
 
     def _commit(self, batch: Batch) -> None:
         """Waits for the step's tokens, and gives them to the requests and the scheduler."""
@@ -190,7 +217,7 @@ class StepLoop:
         # The token after a draft token is sampled only once that one is accepted. So samplers,
         # grammars and stop strings see only the tokens that are kept, and have nothing to undo.
         while batch.sampling:
-            self._sample(batch, self._masks.fill(batch.matchers()))
+            self._sample(batch)
             batch.record(self._executor.collect(), self._scheduler)
         self._scheduler.commit(batch.new_tokens())
         for request, event in batch.events:
@@ -231,6 +258,7 @@ class StepLoop:
         self._scheduled[request.id], self._prompts[request.id] = request, prompt
 
     def _pause(self, ids: Sequence[int]) -> None:
+        self.busy_since = time.monotonic()  # the commit waits for the GPU
         self._commit_in_flight()
         for request_id in ids:
             if self._scheduled.pop(request_id, None):
@@ -252,6 +280,9 @@ class StepLoop:
             self._images.remove(request.id)
         if self._speculator and request.draft_state:
             self._speculator.remove(request.draft_state)
+        if request.matcher:
+            self._masks.remove(request.matcher)
+            self._late.pop(request.id, None)
         self._scheduler.remove(request.id)
         self._scheduled.pop(request.id, None)
         self._prompts.pop(request.id, None)
@@ -266,7 +297,7 @@ class StepLoop:
                 request.listener(end)
         self._scheduled.clear()
         self._in_flight = None
-        for part in (self._masks, self._images, self._speculator, self._executor):
+        for part in (self._masks, self._grammars, self._images, self._speculator, self._executor):
             if part:
                 part.close()
 

@@ -84,7 +84,7 @@ class Runner:
 
         geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
         admission = Admission(spec, limits.context, geometry, pages, cells)
-        grammars = GrammarCompiler(tokenizer, spec.vocab_size, spec.eos_token_ids)
+        grammars = GrammarCompiler(self.folder.path / TOKENIZER, spec.vocab_size, spec.eos_token_ids)
         defaults = self.folder.manifest.sampling_defaults
         self.input_processor = InputProcessor(tokenizer, admission, sources, grammars, defaults)
         scheduler = _core.Scheduler(
@@ -100,7 +100,7 @@ class Runner:
                 memory_bound_tokens=executor.memory_bound_tokens,
                 max_samples=min(limits.sequences, step_tokens),
             )
-        self.loop = StepLoop(scheduler, executor, image_scheduler, speculator)
+        self.loop = StepLoop(scheduler, executor, image_scheduler, speculator, grammars)
         self._end_ranks = sharded.abort if spec.tp > 1 else lambda: None
         # Only a GPU's executor runs ahead.
         work = seconds_for_work(spec, step_tokens, limits.context, on_gpu=executor.runs_ahead)

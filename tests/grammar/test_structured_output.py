@@ -16,11 +16,6 @@ SCHEMA = TOOLS[3]["function"]["parameters"]
 UNKNOWN_TOKEN = 0
 
 
-@pytest.fixture(scope="module")
-def version():
-    return "v13"
-
-
 def texts(engine, **constraint):
     params = [
         SamplingParams(seed=seed, temperature=3, max_tokens=400, **constraint) for seed in range(20)
@@ -44,8 +39,8 @@ def test_choices_are_text(engine):
     assert set(texts(engine, choice=choices)) == set(choices)
 
 
-def test_lark(engine):
-    grammar = 'start: "(" ("x" | "y") ")"'
+@pytest.mark.parametrize("grammar", ['start: "(" ("x" | "y") ")"', 'root ::= "(" [xy] ")"'])
+def test_lark_and_gbnf(engine, grammar):
     assert set(texts(engine, grammar=grammar)) == {"(x)", "(y)"}
 
 
@@ -82,7 +77,7 @@ def test_refused_before_any_token(engine, constraint, message):
 def test_a_matcher_error_ends_only_its_request(engine, monkeypatch):
     add = GrammarMatcher.add
     monkeypatch.setattr(GrammarMatcher, "add", lambda self, token: add(self, UNKNOWN_TOKEN))
-    with pytest.raises(MbuildError, match="the grammar failed"):
+    with pytest.raises(MbuildError, match="regex failed during the reply"):
         engine.generate("a", SamplingParams(regex="[0-9]{9}"))
     assert (
         len(engine.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
@@ -108,7 +103,7 @@ def test_a_matcher_error_spares_the_other_grammars_in_its_batch(engine, monkeypa
         return await asyncio.gather(*map(text, regexes), return_exceptions=True)
 
     digits, failed, signs = asyncio.run(together())
-    assert "the grammar failed" in str(failed)
+    assert "regex failed during the reply" in str(failed)
     assert re.fullmatch("[0-9]{200}", digits)
     assert re.fullmatch("[%#]{200}", signs)
 

@@ -1,0 +1,92 @@
+"""Writes the llguidance grammar for a request's structured output and tool calls."""
+
+import json
+from collections.abc import Collection
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
+
+from mbuild_runtime.errors import InputError
+from mbuild_runtime.grammar.request import Answer, Calls, GrammarRequest
+from mbuild_runtime.grammar.worker.json_schema.writer import SchemaWriter
+from mbuild_runtime.grammar.worker.lark import Lark, literal
+
+_CALL_ID = "/[a-zA-Z0-9]{9}/"
+
+
+class GrammarSource:
+    """One request's grammar, as the text that llguidance compiles."""
+
+    def __init__(self, request: GrammarRequest, written_keys: Collection[str] = ()) -> None:
+        self._lark, self._written_keys = Lark(), written_keys
+        self._own_grammar: str | None = None
+        self.warnings: list[str] = []
+        self.wide_keys: set[str] = set()
+        """See `SchemaWriter.wide_keys`."""
+        options = [self._calls(request.calls)] if request.calls else []
+        options += [self._answer(request.answer)] if request.answer else []
+        self._lark.define("start", options)
+        grammars = [{"lark_grammar": str(self._lark)}]
+        if self._own_grammar is not None:
+            # The request's own Lark is a grammar apart, so its names cannot clash with these.
+            own = {"name": "answer", "lark_grammar": self._own_grammar}
+            grammars = [*grammars, own] if request.calls else [own]
+        self.text = json.dumps({"grammars": grammars})
+
+    def _answer(self, answer: Answer) -> str:
+        source = answer.source[0]
+        if answer.field == "json_schema":
+            return self._schema(answer.field, source, strict=True)
+        if answer.field == "choice":
+            return self._lark.terminal(" | ".join(map(literal, answer.source)))
+        if answer.field == "regex":
+            [grammar] = json.loads(LLMatcher.grammar_from_regex(source))["grammars"]
+            self._own_grammar = grammar["lark_grammar"]
+        else:
+            self._own_grammar = _as_lark(source)
+        return "@answer"
+
+    def _calls(self, calls: Calls) -> str:
+        """The rule starts at [TOOL_CALLS]."""
+        tokens = calls.call_format
+        arguments = {
+            function.name: self._schema(function.label, function.schema, strict=function.strict)
+            for function in calls.functions
+        }
+        if tokens.arguments is None:  # [TOOL_CALLS][{"name": "f", "arguments": {…}, "id": "ID"}, …]
+            headers = {name: literal(f'{{"name": "{name}", "arguments": ') for name in arguments}
+            options = " | ".join(f"{headers[name]} {rule}" for name, rule in arguments.items())
+            call_id = self._lark.terminal(rf'", \"id\": \"" {_CALL_ID} "\""')
+            call = self._lark.rule(f'({options}) {call_id}? "}}"')
+            more = f'(", " {call})*' if calls.parallel else ""
+            # A SentencePiece model writes a space before the list.
+            return rf'<[{tokens.calls}]> / ?\[/ {call} {more} "]"'
+        # Each call is [TOOL_CALLS]f[CALL_ID]ID[ARGS]{…}. Only v11 may have the id.
+        call_id = "" if tokens.call_id is None else f"(<[{tokens.call_id}]> {_CALL_ID})?"
+        opening = self._lark.rule(f"{call_id} <[{tokens.arguments}]>")
+        options = " | ".join(f"{literal(n)} {opening} {rule}" for n, rule in arguments.items())
+        return self._lark.rule(f"<[{tokens.calls}]> ({options})") + ("+" if calls.parallel else "")
+
+    def _schema(self, label: str, text: str, *, strict: bool) -> str:
+        try:
+            writer = SchemaWriter(self._lark, json.loads(text), self._written_keys)
+            rule = writer.write()
+        except InputError as error:
+            raise InputError(f"{label} cannot be enforced: {error}") from None
+        self.wide_keys |= writer.wide_keys
+        if keywords := ", ".join(map(repr, writer.unenforced)):
+            if strict:
+                raise InputError(f"{label} uses {keywords} in a way that cannot be enforced")
+            self.warnings.append(
+                f"{label} is enforced except for {keywords}, which cannot be enforced"
+            )
+        return rule
+
+
+def _as_lark(grammar: str) -> str:
+    if "::=" not in grammar:
+        return grammar
+    try:
+        return str(any_to_lark(grammar))
+    except Exception as error:  # the converter raises the base class
+        raise InputError(f"grammar is not valid GBNF: {error!s:.300}") from None
