@@ -136,9 +136,13 @@ def test_stalled_readers_give_up_their_seats(server):
 
 
 def test_a_reply_past_the_memory_budget_ends_with_an_error(server):
-    status, reply = ask(server, CHAT, WORDY | {"n": 8, "max_tokens": 30000})
-    assert (status, reply["error"]["code"]) == (429, "memory_full")
-    assert "--max-buffer-bytes" in reply["error"]["message"]
+    with stalled_reader(
+        server, CHAT, WORDY | {"n": 8, "max_tokens": 30000, "stream": True}
+    ) as idle:
+        eventually(lambda: server.metric("reply_bytes") > 11 * MIB)
+        eventually(lambda: server.metric("requests_running") == 0)
+        error = events(idle)[-1]["error"]
+    assert (error["code"], "--max-buffer-bytes" in error["message"]) == ("memory_full", True)
 
 
 def test_unfinished_bodies_fill_only_the_budget_for_large_ones(server):

@@ -85,14 +85,6 @@ class StepLoop:
     def resume(self, ids: Sequence[int]) -> None:
         self._inbox.put(partial(self._resume, ids))
 
-    def fail(self, error: Exception) -> None:
-        """Stops the loop, and ends every open request with this error."""
-
-        def stop() -> None:
-            raise error
-
-        self._inbox.put(stop)
-
     def abort(self, end: MbuildError) -> None:
         """Ends every open request now, from any thread, even if the current step never returns.
 

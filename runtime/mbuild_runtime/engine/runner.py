@@ -84,7 +84,9 @@ class Runner:
 
         geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
         admission = Admission(spec, limits.context, geometry, pages, cells)
-        grammars = GrammarCompiler(self.folder.path / TOKENIZER, spec.vocab_size, spec.eos_token_ids)
+        grammars = GrammarCompiler(
+            self.folder.path / TOKENIZER, spec.vocab_size, spec.eos_token_ids
+        )
         defaults = self.folder.manifest.sampling_defaults
         self.input_processor = InputProcessor(tokenizer, admission, sources, grammars, defaults)
         scheduler = _core.Scheduler(
