@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from mbuild_runtime.errors import InputError, in_field, require_object, require_text
+from mbuild_runtime.errors import InputError, brief_repr, in_field, require_object, require_text
 from mbuild_runtime.utils.log import warn_once, warn_unknown
 from mbuild_runtime.utils.structs import read_struct
 
@@ -130,7 +130,8 @@ def _read_message(path: str, value: object, continued: bool) -> Message:
         raise InputError(f"{path}.tool_calls is allowed only in an assistant message")
     if "name" in content and fields.role != "tool":
         warn_once("a message's 'name' has no place in the prompt, and is left out")
-    warn_unknown("a message", content.keys() - {"name", *fields.__struct_fields__})
+    known = ("name", *fields.__struct_fields__)
+    warn_unknown("a message", (key for key in content if key not in known))
 
     parts = _read_content(f"{path}.content", fields.content)
     if fields.reasoning_content:
@@ -154,8 +155,8 @@ def _read_content(path: str, content: object) -> list[Part]:
     for i, value in enumerate(content):
         part_path = f"{path}[{i}]"
         part = require_object(part_path, {"text": value} if isinstance(value, str) else value)
-        kind = str(part.get("type", "text"))
-        if kind in _TEXT_KEYS:
+        kind = part.get("type", "text")
+        if isinstance(kind, str) and kind in _TEXT_KEYS:
             key = _TEXT_KEYS[kind]
             parts.append(require_text(f"{part_path}.{key}", part.get(key)))
         elif kind == "thinking":
@@ -164,7 +165,9 @@ def _read_content(path: str, content: object) -> list[Part]:
         elif kind in _IMAGE_TYPES:
             parts.append(ImagePart(part_path, _image_source(part)))
         else:
-            raise InputError(f"{part_path} is of type {kind!r}, which is neither text nor an image")
+            raise InputError(
+                f"{part_path} is of type {brief_repr(kind)}, which is neither text nor an image"
+            )
     return [part for part in parts if part]
 
 
