@@ -19,24 +19,10 @@ EXPECTED_REFUSAL = re.compile(
 )
 
 
-def never_ends(schema):
-    """jsonschema cannot evaluate a reference that leads back to itself on the same value."""
-
-    def reaches_a_reference(node):
-        branches = (b for key in ("anyOf", "oneOf", "allOf") for b in node.get(key, ()))
-        return "$ref" in node or any(
-            reaches_a_reference(b) for b in branches if isinstance(b, dict)
-        )
-
-    return any(reaches_a_reference(d) for d in schema["$defs"].values() if isinstance(d, dict))
-
-
 def schemas(pytestconfig, share=1):
     for seed in range(pytestconfig.getoption("--fuzz") // share):
         generator = random.Random(seed)
-        schema = grammars.random_schema(generator)
-        if not never_ends(schema):
-            yield generator, schema
+        yield generator, grammars.random_schema(generator)
 
 
 def test_a_grammar_allows_the_values_that_validate_and_no_others(pytestconfig):

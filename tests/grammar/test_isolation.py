@@ -11,7 +11,12 @@ import pytest
 
 from mbuild_runtime import Engine, InputError, SamplingParams
 from mbuild_runtime.grammar import pool
-from support.grammars import chained_objects, optional_booleans, without_repeated_keys
+from support.grammars import (
+    chained_objects,
+    chained_rules,
+    optional_booleans,
+    without_repeated_keys,
+)
 from support.processes import children, private_bytes, workers
 from support.servers import ask, eventually, send, serving
 from support.tekken import byte_token
@@ -19,11 +24,6 @@ from support.tools import tool, user
 
 CHAT = "/v1/chat/completions"
 ENDLESS = "((a{1000}){1000}){1000}"
-
-
-def chained_rules(count, prefix):
-    links = "".join(f"r{i}: {prefix} r{i + 1}\n" for i in range(count))
-    return f'start: r0\n{links}r{count}: "b"'
 
 
 def chat(**fields):

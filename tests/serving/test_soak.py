@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from support import census
+from mbuild_runtime.grammar import pool
+from support import census, hostile_clients
 from support.cli import compile_engine
 from support.images import asking, picture
+from support.processes import children, private_bytes, workers
 from support.servers import ask, events, eventually, send, serving
 from support.tools import TOOLS, WEATHER, user
 
@@ -19,6 +21,10 @@ CLIENTS, ROUNDS = 12, 4
 CACHE_DRIFT_OBJECTS, OPEN_REQUESTS = 5, 64
 # Resident memory shows a leak in native code, in a long run. The allocator drifts by megabytes.
 DRIFT_BYTES, BYTES_PER_REQUEST = 16 * 2**20, 256
+# A forked worker also copies some of the fork server's pages.
+GRAMMAR_BYTES = pool.MAX_IDLE_BYTES + (pool.MAX_IDLE_WORKERS + 1) * 8 * 2**20
+HELD = [f"requests_{state}" for state in ("preparing", "waiting", "running", "paused")]
+HELD += ["kv_pages_used", "request_bytes", "reply_bytes"]
 BAD = [
     b'{"messages": ',
     {"messages": [user("a " * 3000)]},
@@ -53,7 +59,11 @@ def answer(server, body):
 def one_client(server, requests, solo, seed):
     generator = random.Random(seed)
     body, expected = generator.choice(list(zip(requests, solo, strict=True)))
-    match generator.choice(["whole", "whole", "streamed", "streamed", "sampled", "gone", "bad"]):
+    kinds = ["whole", "whole", "streamed", "streamed", "sampled", "gone", "bad", "hostile"]
+    match generator.choice(kinds):
+        case "hostile":
+            [client] = generator.choices(*zip(*hostile_clients.WEIGHTS.items(), strict=True))
+            client(server, generator)
         case "whole":
             assert answer(server, body) == expected
         case "streamed":
@@ -79,6 +89,16 @@ def resident_bytes(server):
     return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024
 
 
+def grammar_bytes(server):
+    pid = server.process.pid
+    return sum(map(private_bytes, children(pid) + workers(pid)))
+
+
+def fill_the_cache_of_grammars(server):
+    for i in range(pool.MAX_IDLE_WORKERS + 1):
+        answer(server, hostile_clients.chat(guided_choice=[f"{i}"], return_token_ids=True))
+
+
 def census_with_open_requests(server):
     body = {"messages": [user("a")], "n": OPEN_REQUESTS, "max_tokens": 150, "ignore_eos": True}
     with closing(send(server, CHAT, body | {"stream": True})) as connection:
@@ -95,7 +115,7 @@ def test_soak(vision_model, tmp_path, pytestconfig):
         solo = [answer(server, body) for body in requests]
 
     share, memory = pytestconfig.getoption("--soak") // ROUNDS, []
-    alive = []
+    alive, grammar_memory = [], []
     flags = "--kv-cache-bytes", "192KiB", "--image-cache-bytes", "32KiB", "--max-batch-tokens", 64
     with (
         serving(folder, *flags, command=census.COMMAND) as server,
@@ -103,16 +123,25 @@ def test_soak(vision_model, tmp_path, pytestconfig):
     ):
         for first in range(0, ROUNDS * share, share):
             seeds = range(first, first + share)
-            list(clients.map(lambda seed: one_client(server, requests, solo, seed), seeds))
-            held = "requests_running", "requests_waiting", "kv_pages_used"
-            eventually(lambda held=held: not any(map(server.metric, held)))
+            # Each hostile client runs at least once in a soak, however short that is.
+            certain = [] if first else hostile_clients.WEIGHTS
+            running = [clients.submit(client, server, random.Random(0)) for client in certain]
+            running += [clients.submit(one_client, server, requests, solo, seed) for seed in seeds]
+            for each in running:
+                each.result()
+            eventually(lambda: not any(map(server.metric, HELD)))
+            eventually(lambda: len(workers(server.process.pid)) <= pool.MAX_IDLE_WORKERS)
+            grammar_memory.append(grammar_bytes(server))
+            fill_the_cache_of_grammars(server)  # so that each census finds the same
             memory.append(resident_bytes(server))
             alive.append(census.live_objects(server))
         busy = census_with_open_requests(server)
         counted = "preemptions", "accepted_tokens", "prefix_cache_hit_tokens", "encoded_images"
         counts = {name: server.metric(f"{name}_total") for name in counted}
         assert "Traceback" not in server.log.read_text()
-    print(json.dumps(counts | {"MiB": [round(size / 2**20, 1) for size in memory]}))
+    sizes = {"server MiB": memory, "grammars MiB": grammar_memory}
+    print(json.dumps(counts | {k: [round(n / 2**20, 1) for n in v] for k, v in sizes.items()}))
+    assert max(grammar_memory) < GRAMMAR_BYTES
     assert all(counts.values()), counts
     assert memory[-1] - memory[0] < DRIFT_BYTES + BYTES_PER_REQUEST * (ROUNDS - 1) * share
     growth = alive[-1] - alive[0]

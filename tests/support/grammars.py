@@ -60,9 +60,21 @@ def random_value(generator, depth=2):
 
 
 def random_schema(generator):
-    definitions = {name: _subschema(generator, 2) for name in "xy"}
+    definitions = {}
+    for name in "xy":
+        # jsonschema cannot evaluate a reference that leads back to itself on the same value.
+        while _is_reference(definition := _subschema(generator, 2)):
+            pass
+        definitions[name] = definition
     root = _subschema(generator, 3)
     return (root if isinstance(root, dict) else {"allOf": [root]}) | {"$defs": definitions}
+
+
+def _is_reference(schema):
+    if isinstance(schema, bool):
+        return False
+    branches = (each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key, ()))
+    return "$ref" in schema or any(map(_is_reference, branches))
 
 
 def _subschema(generator, depth):
@@ -151,6 +163,11 @@ def chained_objects(count):
         for i in range(count)
     }
     return {"$ref": "#/$defs/0", "$defs": links | {f"{count}": {"type": "null"}}}
+
+
+def chained_rules(count, prefix):
+    links = "".join(f"r{i}: {prefix} r{i + 1}\n" for i in range(count))
+    return f'start: r0\n{links}r{count}: "b"'
 
 
 def optional_booleans(count):
