@@ -59,7 +59,7 @@ prebuilt: .venv/.built
 	$(BIN)/python .ci/prebuilt.py "recipes/$$RECIPE.yaml" dist
 
 nightly: .venv/.built
-	$(BIN)/mbuild bench "recipes/$$RECIPE.yaml" $${BASELINE:+--baseline "$$BASELINE"}
+	$(BIN)/python .ci/nightly.py "recipes/$$RECIPE.yaml" build/baselines
 
 format: .venv/.built
 	$(BIN)/ruff format .
