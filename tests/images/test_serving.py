@@ -9,6 +9,9 @@ import pytest
 
 from mbuild_runtime import InputError, SamplingParams
 from mbuild_runtime.server import fetch
+from mbuild_runtime.server.failures import MemoryBudgetError
+from mbuild_runtime.server.memory_budget import Claim, MemoryBudget
+from mbuild_runtime.utils.cancellation import cancelled_by
 from support.images import asking, linked, picture, saved
 from support.servers import serving
 
@@ -99,6 +102,21 @@ def test_a_slow_download_times_out(hosts, monkeypatch):
     monkeypatch.setattr(fetch, "SECONDS", 0.2)
     with pytest.raises(InputError, match="took more than"):
         fetch.Fetcher(["127.0.0.1"])(f"http://{hosts[0].name}/slow")
+
+
+def test_a_download_stops_when_its_request_is_cancelled(hosts):
+    threading.Timer(0.2, (cancelled := threading.Event()).set).start()
+    with cancelled_by(cancelled), pytest.raises(InputError, match="was cancelled"):
+        fetch.Fetcher(["127.0.0.1"])(f"http://{hosts[0].name}/slow")
+
+
+def test_a_download_counts_against_the_memory_budget(hosts):
+    claim = Claim(MemoryBudget("requests", 2**22))
+    with fetch.downloads_charged_to(claim):
+        data = fetch.Fetcher(["127.0.0.1"])(f"http://{hosts[0].name}/a.png")
+        assert claim.size == len(data)
+        with pytest.raises(MemoryBudgetError):
+            fetch.Fetcher(["127.0.0.1"])(f"http://{hosts[0].name}/endless")
 
 
 @pytest.mark.parametrize("host", ["*", "https://images.example", ""])

@@ -32,7 +32,7 @@ from support.parity import (
     mean_gap,
     random_prompts,
 )
-from support.servers import eventually, free_ports
+from support.servers import ask, eventually, free_ports, patched, serving
 
 PROMPTS = random_prompts(5 * WINDOW + 1, 30)
 # The script has no __main__ guard, so a rank that imported it would start ranks of its own.
@@ -139,6 +139,20 @@ def test_a_step_that_waits_for_a_stopped_rank_fails(two_ranks, monkeypatch, capl
             engine.generate([5])
     assert not alive(rank)
     assert "Traceback" not in caplog.text
+
+
+def test_a_stopped_rank_fails_health_while_idle_and_ends_with_the_server(two_ranks):
+    impatient = "from mbuild_runtime.distributed import heartbeat\nheartbeat.SILENT_SECONDS = 3"
+    with serving(two_ranks, command=patched(impatient)) as server:
+        [rank] = ranks_under(server.process.pid)
+        assert ask(server, "/health")[0] == 200
+        os.kill(rank, signal.SIGSTOP)
+        eventually(lambda: ask(server, "/health")[0] == 503)
+        assert "rank 1 has not responded" in ask(server, "/health")[1]["error"]["message"]
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+    assert not alive(rank)
 
 
 def test_ranks_leave_the_callers_script_and_group_alone_and_end_with_it(two_ranks, tmp_path):

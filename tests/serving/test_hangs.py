@@ -1,17 +1,13 @@
-"""Tests that a hung step or a stopped rank fails /health, and that SIGTERM always ends a server."""
+"""Tests that a hung step fails /health, and that SIGTERM always ends a server."""
 
-import os
-import signal
 import socket
 import threading
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from mbuild_runtime import Engine, MbuildError, SamplingParams
 from mbuild_runtime.engine import watchdog
-from support.cli import compile_engine
 from support.servers import (
     ask,
     events,
@@ -90,18 +86,3 @@ def test_a_step_that_computes_is_slow_until_its_deadline(windowed_engine, monkey
                 engine.generate([5], SamplingParams(max_tokens=1))
         finally:
             released.set()
-
-
-def test_a_stopped_rank_fails_health_while_idle_and_is_ended(windowed_checkpoint, tmp_path):
-    folder = compile_engine(windowed_checkpoint, tmp_path, "--tp", 2)
-    impatient = "from mbuild_runtime.distributed import heartbeat\nheartbeat.SILENT_SECONDS = 3"
-    with serving(folder, command=patched(impatient)) as server:
-        pid = server.process.pid
-        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-        [rank] = [c for c in children if b"follower" in Path(f"/proc/{c}/cmdline").read_bytes()]
-        assert ask(server, TEXT, SHORT)[0] == 200
-        os.kill(rank, signal.SIGSTOP)
-        eventually(lambda: ask(server, "/health")[0] == 503)
-        assert "rank 1 has not responded" in ask(server, TEXT, SHORT)[1]["error"]["message"]
-        assert_ends_cleanly(server)
-    assert not Path(f"/proc/{rank}").exists()

@@ -20,7 +20,7 @@ from starlette.responses import Response
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.engine.stream import delta_bytes
-from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.errors import InputError, MbuildError, brief_repr
 from mbuild_runtime.openai.model_card import model_card
 from mbuild_runtime.protocol.results import Delta
 from mbuild_runtime.server.api_error import ApiError
@@ -203,7 +203,7 @@ class _Routes:
 
     def _check_model(self, name: object) -> None:
         if self._settings.model_name not in (None, name):
-            message = f"model {name!r:.200} was not found: this server serves {self._name!r}"
+            message = f"model {brief_repr(name)} was not found: this server serves {self._name!r}"
             raise ApiError(404, message, field="model", code="model_not_found")
 
     def _check_engine(self) -> None:
