@@ -170,6 +170,7 @@ def test_a_trainers_class_name_and_a_decoder_with_no_type(tmp_path):
     config = published("small-3.1")
     expected = read(tmp_path, config)
     del config["text_config"]["model_type"]
+    config["rope_parameters"] = {"rope_theta": 5.0}  # transformers reads only the decoder's
     config["architectures"] = ["FSDPMistral3ForConditionalGeneration"]
     assert read(tmp_path, config) == expected
     with pytest.raises(MbuildError, match="MistralForSequenceClassification"):

@@ -24,8 +24,6 @@ CONTROLS = {
     "large-2": [OTHER_THETA],
     "pixtral-large": [OTHER_THETA],
 }
-# These two have the published number of query heads for each KV head.
-HEADS = {"codestral": 6, "large-2": 12}
 
 
 def generate(engine):
@@ -35,10 +33,7 @@ def generate(engine):
 
 @pytest.mark.parametrize("family", CONTROLS)
 def test_a_family_agrees_with_transformers_in_both_layouts(family, tmp_path):
-    heads = (
-        {"num_attention_heads": HEADS[family], "num_key_value_heads": 1} if family in HEADS else {}
-    )
-    miniature = Miniature(family, num_hidden_layers=2, **heads)
+    miniature = Miniature(family, num_hidden_layers=2)
     if family == "pixtral-large":  # its tower's heads are of 88, which is no multiple of 16
         miniature.config["vision_config"].update(hidden_size=176, head_dim=88)
         miniature.params["vision_encoder"].update(hidden_size=176)

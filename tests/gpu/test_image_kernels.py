@@ -16,7 +16,7 @@ def assert_close(ours, expected):
 
 
 @pytest.mark.parametrize(
-    ("target", "heads", "dim"), [("h100", 3, 64), ("l40s", 2, 64), ("a100", 1, 8)]
+    ("target", "heads", "dim"), [("h100", 3, 64), ("l40s", 2, 64), ("h100", 2, 88), ("a100", 1, 8)]
 )
 def test_attention_stays_inside_each_image(rig_for, target, heads, dim):
     # One patch, either side of a tile, and the empty images that pad the offsets.

@@ -88,6 +88,8 @@ def read_hf_config(path: Path) -> Config:
         text = outer.block("text_config") or outer.fail("text_config", "is missing")
         # The outer object may repeat the decoder's keys, which transformers ignores too.
         outer.ignore(*_VISION, *text.keys())
+        if text.states("rope_parameters") or text.states("rope_theta"):
+            outer.ignore("rope_parameters", "rope_scaling", "rope_theta")
         kind = _model_type(text, *_FAMILIES) if text.states("model_type") else _WITH_VISION[kind]
     spec = _read_decoder(kind, text, outer)
     vision = partial(read_hf_vision, outer, spec.norm_epsilon, _HARMLESS) if has_vision else None

@@ -30,7 +30,7 @@ class GemmTile:
 class AttentionTile:
     queries: int
     keys: int
-    """The keys in a block at a head size of 128. Larger heads take proportionally fewer."""
+    """The keys in a block at a head size of 128, or 64 for images. Larger heads take fewer."""
     warps: int
     stages: int
     blocks_per_sm: int

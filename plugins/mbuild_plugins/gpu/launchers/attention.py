@@ -35,8 +35,11 @@ def attention(call: OpCall) -> list[Tactic]:
     return [_Layer(call).tactic(*option) for option in options[: None if layer.dim > 32 else 1]]
 
 
-def tiling(tile: AttentionTile, dim: int, min_queries: int = 16) -> dict[str, Any]:
-    shrink = max(power_of_two(dim) // 128, 1)
+def tiling(
+    tile: AttentionTile, dim: int, min_queries: int = 16, *, tile_dim: int = 128
+) -> dict[str, Any]:
+    """`tile_dim` is the head size that the tile was chosen for. A larger head shrinks the tile."""
+    shrink = max(power_of_two(dim) // tile_dim, 1)
     return {
         "warps": tile.warps,
         "stages": tile.stages,

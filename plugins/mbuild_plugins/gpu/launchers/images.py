@@ -7,6 +7,8 @@ from mbuild_plugins.gpu.launchers.attention import tiling
 from mbuild_plugins.gpu.launchers.call import OpCall, Tensor, Workspace
 from mbuild_plugins.gpu.launchers.rowwise import only
 
+_TILE_DIM = 64
+
 
 def grid_rotary_table(call: OpCall) -> list[Tactic]:
     rows, width = call.tensors["out"].shape
@@ -39,7 +41,9 @@ def attention(call: OpCall) -> list[Tactic]:
     )
     tactics = []
     for tile in call.config.sku.architecture.image_tiles[: None if dim > 32 else 1]:
-        tiled = tiling(tile, dim)
+        tiled = tiling(tile, dim, tile_dim=_TILE_DIM)
+        if dim > _TILE_DIM:  # four warps are enough for the 64 queries that are left
+            tiled["warps"] = 4
         attend = call.config.launch(
             "images.attend_patches",
             (Symbol("images", offset=rows // tiled["BLOCK_QUERIES"]), heads),
