@@ -65,6 +65,7 @@ def test_calls_are_valid(engine, reference):
         [made] = reply.tool_calls
         assert_valid(made.name, made.arguments)
         assert (reply.finish_reason, reply.token_ids[0], reply.text) == ("stop", opening[0], "")
+    assert opening in [reply.token_ids[:2] for reply in replies]
 
 
 def test_only_a_new_turn_of_free_text_loses_its_first_space(engine, reference):

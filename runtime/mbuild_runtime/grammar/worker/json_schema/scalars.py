@@ -41,7 +41,7 @@ def string(case: Case) -> str:
     least, most = case.count_range("Length")
     if least > min(most, _MAX_REPEAT):
         return ""
-    parts = []
+    parts: list[dict[str, str]] = []
     for node in case.nodes:
         for keyword in ("pattern", "format"):
             if keyword in node.keywords:
