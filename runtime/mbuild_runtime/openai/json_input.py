@@ -1,7 +1,7 @@
 """Parses a client's JSON, after counting its values.
 
-The parser holds the GIL until it has finished, and a few bytes can make a Python object. So the
-size of a body does not bound the time and memory that it takes, but the number of its values does.
+A few bytes can make a Python object. So the size of a body does not bound the time and memory that
+parsing it takes, but the number of its values does.
 """
 
 import json
@@ -16,6 +16,11 @@ from mbuild_runtime.errors import InputError, past_context, require_object
 MAX_VALUES = 5_000_000
 MAX_OBJECTS = 1_000_000
 """The limit on strings, lists and objects together. They cost more than numbers do."""
+# The parser gives up the GIL only when it calls Python code, as these make it do for each number.
+_NUMBER_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
 
 
 class _TooManyValuesError(InputError):
@@ -28,10 +33,11 @@ class _UnparsedPrompt(msgspec.Struct):
 
 def parse_json(name: str, text: str | bytes) -> Any:
     """Unlike msgspec's parser, this passes NaN and lone surrogates on to their field's check."""
-    if len(text) > MAX_OBJECTS:
+    is_large = len(text) > MAX_OBJECTS
+    if is_large:
         _check_counts(name, text.encode(errors="replace") if isinstance(text, str) else text)
     try:
-        return json.loads(text)
+        return json.loads(text, **_NUMBER_HOOKS) if is_large else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
 

@@ -18,7 +18,7 @@ from mbuild_runtime.engine.options import describe_options
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.triton.inference import Inference
-from mbuild_runtime.triton.readiness import watch_engine
+from mbuild_runtime.triton.readiness import Readiness
 from mbuild_runtime.utils.cancellation import cancelled_by
 from mbuild_runtime.utils.log import logger
 from mbuild_runtime.utils.tasks import run_until
@@ -39,11 +39,7 @@ class TritonPythonModel:
         self._open: set[Future[None]] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="mbuild-triton", daemon=True).start()
-        self._closing = threading.Event()
-        watched = (self._runner.loop, arguments["model_name"], arguments["model_version"])
-        threading.Thread(
-            target=watch_engine, args=(*watched, self._closing), name="mbuild-ready", daemon=True
-        ).start()
+        self._readiness = Readiness(self._runner.loop, arguments["model_name"])
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -54,10 +50,10 @@ class TritonPythonModel:
             future.add_done_callback(self._open.discard)
 
     def is_ready(self) -> bool:
-        return self._runner.loop.end is None
+        return self._readiness.answer_triton()
 
     def finalize(self) -> None:
-        self._closing.set()
+        self._readiness.close()
         self._runner.close()
         wait(list(self._open))
         self._loop.call_soon_threadsafe(self._loop.stop)

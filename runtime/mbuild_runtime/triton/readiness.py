@@ -5,8 +5,10 @@ such a model as ready, so a load balancer would keep sending it requests that ca
 """
 
 import os
+import re
 import signal
 import threading
+from pathlib import Path
 
 import triton_python_backend_utils as backend
 
@@ -16,17 +18,36 @@ from mbuild_runtime.utils.log import logger
 _POLL_SECONDS = 0.25
 
 
-def watch_engine(loop: StepLoop, model: str, version: str, closing: threading.Event) -> None:
-    """Blocks until `closing` is set, or until the engine has died and is no longer ready."""
-    server = os.getppid()
-    while loop.end is None:
-        if closing.wait(_POLL_SECONDS):
+class Readiness:
+    """Watches an engine on a thread of its own, until `close`."""
+
+    def __init__(self, loop: StepLoop, model: str) -> None:
+        self._loop, self._model, self._server = loop, model, os.getppid()
+        self._closing = threading.Event()
+        self._triton_asks = False
+        threading.Thread(target=self._watch, name="mbuild-readiness", daemon=True).start()
+
+    def answer_triton(self) -> bool:
+        self._triton_asks = True
+        return self._loop.end is None
+
+    def close(self) -> None:
+        self._closing.set()
+
+    def _watch(self) -> None:
+        while self._loop.end is None and not self._closing.wait(_POLL_SECONDS):
+            pass
+        # The wait lets the open requests send their errors first.
+        if self._closing.wait(_POLL_SECONDS) or self._triton_asks:
             return
-    if closing.is_set() or not backend.is_model_ready(model, version):
-        return
-    try:
-        logger.error(f"unloading the model {model}, because {loop.end}")
-        backend.unload_model(model)
-    except backend.TritonModelException:  # only --model-control-mode=explicit allows it
-        logger.error(f"stopping tritonserver, because it cannot unload the dead model {model}")
-        os.kill(server, signal.SIGTERM)
+        logger.error(f"the model {self._model} is going out of service: {self._loop.end}")
+        if self._can_unload():
+            backend.unload_model(self._model)
+        else:
+            logger.error(f"stopping tritonserver, because it cannot unload {self._model}")
+            os.kill(self._server, signal.SIGTERM)
+
+    def _can_unload(self) -> bool:
+        """Reads the server's flags, because in 2.51 an `unload_model` that is refused can hang."""
+        command = Path(f"/proc/{self._server}/cmdline").read_bytes().lower()
+        return re.search(rb"--model-control-mode[=\0]explicit", command) is not None
