@@ -45,7 +45,7 @@ def string(case: Case) -> str:
     for node in case.nodes:
         for keyword in ("pattern", "format"):
             if keyword in node.keywords:
-                part = {keyword: node.keywords[keyword]}
+                part: dict[str, str] = {keyword: node.keywords[keyword]}
                 if _is_supported(_json_rule({"type": "string"} | part)):
                     parts += [part, *_unicode_reading(part.get("pattern", ""))]
                 elif keyword == "pattern":  # an unknown format is only an annotation
