@@ -34,6 +34,7 @@ class _Image:
     key: bytes
     rows: int
     columns: int
+    is_large: bool = False
 
     @property
     def cells(self) -> int:

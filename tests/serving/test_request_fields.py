@@ -21,7 +21,7 @@ from mbuild_runtime.utils.log import WarningLog
 from support.cli import compile_engine
 from support.servers import ask, events, send, serving
 from support.tekken import EOS, byte_token
-from support.tools import QUESTION, tool, user
+from support.tools import QUESTION, TOOLS, tool, user
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BODIES = {CHAT: {"messages": QUESTION}, TEXT: {"prompt": "Once"}}
@@ -316,6 +316,9 @@ def test_many_prompts_share_one_grammar(processor, monkeypatch):
     batch = {"prompt": ["a", "b", "c"], "n": 2, "guided_regex": "a+"}
     jobs = TEXT_COMPLETIONS.prepare(batch, processor, "mini", "", at_most_1280).jobs
     assert (compiled, [bool(job.grammar) for job in jobs]) == (["for_answer"], [True] * 6)
+    both = {"messages": QUESTION, "tools": TOOLS[:1], "guided_regex": "a+"}
+    CHAT_COMPLETIONS.prepare(both, processor, "mini", "", at_most_1280)
+    assert compiled == ["for_answer", "for_calls"]
 
 
 def test_values_are_counted_before_json_is_parsed_but_not_inside_strings(monkeypatch):

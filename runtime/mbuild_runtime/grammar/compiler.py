@@ -43,13 +43,17 @@ class GrammarCompiler:
         params: SamplingParams,
     ) -> CompiledGrammar:
         """Under "auto", the reply may also be structured output, or else free text."""
-        if params.structured_output_field:
-            self.for_answer(params)  # so that an error in it names its own field
-        with in_field("tools"):
+        with in_field(params.structured_output_field):
             answer = describe_answer(params) if use.mode == "auto" else None
-            request = GrammarRequest(answer, describe_calls(use, names, call_format))
-            free_text = use.mode == "auto" and not answer
-            return self._compile(request, call_format.calls if free_text else None)
+        free_text = use.mode == "auto" and not answer
+        try:
+            with in_field("tools"):
+                request = GrammarRequest(answer, describe_calls(use, names, call_format))
+                return self._compile(request, call_format.calls if free_text else None)
+        except InputError:
+            if answer:
+                self.for_answer(params)  # if the error is the answer's, this names its field
+            raise
 
     def _compile(self, request: GrammarRequest, trigger: int | None) -> CompiledGrammar:
         if not self._has_end_token:

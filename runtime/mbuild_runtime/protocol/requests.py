@@ -30,6 +30,8 @@ class CompletionRequest:
     """Whether a bad word is banned only as it is written, and not also after a space."""
     images: Sequence[ImagePart] = ()
     """The image for each [IMG] in a prompt that is text."""
+    suffix: str | None = None
+    """The text after the gap that the reply fills in."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -40,15 +39,10 @@ from mbuild_runtime.server.generation_response import (
 )
 from mbuild_runtime.server.memory_budget import Claim, MemoryBudget, prompt_bytes, result_bytes
 from mbuild_runtime.server.metrics import Metrics
-from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS, TEXT_COMPLETIONS
+from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS
 from mbuild_runtime.server.request_queue import RequestQueue
+from mbuild_runtime.server.routes import DIALECTS
 from mbuild_runtime.utils.cancellation import cancelled_by
-
-DIALECTS: Mapping[str, Dialect] = {
-    "/v1/chat/completions": CHAT_COMPLETIONS,
-    "/v1/completions": TEXT_COMPLETIONS,
-}
-"""The routes that generate text. Every other route reports its errors in OpenAI's dialect."""
 
 
 @dataclass(frozen=True, kw_only=True)
