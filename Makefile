@@ -9,18 +9,21 @@ CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -nam
 # torch and NumPy get one thread, since their idle threads would spin on the other worker's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick soak fuzz sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
+.PHONY: demo test test-quick test-clients soak fuzz sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
 	$(BIN)/mbuild run engines/demo "Why is the sky blue?" --max-tokens 120
 
 test: .venv/.built
-	$(PYTEST)
+	$(PYTEST) -m "not clients" --ignore tests/clients
 
 # tests/support/tiers.py chooses these tests.
 test-quick: .venv/.built
-	$(PYTEST) -m quick
+	$(PYTEST) -m "quick and not clients" --ignore tests/clients
+
+test-clients: .venv/.built .venv/.clients
+	$(BIN)/pytest -q -m clients tests/clients
 
 soak: .venv/.built
 	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 100000
@@ -74,6 +77,10 @@ format: .venv/.built
 .venv/.dependencies: .venv/.tools pyproject.toml constraints.txt
 	$(BIN)/pip install -q --no-compile --no-deps -c constraints.txt torch
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -r pyproject.toml --extra dev
+	touch $@
+
+.venv/.clients: .venv/.dependencies
+	$(BIN)/uv pip install -q -p .venv -c constraints.txt -r pyproject.toml --extra clients
 	touch $@
 
 # The install is editable and keeps its build folder, so a C++ change recompiles only what it touches.

@@ -9,7 +9,8 @@ import click
 from mbuild.cli.bench import bench_command
 from mbuild.cli.build import compile_command, inspect_command, tune_command, verify_command
 from mbuild.cli.run import run_command
-from mbuild.cli.serve import serve_command, triton_command, tritonserver_command
+from mbuild.cli.serve import serve_command
+from mbuild.cli.triton import triton_command, tritonserver_command
 from mbuild_runtime import MbuildError
 
 
