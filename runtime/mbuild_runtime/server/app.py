@@ -43,6 +43,7 @@ from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS
 from mbuild_runtime.server.request_queue import RequestQueue
 from mbuild_runtime.server.routes import DIALECTS
 from mbuild_runtime.utils.cancellation import cancelled_by
+from mbuild_runtime.utils.version import installed_version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,7 @@ def create_app(runner: Runner, settings: Settings) -> Starlette:
     app.add_route("/v1/models", routes.models, ["GET"])
     app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
+    app.add_route("/version", routes.version, ["GET"])
     app.add_route("/metrics", routes.metrics, ["GET"])
     for kind in (ApiError, MbuildError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, routes.handle_error)
@@ -75,7 +77,7 @@ class _Routes:
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self._runner, self._settings = runner, settings
         self._name = settings.model_name or runner.folder.path.resolve().name
-        self._started = int(time.time())
+        self._started, self._version = int(time.time()), installed_version()
         self._queue = RequestQueue(runner.loop, runner.max_num_seqs, settings.max_queue)
         self._request_memory = MemoryBudget("requests", settings.max_buffer_bytes)
         self._reply_memory = MemoryBudget("replies", settings.max_buffer_bytes)
@@ -129,6 +131,9 @@ class _Routes:
     async def health(self, request: Request) -> Response:
         self._check_engine()
         return json_response({"status": "ok"})
+
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": self._version})
 
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -190,9 +195,12 @@ class _Routes:
     def _check_key(self, request: Request) -> None:
         if (key := self._settings.api_key) is None:
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both headers, with a key for another service in one.
+        given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if not any(
+            secrets.compare_digest(k.strip().encode("latin-1"), key.encode()) for k in given
+        ):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def _check_model(self, name: object) -> None:
