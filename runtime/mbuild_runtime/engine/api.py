@@ -3,10 +3,10 @@
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence, Sized
 from contextlib import aclosing
 from numbers import Integral
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack, cast, overload
 
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.engine.request_state import Event, is_last
@@ -109,20 +109,59 @@ class Engine:
         """
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         batch = cast(Sequence[Prompt], [prompts] if single else prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise InputError(f"there are {len(batch)} prompts, but {len(each)} SamplingParams")
-        requests = list(map(CompletionRequest, batch, map(_params_or_default, each)))
+        requests = list(map(CompletionRequest, batch, _params_of_each(params, batch, "prompts")))
         return self._complete(self._processor.process_completions(requests))
 
+    @overload
     def chat(
         self,
         messages: Messages,
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Result:
-        """Returns the assistant's reply to OpenAI-style messages."""
-        return self._complete([self._chat_job(messages, params, options)])[0]
+    ) -> Result: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Messages],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]: ...
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Result | list[Result]:
+        """Returns the assistant's reply to OpenAI-style messages.
+
+        A list of conversations gives a list of replies, and none runs if any is invalid. Their
+        `params` is either shared, or a list with an entry for each.
+        """
+        if not _is_batch(messages):
+            return self._complete([self._chat_job(messages, params, options)])[0]
+        jobs = []
+        for index, each in enumerate(_params_of_each(params, messages, "conversations")):
+            try:
+                jobs.append(self._chat_job(messages[index], each, options))
+            except InputError as error:
+                raise type(error)(f"conversation {index}: {error}", field=error.field) from None
+        return self._complete(jobs)
+
+    def tokenize(self, prompt: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        """Returns the ids that `generate` would give a text, or that `chat` would give messages.
+
+        The prompt may be longer than the context. A text takes only `add_special_tokens`.
+        """
+        fields = read_keywords(ChatFields, options)
+        if not isinstance(prompt, str):
+            return self._processor.tokenize(read_chat_request(prompt, fields, _DEFAULT_PARAMS))
+        if others := sorted(options.keys() - {"add_special_tokens"}):
+            raise InputError(f"{others[0]} applies to messages, not to a text", field=others[0])
+        adds_start = fields.add_special_tokens or options.get("add_special_tokens") is None
+        request = CompletionRequest(prompt, _DEFAULT_PARAMS, add_special_tokens=adds_start)
+        return self._processor.tokenize(request)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -142,9 +181,7 @@ class Engine:
     def _completion_job(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         return self._processor.process(CompletionRequest(prompt, _params_or_default(params)))[0]
 
-    def _chat_job(
-        self, messages: Messages, params: SamplingParams | None, options: ChatOptions
-    ) -> Job:
+    def _chat_job(self, messages: object, params: object, options: ChatOptions) -> Job:
         fields = read_keywords(ChatFields, options)
         request = read_chat_request(messages, fields, _params_or_default(params))
         return self._processor.process(request)[0]
@@ -174,7 +211,19 @@ class Engine:
                 yield delta
 
 
-def _params_or_default(params: SamplingParams | None) -> SamplingParams:
+def _is_batch(messages: object) -> bool:
+    first = messages[0] if isinstance(messages, list | tuple) and messages else None
+    return isinstance(first, list | tuple)
+
+
+def _params_of_each(params: object, batch: Sized, noun: str) -> list[SamplingParams]:
+    each = params if isinstance(params, Sequence) else [params] * len(batch)
+    if len(each) != len(batch):
+        raise InputError(f"there are {len(batch)} {noun}, but {len(each)} SamplingParams")
+    return list(map(_params_or_default, each))
+
+
+def _params_or_default(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         message = f"params must be SamplingParams, not {type(params).__name__}"
         raise InputError(message, field="params")

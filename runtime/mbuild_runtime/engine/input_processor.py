@@ -42,6 +42,7 @@ class InputProcessor:
         sampling_defaults: Mapping[str, int | float],
     ) -> None:
         self._prompts, self._grammars = PromptEncoder(tokenizer, admission, sources), grammars
+        self._prompts_of_any_length = PromptEncoder(tokenizer, admission, sources, must_fit=False)
         self.tokenizer, self.admission = tokenizer, admission
         self.sampling_defaults = sampling_defaults
 
@@ -50,6 +51,16 @@ class InputProcessor:
         if self.tokenizer:
             self.tokenizer.warm_up()
             self._grammars.warm_up()
+
+    def tokenize(self, request: Request) -> list[int]:
+        """Returns the ids of the request's prompt, and compiles no grammar. It may block.
+
+        The prompt may be empty, or longer than the context. Its text may have 4,194,304
+        characters, or more if that is at most twice the context's tokens.
+        """
+        if isinstance(request, CompletionRequest):
+            return self._prompts_of_any_length.completion(request).tokens
+        return self._prompts_of_any_length.chat(request).tokens
 
     def process(self, request: Request) -> list[Job]:
         """Returns a job for each of the request's `n` replies. It may block for seconds."""

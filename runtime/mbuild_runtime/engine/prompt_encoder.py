@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from mbuild_runtime.images.loader import ImageLoader, InputImage
 
 _HUGE_PROMPT_CHARACTERS, _CHUNK_CHARACTERS = 2**20, 2**14
-_HUGE_TRUNCATED_PROMPT_CHARACTERS = 2**22
+_HUGE_TEXT_CHARACTERS = 2**22
+"""The limit on a text that need not fit the context, because it is truncated or only tokenized."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,21 @@ class Prompt:
 
 
 class PromptEncoder:
-    """Measures each input before it does the slow work on it."""
+    """Measures each input before it does the slow work on it.
+
+    Unless `must_fit`, a prompt may be empty or longer than the context, since it will not run.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer | None, admission: Admission, sources: ImageSources
+        self,
+        tokenizer: Tokenizer | None,
+        admission: Admission,
+        sources: ImageSources,
+        *,
+        must_fit: bool = True,
     ) -> None:
         self._tokenizer, self._admission, self._sources = tokenizer, admission, sources
+        self._must_fit = must_fit
 
     @in_field("prompt")
     def completion(self, request: CompletionRequest) -> Prompt:
@@ -55,7 +65,6 @@ class PromptEncoder:
         if not isinstance(values, Sized):
             values = list(values)
         kept = self._kept_positions(len(values), request.params)
-        self._admission.check_length(len(kept))
         tokens = self._admission.token_ids("the prompt", islice(values, kept.start, kept.stop))
         return Prompt(tokens, len(kept) < len(values))
 
@@ -83,13 +92,15 @@ class PromptEncoder:
         if images and tokenizer.image_tokens:
             tokens, placements = place(tokens, images, tokenizer.image_tokens)
         kept = self._kept_positions(len(tokens), params)
-        self._admission.check_length(len(kept))
         checked = self._admission.token_ids("the prompt", tokens[kept.start : kept.stop])
         return Prompt(checked, len(kept) < len(tokens), _kept_images(placements, kept))
 
     def _kept_positions(self, length: int, params: SamplingParams) -> range:
+        """Returns the positions that truncation keeps, once it has checked that they fit."""
         count = params.truncate_prompt_tokens or length
         count = min(self._admission.context - 1 if count == -1 else count, length)
+        if self._must_fit:
+            self._admission.check_length(count)
         return range(count) if params.truncation_side == "right" else range(length - count, length)
 
     def _load_images(self, tokenizer: Tokenizer, images: Sequence[ImagePart]) -> list["InputImage"]:
@@ -118,8 +129,8 @@ class PromptEncoder:
         self, tokenizer: Tokenizer, texts: list[str], params: SamplingParams
     ) -> None:
         """Tokenizing megabytes takes seconds, so this stops once the text clearly cannot fit."""
-        truncates = params.truncate_prompt_tokens is not None
-        huge = _HUGE_TRUNCATED_PROMPT_CHARACTERS if truncates else _HUGE_PROMPT_CHARACTERS
+        must_fit = self._must_fit and params.truncate_prompt_tokens is None
+        huge = _HUGE_PROMPT_CHARACTERS if must_fit else _HUGE_TEXT_CHARACTERS
         if sum(map(len, texts)) <= huge:
             return
         text, tokens, context = "".join(texts), 0, self._admission.context
@@ -127,13 +138,12 @@ class PromptEncoder:
             raise_if_cancelled()
             tokens += len(tokenizer.encode_literal(text[start : start + _CHUNK_CHARACTERS]))
             if tokens > 2 * context:
-                if truncates:
-                    raise prompt_too_long(
-                        f"it has {len(text):,} characters, and truncate_prompt_tokens takes at "
-                        f"most {huge:,}",
-                        context,
-                    )
-                raise past_context(f"more than {tokens}", context)
+                if must_fit:
+                    raise past_context(f"more than {tokens}", context)
+                taker = "truncate_prompt_tokens" if self._must_fit else "the tokenizer"
+                raise prompt_too_long(
+                    f"it has {len(text):,} characters, and {taker} takes at most {huge:,}", context
+                )
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
