@@ -9,7 +9,7 @@ CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -nam
 # torch and NumPy get one thread, since their idle threads would spin on the other worker's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-clients soak fuzz sanitize lint format gpu-kit gpu-check recipes prebuilt nightly
+.PHONY: demo test test-quick test-clients soak fuzz sanitize lint format wheels gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -43,6 +43,12 @@ lint: .venv/.built
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/lint-imports
+
+# The runtime's wheel is cut from the full one, so the C++ is compiled once.
+wheels:
+	rm -f dist/mbuild_engines-*.whl dist/mbuild_runtime-*.whl
+	$(PYTHON) -m pip wheel -q --no-deps -w dist .
+	$(PYTHON) .ci/runtime_wheel.py dist/mbuild_engines-*.whl
 
 # For a host with no network, run this first on a machine that has one, and copy the whole tree.
 gpu-kit: .venv/.built

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mbuild.cli.serve import serve_command
+from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import read_recipe
 from mbuild_runtime import Engine
 from mbuild_runtime.format.engine_folder import EngineFolder
@@ -89,7 +90,8 @@ def test_shorthand_is_expanded(tmp_path):
 def test_every_option_of_serve_but_its_key_can_be_in_a_recipe(tmp_path):
     (path := tmp_path / "r.yaml").write_text(MINIMAL + "serve: {zzz: 1}")
     listed = re.search("The choices are (.*)", refusal("serve", path))[1].split(", ")
-    assert set(listed) == {option.name for option in serve_command.params} - {"folder", "api_key"}
+    not_in_serve_block = {"api_key", *BuildConfig.__dataclass_fields__}
+    assert set(listed) == {option.name for option in serve_command.params} - not_in_serve_block
 
 
 def test_a_recipe_compiles_and_serves_and_flags_override_it(checkpoint_copy, tmp_path, monkeypatch):

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from mbuild.checkpoints import hub
 from mbuild.checkpoints.layouts import LAYOUTS, Layout
 from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.tensor_file import StoredTensor, TensorFile
 from mbuild_runtime.utils.json_file import read_json_object
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = [
     *(name for layout in LAYOUTS for name in (layout.config_file, layout.index_file)),
     "generation_config.json",
@@ -43,9 +43,9 @@ def locate(
     model: str, *, weights: bool, revision: str | None = None, only: Layout | None = None
 ) -> Location:
     folder = Path(model).expanduser()
-    on_hub = not folder.exists() and bool(_HUB_NAME.fullmatch(model)) and not folder.parent.is_dir()
+    on_hub = hub.is_hub_name(model)
     if on_hub:
-        folder = _download(model, revision, _SMALL_FILES)
+        folder = hub.download(model, revision, _SMALL_FILES)
         revision = folder.name
     elif folder.is_dir():
         if revision is not None:
@@ -62,10 +62,12 @@ def locate(
         configs = " or ".join(layout.config_file for layout in candidates)
         raise MbuildError(f"{model} is not a checkpoint: it has no {configs}")
     if not weights:
-        names = _hub_files(model, revision) if on_hub and len(layouts) > 1 else _files(folder)
+        names = hub.list_files(model, revision) if on_hub and len(layouts) > 1 else _files(folder)
         with_weights = [layout for layout in layouts if _weight_names(layout, names)]
         return Location(model, revision, folder, (with_weights or layouts)[0], None)
 
+    if on_hub and not any(folder.glob("*.safetensors")):
+        note(f"downloading the weights of {model}")
     errors: list[str] = []
     for layout in layouts:
         if on_hub:
@@ -128,30 +130,7 @@ def _download_weights(model: str, revision: str | None, folder: Path, layout: La
         layout.read_config(folder / layout.config_file)  # refuse it before the long download
     except MbuildError:
         # A quantized copy often keeps its original's params.json, with no weights to go with it.
-        if _weight_names(layout, _hub_files(model, revision)):
+        if _weight_names(layout, hub.list_files(model, revision)):
             raise
     else:
-        _download(model, revision, [f"{layout.weights_stem}*.safetensors"])
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # its HTTP client's errors share no base class with its own
-        raise _hub_error(model, revision, error) from None
-
-
-def _hub_files(model: str, revision: str | None) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(model, revision=revision)
-    except Exception as error:
-        raise _hub_error(model, revision, error) from None
-
-
-def _hub_error(model: str, revision: str | None, error: Exception) -> MbuildError:
-    cause, what = " ".join(str(error).split()), f"its revision {revision}" if revision else "it"
-    return MbuildError(f"{model} is not a folder here, and the hub did not supply {what}: {cause}")
+        hub.download(model, revision, [f"{layout.weights_stem}*.safetensors"])

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from mbuild.cli.engine_options import engine_options, given
-from mbuild.cli.recipes import engine_for
+from mbuild.cli.engines import engine_for
 from mbuild.config.recipe import Bench, is_recipe, read_recipe
+from mbuild.utils.install import require_builder
 from mbuild_runtime.errors import MbuildError
 
 _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1)
@@ -58,6 +59,7 @@ def bench_command(
     **flags: Any,
 ) -> None:
     """Measure throughput and latency with aiperf, as a table, JSON and a plot."""
+    require_builder("`mbuild bench`")
     from mbuild.bench.results import Results
     from mbuild.bench.run import check, run_bench
 

@@ -11,6 +11,7 @@ from mbuild.cli.build import compile_command, inspect_command, tune_command, ver
 from mbuild.cli.run import run_command
 from mbuild.cli.serve import serve_command
 from mbuild.cli.triton import triton_command, tritonserver_command
+from mbuild.utils.install import installed_wheel, warn_if_both_are_installed
 from mbuild_runtime import MbuildError
 
 
@@ -21,6 +22,7 @@ class _Commands(click.Group):
         warnings.showwarning = lambda message, *_, **__: print(
             f"warning: {message}", file=sys.stderr
         )
+        warn_if_both_are_installed()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -45,6 +47,6 @@ class _Commands(click.Group):
         verify_command,
     ],
 )
-@click.version_option(package_name="mbuild-engines")
+@click.version_option(package_name=installed_wheel())
 def main() -> None:
     """Compile Mistral-family checkpoints into engines, and run them."""

@@ -9,13 +9,16 @@ from typing import Any
 
 import click
 
+from mbuild.cli.build_options import build_options, pop_build_flags
 from mbuild.cli.engine_options import engine_options, given
+from mbuild.cli.engines import find_engine
+from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild_runtime import Delta, Engine, InputError, SamplingParams
 from mbuild_runtime.format.manifest import Manifest
 
 
 @click.command("run")
-@click.argument("folder", metavar="DIR")
+@click.argument("model")
 @click.argument("prompt", required=False)
 @click.option(
     "--image",
@@ -37,8 +40,9 @@ from mbuild_runtime.format.manifest import Manifest
 @click.option("--seed", type=int, help="The random seed.")
 @click.option("--stop", multiple=True, help="End the reply at this text.")
 @engine_options
+@build_options
 def run_command(
-    folder: str,
+    model: str,
     prompt: str | None,
     images: tuple[Path, ...],
     system: str | None,
@@ -47,20 +51,27 @@ def run_command(
 ) -> None:
     """Stream the reply to PROMPT, or start a chat if there is no PROMPT.
 
+    MODEL is an engine folder, a hub name, a checkpoint folder or a recipe. A hub name or a
+    checkpoint is compiled once into a cache, and a recipe is compiled if its engine is missing.
+
     A PROMPT of - is read from standard input, as UTF-8. An engine with no tokenizer takes and
     prints token ids.
     """
     names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
     sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
-    if "temperature" not in Manifest.read(Path(folder)).sampling_defaults:
-        sampling.setdefault("temperature", 0.0)
-    params = SamplingParams(**sampling)
+    params = SamplingParams(**sampling)  # a bad value is refused before anything is compiled
+    build_flags = pop_build_flags(flags)
+    served = read_recipe(Path(model)).serve if is_recipe(model) else {}
+    options = {name: served[name] for name in flags.keys() & served.keys()} | given(flags)
+    folder = find_engine(model, build_flags, options)
+    if "temperature" not in sampling | Manifest.read(folder).sampling_defaults:
+        params = SamplingParams(**sampling, temperature=0.0)
     if prompt in (None, "-") and isinstance(sys.stdin, io.TextIOWrapper):
         # Files saved on Windows often start with a byte-order mark, and end their lines with CR LF.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     if prompt == "-":
         prompt = _read_input(sys.stdin.read)
-    with Engine(folder, **given(flags)) as engine:
+    with Engine(folder, **options) as engine:
         chatting = engine.takes_messages and not raw
         if (system is not None or images) and not chatting:
             raise click.UsageError(

@@ -19,10 +19,10 @@ from mbuild.graph.inject import inject_encoder_plugins, inject_plugins
 from mbuild.graph.join import join
 from mbuild.graph.shard import shard, weight_splits
 from mbuild.graph.trace import trace_encoder_parts, trace_parts
-from mbuild.output.staging import check_destination, link_or_copy, staged
 from mbuild.output.weights import write_weights
 from mbuild.targets import cpu, gpu
 from mbuild.utils.progress import note, progress
+from mbuild.utils.staging import check_destination, link_or_copy, staged
 from mbuild_plugins import panels
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.cpu.executor import TARGET as CPU_TARGET

@@ -15,6 +15,7 @@ from mbuild.graph.shard import check_degree
 from mbuild.models.declared import declared_weights, weight_bytes
 from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
+from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.launches import GPU_TARGET_VERSION, kernel_fingerprint
@@ -27,10 +28,15 @@ Rows = list[tuple[str, str]]
 _128K = 131_072
 
 
-def describe(model: str, target: str | None, tp: int | None) -> str:
+def describe(model: str, target: str | None, tp: int | None, quantize: str | None = None) -> str:
     draft_bytes = 0
     if is_engine(Path(model)):
         engine = EngineFolder(Path(model))
+        if quantize not in (None, engine.manifest.source.quantize):
+            raise MbuildError(
+                f"{model} is an engine that was compiled without --quantize {quantize}: "
+                f"inspect its checkpoint, {engine.manifest.source.model}"
+            )
         spec, rows = engine.spec, _engine_rows(engine)
         targets, defaults = list(engine.manifest.targets), engine.manifest.sampling_defaults
         if draft := engine.draft():
@@ -40,7 +46,8 @@ def describe(model: str, target: str | None, tp: int | None) -> str:
         check_degree(spec)
     else:
         build = read_recipe(Path(model)).build if is_recipe(model) else BuildConfig(model=model)
-        checkpoint, spec = open_checkpoint(replace(build, weights=False, tp=tp or build.tp))
+        build = replace(build, tp=tp or build.tp, quantize=quantize or build.quantize)
+        checkpoint, spec = open_checkpoint(replace(build, weights=False))
         rows = [("checkpoint", _source(checkpoint.source))]
         defaults = read_sampling_defaults(checkpoint.location.folder)
         targets = list(build.targets or ["cpu"])

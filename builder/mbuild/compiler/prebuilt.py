@@ -4,24 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from mbuild.config.build import BuildConfig
+from mbuild.config.build import BuildConfig, choices_of
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.spec import DecoderSpec
 
 _NOT_IN_THE_GRAPH = ("eos_token_ids", "max_positions")
-
-
-def choices_of(engine: EngineFolder) -> dict[str, Any]:
-    """Returns the options that the engine was compiled with, by their names in BuildConfig."""
-    source, draft = engine.manifest.source, engine.draft()
-    return {
-        "quantize": source.quantize,
-        "kv_dtype": engine.spec.kv_dtype,
-        "tp": engine.spec.tp,
-        "draft": draft.manifest.source.model if draft else None,
-        "text_only": source.text_only,
-    }
 
 
 def completed_by(build: BuildConfig, prebuilt: EngineFolder) -> BuildConfig:

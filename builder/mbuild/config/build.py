@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_runtime.format.engine_folder import EngineFolder
 
+CHECKPOINT_CONFIGS = ("params.json", "config.json")
+"""A checkpoint holds at least one of these files."""
 TARGETS = ("cpu", *SKUS)
 QUANTIZATIONS = tuple(name for name, each in WEIGHT_FORMATS.items() if each.quantize)
 
@@ -25,3 +29,15 @@ class BuildConfig:
     text_only: bool | None = None
     weights: bool = True
     prebuilt: Path | None = None
+
+
+def choices_of(engine: EngineFolder) -> dict[str, Any]:
+    """Returns the options that the engine was compiled with, by their names in BuildConfig."""
+    source, draft = engine.manifest.source, engine.draft()
+    return {
+        "quantize": source.quantize,
+        "kv_dtype": engine.spec.kv_dtype,
+        "tp": engine.spec.tp,
+        "draft": draft.manifest.source.model if draft else None,
+        "text_only": source.text_only,
+    }

@@ -1,1 +1,1 @@
-"""Writes an engine folder: its weights, and its atomic replacement."""
+"""Writes an engine's weights."""

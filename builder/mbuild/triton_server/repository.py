@@ -6,7 +6,7 @@ from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
 
-from mbuild.output.staging import link_or_copy, staged
+from mbuild.utils.staging import link_or_copy, staged
 from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.triton.tensors import DIMENSIONS, INPUTS, OUTPUTS

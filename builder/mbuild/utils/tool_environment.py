@@ -1,6 +1,5 @@
 """Virtual environments in the user's cache, for tools whose dependencies clash with mbuild's."""
 
-import fcntl
 import hashlib
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import venv
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mbuild.utils.locks import exclusive_lock
 from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.utils.host import cache_folder
@@ -21,11 +21,8 @@ def tool_environment(
     name: str, pip_arguments: Sequence[str], finish: Callable[[Path], None] | None = None
 ) -> Path:
     """Returns the environment's folder. The first use installs the tool and calls `finish`."""
-    cache = cache_folder()
-    cache.mkdir(parents=True, exist_ok=True)
-    root = cache / f"{name}-{digest((sys.prefix, sys.version, pip_arguments))}"
-    with root.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    root = cache_folder() / f"{name}-{digest((sys.prefix, sys.version, pip_arguments))}"
+    with exclusive_lock(root.with_suffix(".lock"), root):
         if not (root / "ready").exists():
             note(f"installing {name} in {root}, once")
             venv.create(root, clear=True, symlinks=True, with_pip=True)

@@ -1,5 +1,6 @@
 """A float32 reference from transformers, which reads the checkpoint independently of mbuild."""
 
+import sys
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def transformers_logits(
         )
     location = locate(location.model, weights=True, revision=location.revision, only=HUGGING_FACE)
 
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(location.folder, trust_remote_code=False)
     loader: Any = transformers.AutoModelForCausalLM
     if hasattr(config, "text_config"):

@@ -1,0 +1,65 @@
+"""Asks the Hugging Face hub for a model's files and commits. This module imports no torch."""
+
+import re
+from pathlib import Path
+
+from mbuild.config.build import CHECKPOINT_CONFIGS
+from mbuild.utils.progress import hub_progress_only_on_a_terminal
+from mbuild_runtime.errors import MbuildError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT_TIMEOUT_SECONDS = 3
+
+
+class HubError(MbuildError):
+    def __init__(self, model: str, revision: str | None, error: Exception) -> None:
+        self.model, self.revision, self.cause = model, revision, " ".join(str(error).split())
+        what = f"its revision {revision}" if revision else "it"
+        super().__init__(
+            f"{model} is not a folder here, and the hub did not supply {what}: {self.cause}"
+        )
+
+
+def is_hub_name(model: str) -> bool:
+    """A name whose first part is a folder here is a path, even if the rest of it is mistyped."""
+    return bool(_HUB_NAME.fullmatch(model)) and not Path(model).parent.is_dir()
+
+
+def current_commit(model: str, revision: str | None) -> str:
+    """Returns the commit that a branch or a tag points to now."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    from huggingface_hub import model_info
+
+    try:
+        return str(model_info(model, revision=revision, timeout=_COMMIT_TIMEOUT_SECONDS).sha)
+    except Exception as error:  # its HTTP client's errors share no base class with its own
+        raise HubError(model, revision, error) from None
+
+
+def is_downloaded(model: str, revision: str | None) -> bool:
+    """Returns whether the hub's cache on this machine has the model's config."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = (try_to_load_from_cache(model, name, revision=revision) for name in CHECKPOINT_CONFIGS)
+    return any(isinstance(path, str) for path in found)
+
+
+def download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        with hub_progress_only_on_a_terminal():
+            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise HubError(model, revision, error) from None
+
+
+def list_files(model: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(model, revision=revision)
+    except Exception as error:
+        raise HubError(model, revision, error) from None
