@@ -1,6 +1,7 @@
 // The Python bindings of mbuild_runtime._core. _core.pyi has their type annotations.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -98,6 +99,14 @@ void bind_step(nb::module_& m) {
              }
              return spans;
            })
+      .def_prop_ro("scored_spans",
+                   [](const Step& self) {
+                     nb::list spans;
+                     for (const ScoredSpan& span : self.scored_spans) {
+                       spans.append(nb::make_tuple(span.request, span.first_position, span.count));
+                     }
+                     return spans;
+                   })
       .def_ro("requests", &Step::requests)
       .def_ro("image_rows", &Step::image_rows)
       .def_ro("sample_offsets", &Step::sample_offsets)
@@ -117,7 +126,15 @@ void bind_scheduler(nb::module_& m) {
                 {pages, std::move(windows), max_batch_tokens, max_sequences, prefix_cache});
           },
           "pages"_a, "windows"_a, "max_batch_tokens"_a, "max_sequences"_a, "prefix_cache"_a)
-      .def("add", &Scheduler::add)
+      .def(
+          "add",
+          [](Scheduler& self, RequestId id, Ints prompt, int32_t max_length,
+             std::pair<int32_t, int32_t> scored, std::optional<CacheSalt> salt) {
+            self.add(id, std::move(prompt), max_length, {scored.first, scored.second}, salt);
+          },
+          "request"_a, "prompt"_a, "max_length"_a, "scored"_a = std::pair(0, 0),
+          "salt"_a = nb::none())
+      .def("limit_logit_rows", &Scheduler::limit_logit_rows)
       .def("remove", &Scheduler::remove)
       .def("propose", &Scheduler::propose)
       .def("set_paused", &Scheduler::set_paused)

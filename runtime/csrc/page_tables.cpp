@@ -34,6 +34,15 @@ int32_t PageTables::first_visible_page(int group, int32_t position) const {
 void PageTables::extend_prefixes(SequencePages& sequence, std::span<const int32_t> tokens) {
   if (!caching_) return;
   std::vector<Prefix>& prefixes = sequence.prefixes;
+  if (sequence.salt && prefixes.empty() && tokens.size() >= kPageTokens) {
+    // The salt is a page that comes before the prompt. Its -1s tell it from any page of tokens.
+    std::array<int32_t, kPageTokens> page;
+    page.fill(-1);
+    std::ranges::copy(*sequence.salt, page.begin());
+    const Prefix root = cache_.extend(kEmptyPrefix, page.data());
+    prefixes.push_back(cache_.extend(root, tokens.data()));
+    cache_.release(root);
+  }
   while (prefixes.size() < tokens.size() / kPageTokens) {
     const Prefix parent = prefixes.empty() ? kEmptyPrefix : prefixes.back();
     prefixes.push_back(cache_.extend(parent, &tokens[prefixes.size() * kPageTokens]));
@@ -122,7 +131,9 @@ void PageTables::release(SequencePages& sequence) {
     }
   }
   for (const Prefix prefix : sequence.prefixes) cache_.release(prefix);
-  sequence = {};
+  sequence.groups.clear();
+  sequence.prefixes.clear();
+  sequence.published = 0;
 }
 
 std::string PageTables::audit(const std::vector<const SequencePages*>& sequences) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,7 +20,11 @@ struct PageTable {
   int32_t end() const { return first + static_cast<int32_t>(pages.size()); }
 };
 
+// Sequences share cached pages only if they have the same salt, or none.
+using CacheSalt = std::array<int32_t, 8>;
+
 struct SequencePages {
+  std::optional<CacheSalt> salt;
   std::vector<PageTable> groups;
   std::vector<Prefix> prefixes;  // one for each whole page of known tokens
   int32_t published = 0;         // how many pages have been offered to the prefix cache

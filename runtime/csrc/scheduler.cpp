@@ -21,9 +21,13 @@ Scheduler::Scheduler(SchedulerLimits limits)
     : limits_(checked(std::move(limits))),
       tables_(limits_.pages, limits_.windows, limits_.prefix_cache) {}
 
-void Scheduler::add(RequestId id, std::vector<int32_t> prompt, int32_t max_length) {
+void Scheduler::add(RequestId id, std::vector<int32_t> prompt, int32_t max_length,
+                    ScoredRange scored, std::optional<CacheSalt> salt) {
   if (prompt.empty() || max_length <= std::ssize(prompt)) {
     throw std::invalid_argument("a request needs a prompt, and room for one token");
+  }
+  if (scored.next < 0 || scored.end >= std::ssize(prompt)) {
+    throw std::invalid_argument("only positions before the prompt's last can be scored");
   }
   if (sequences_.contains(id)) throw std::invalid_argument("the request id is in use");
   // The last token is sampled but never computed.
@@ -35,12 +39,16 @@ void Scheduler::add(RequestId id, std::vector<int32_t> prompt, int32_t max_lengt
   sequence->arrival = arrivals_++;
   sequence->tokens = std::move(prompt);
   sequence->max_length = max_length;
+  sequence->scored = scored;
+  sequence->pages.salt = salt;
   sequences_[id] = sequence;
   enqueue(sequence);
 }
 
 PageTables::Hit Scheduler::look_up(Sequence& sequence) {
-  const int32_t known = std::min(sequence.length(), sequence.confirmed);
+  int32_t known = std::min(sequence.length(), sequence.confirmed);
+  // A position that is still to be scored must be computed, even if it is cached.
+  if (sequence.scored.next < sequence.scored.end) known = std::min(known, sequence.scored.next + 1);
   return tables_.look_up(sequence.pages, std::span(sequence.tokens).first(known));
 }
 
@@ -106,6 +114,12 @@ Scheduler::Chunk Scheduler::schedule(const SequencePtr& owner, int32_t num_token
   Sequence& sequence = *owner;
   const int32_t start = sequence.planned, end = start + num_tokens, known = sequence.length();
   tables_.grow(sequence.pages, end);
+
+  if (const int32_t count = std::min(end, sequence.scored.end) - sequence.scored.next; count > 0) {
+    const auto row = static_cast<int32_t>(step.tokens.size()) + sequence.scored.next - start;
+    step.scored_spans.push_back({sequence.id, sequence.scored.next, count, row});
+    sequence.scored.next += count;
+  }
 
   Chunk chunk{owner, start, num_tokens, false, {}};
   const int32_t awaited = sequence.awaited_sample;

@@ -23,6 +23,14 @@ struct SchedulerLimits {
   bool prefix_cache;
 };
 
+// The prompt positions whose logits a request needs, for its prompt's log-probabilities.
+struct ScoredRange {
+  int32_t next = 0, end = 0;
+};
+
+// A step scores at most this many positions, so a long prompt's logits are never held at once.
+constexpr int64_t kMaxScoredRows = 256;
+
 struct SchedulerStats {
   int64_t waiting, running, total_pages, used_pages, peak_pages, preemptions;
 };
@@ -36,7 +44,12 @@ class Scheduler {
   // Queues a request, which ends by itself at `max_length` tokens, the prompt included.
   // A token from kImageToken up identifies an image, so that the prefix cache can tell images
   // apart. Throws std::invalid_argument if the request could never fit the pool.
-  void add(RequestId id, std::vector<int32_t> prompt, int32_t max_length);
+  // Each position in `scored` is listed in one step's `scored_spans`, whatever the cache holds.
+  void add(RequestId id, std::vector<int32_t> prompt, int32_t max_length, ScoredRange scored = {},
+           std::optional<CacheSalt> salt = {});
+
+  // Limits the rows of logits in a step. It must allow one for each running sequence.
+  void limit_logit_rows(int64_t rows) { max_logit_rows_ = rows; }
 
   // Ends a request, if it has not ended. Its pages are freed once no planned step uses them.
   void remove(RequestId id);
@@ -92,6 +105,7 @@ class Scheduler {
     int steps_in_flight = 0;
     int32_t awaited_sample = -1;  // where the newest planned step samples its next token
     bool verifying = false, paused = false, ended = false;
+    ScoredRange scored;
     SequencePages pages;
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
@@ -120,7 +134,9 @@ class Scheduler {
   struct Plan {
     Step step;
     std::vector<Chunk> chunks;
-    int64_t budget;                    // the tokens that the step can still take
+    int64_t budget;                        // the tokens that the step can still take
+    int64_t logit_rows;                    // the rows of logits that it can still take
+    int64_t scored_rows = kMaxScoredRows;  // how many of those may be scored positions
     std::deque<SequencePtr> prefills;  // the running prefills that have had no turn, oldest first
     // The arrival of the oldest sequence that is short of pages. No newer one may take any.
     int64_t starved = INT64_MAX;
@@ -137,6 +153,7 @@ class Scheduler {
   void enqueue(const SequencePtr& sequence);
   void dequeue(const Sequence& sequence);
   Chunk schedule(const SequencePtr& sequence, int32_t num_tokens, Step& step);
+  static int64_t tokens_with_logits(const Plan& plan, const Sequence& sequence);
   void list_pages(const std::vector<Chunk>& chunks, Step& step) const;
   void check(const Chunk& chunk, const std::vector<int32_t>& tokens) const;
 
@@ -147,6 +164,7 @@ class Scheduler {
   std::map<int64_t, SequencePtr> waiting_;                                // by arrival
   std::map<std::pair<int32_t, int64_t>, SequencePtr> waiting_by_length_;  // by uncached and arrival
   std::deque<std::vector<Chunk>> in_flight_;
+  int64_t max_logit_rows_ = INT32_MAX;
   int64_t arrivals_ = 0, steps_ = 0, peak_pages_ = 0, preemptions_ = 0;
 };
 

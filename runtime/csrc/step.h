@@ -8,6 +8,13 @@ namespace mbuild {
 
 using RequestId = int64_t;
 
+// Consecutive positions of a prompt whose logits give the log-probabilities of the tokens after
+// them.
+struct ScoredSpan {
+  RequestId request;
+  int32_t first_position, count, first_row;
+};
+
 // One forward pass as flat arrays. Each token is one row, whether it is prefill, decode or draft.
 // mbuild_plugins/step_inputs.py lists the arrays that are inputs of the graph.
 struct Step {
@@ -25,9 +32,11 @@ struct Step {
   std::vector<int32_t> table_offsets;
   std::vector<int32_t> page_table;
 
-  // The rows whose logits are computed. An unfinished prefill has none.
+  // The rows whose logits are computed: those that are sampled, and then those of `scored_spans`.
+  // An unfinished prefill samples none.
   std::vector<int32_t> sample_rows;
   std::vector<int32_t> sample_offsets{0};  // [sequences + 1], into sample_rows
+  std::vector<ScoredSpan> scored_spans;
 
   // [sequences]. The number of draft tokens that the step verifies. They are the sequence's last
   // rows, and logits are computed for them and for the row before them.

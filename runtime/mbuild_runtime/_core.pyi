@@ -24,6 +24,7 @@ class Step:
     sample_rows: list[int]
     sample_offsets: list[int]
     draft_counts: list[int]
+    scored_spans: list[tuple[int, int, int]]
 
     def __init__(self, *arrays: Sequence[int], **named_arrays: Sequence[int]) -> None:
         """Takes each array of STEP_INPUTS that comes from the scheduler."""
@@ -39,7 +40,15 @@ class Scheduler:
         max_sequences: int,
         prefix_cache: bool,
     ) -> None: ...
-    def add(self, request: int, prompt: Sequence[int], max_length: int, /) -> None: ...
+    def add(
+        self,
+        request: int,
+        prompt: Sequence[int],
+        max_length: int,
+        scored: tuple[int, int] = (0, 0),
+        salt: Sequence[int] | None = None,
+    ) -> None: ...
+    def limit_logit_rows(self, rows: int, /) -> None: ...
     def remove(self, request: int, /) -> None: ...
     def propose(self, request: int, draft: Sequence[int], /) -> None: ...
     def set_paused(self, request: int, paused: bool, /) -> None: ...

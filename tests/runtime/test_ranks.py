@@ -30,6 +30,7 @@ from support.parity import (
     assert_agrees,
     load_reference,
     mean_gap,
+    prompt_gap,
     random_prompts,
 )
 from support.servers import ask, eventually, free_ports, patched, serving
@@ -82,10 +83,12 @@ def test_four_ranks_share_two_kv_heads(windowed, windowed_checkpoint, tmp_path):
     with Engine(folder, max_batch_tokens=50, prefix_cache=False) as engine:
         results, ranks = engine.generate(PROMPTS, GREEDY), ranks_under(os.getpid())
         assert engine.generate(PROMPTS[1], GREEDY)[0].logprobs == results[1].logprobs
+        [scored] = engine.generate(PROMPTS[0], replace(GREEDY, max_tokens=1, prompt_logprobs=1))
         mapped = [Path(f"/proc/{pid}/maps").read_text() for pid in ranks]
     assert_agrees(windowed.model, results, BF16_GAP)
     assert mean_gap(windowed.altered(sliding_window=WINDOW + 1), results) > BF16_GAP
     assert results[0].accepted_tokens
+    assert prompt_gap(windowed.model, scored) < BF16_GAP
     own = sorted([n for n in range(4) if f"weights.{n}.safetensors" in maps] for maps in mapped)
     assert own == [[1], [2], [3]]
     assert not any(map(alive, ranks))

@@ -24,6 +24,7 @@ class Simulation:
         self.slots = {}
         self.expected = expected
         self.sampled = []
+        self.scored = {}
 
     def run(self, step):
         """Returns the tokens to commit."""
@@ -39,6 +40,12 @@ class Simulation:
         self.sampled = [next_token(rows[row][1]) for row in step.sample_rows]
         accepted = []
         spans = itertools.pairwise(step.sample_offsets)
+        scored_rows = iter(step.sample_rows[step.sample_offsets[-1] :])
+        for request, position, count in step.scored_spans:
+            for offset, row in zip(range(count), scored_rows, strict=False):
+                assert rows[row][1] == tuple(self.expected[request][: position + offset + 1])
+                self.scored.setdefault(request, []).append(position + offset)
+        assert next(scored_rows, None) is None
         for (start, end), draft_count in zip(spans, step.draft_counts, strict=True):
             drafts = [tokens[row] for row in step.sample_rows[start + 1 : end]]
             assert draft_count == len(drafts)
@@ -86,6 +93,8 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
     pages = _core.pages_needed(windows, 100) + rng.randrange(8)
     budget, depth = rng.choice([1, 7, 16, 64, 500]), rng.choice([1, 2])
     scheduler = _core.Scheduler(pages, windows, budget, rng.choice([2, 8]), seed % 4 > 0)
+    scheduler.limit_logit_rows(max_rows := rng.choice([8, 11, 1000]))
+    to_score = {}
     stems = [[rng.randrange(3) for _ in range(70)] for _ in range(2)]
     expected, texts, cancelled, in_flight = {}, {}, set(), deque()
     simulation, paused = Simulation(windows, expected), set()
@@ -98,7 +107,9 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
             prompt = [*rng.choice(stems)[: rng.randrange(70)], rng.randrange(3)]
             request, length = len(texts), rng.randint(len(prompt) + 1, 100)
             texts[request], expected[request] = prompt, continuation(prompt, length)
-            scheduler.add(request, prompt, length)
+            to_score[request] = rng.choice([0, len(prompt) - 1])
+            salt = rng.choice([None, [1] * 8])
+            scheduler.add(request, prompt, length, (0, to_score[request]), salt)
         if live() and rng.random() < 0.01:
             cancelled.add(request := rng.choice(live()))
             scheduler.remove(request)
@@ -114,6 +125,7 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
 
         step = scheduler.plan()
         assert len(step.tokens) <= budget
+        assert len(step.sample_rows) <= max_rows
         assert not paused.intersection(step.requests)
         if step.requests:
             in_flight.append((step.requests, simulation.run(step)))
@@ -133,6 +145,8 @@ def test_random_traffic_loses_no_page_and_ends_every_request(seed):
 
     assert not live()
     assert all(texts[request] == expected[request] for request in texts.keys() - cancelled)
+    for request in texts.keys() - cancelled:
+        assert simulation.scored.get(request, []) == list(range(to_score[request]))
     stats = scheduler.stats()
     assert stats["used_pages"] == stats["waiting"] == stats["running"] == 0
 
@@ -201,6 +215,14 @@ def test_short_prompts_pass_one_that_waits_for_pages_but_not_for_ever():
     waited = steps_until_sampled(scheduler, 1, lambda count: scheduler.add(2 + count, [3] * 3, 13))
     assert waited <= 30 + 10 + 3  # the older request, the last to pass, and its own prefill
     assert scheduler.stats()["preemptions"] == 0
+
+
+def test_a_scored_prompt_takes_few_rows_of_logits_and_lets_a_short_one_pass():
+    scheduler = _core.Scheduler(4000, [0], 2**20, 8, True)
+    scheduler.add(0, [1] * 32_768, 32_769, (0, 32_767))
+    scheduler.add(1, [2] * 3, 4, (0, 2))
+    step = scheduler.plan()
+    assert (step.scored_spans, len(step.sample_rows)) == ([(1, 0, 2), (0, 0, 254)], 257)
 
 
 def test_copies_of_a_prompt_wait_for_its_prefill_and_share_it():

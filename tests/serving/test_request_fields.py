@@ -184,14 +184,15 @@ def test_the_log_of_warnings_is_bounded_in_lines_and_bytes(caplog):
 
 
 def test_what_would_change_the_reply_is_refused_by_name(server):
-    for name in fields.UNSUPPORTED:
+    for name in fields.UNSUPPORTED.keys() - {"suffix", "prompt_logprobs"}:  # this route has these
         error = refusal(server, TEXT, BODIES[TEXT] | {name: "x"})
         assert (error["param"], error["message"].split(":")[0]) == (
             name,
             f"{name} is not supported",
         )
     assert (
-        refusal(server, TEXT, BODIES[TEXT] | {"prompt_logprobs": 0})["param"] == "prompt_logprobs"
+        refusal(server, TEXT, BODIES[TEXT] | {"logprob_token_ids": [0]})["param"]
+        == "logprob_token_ids"
     )
     tagged = {"structured_outputs": {"structural_tag": "{}"}}
     assert "structural_tag" in refusal(server, TEXT, BODIES[TEXT] | tagged)["message"]

@@ -76,7 +76,7 @@ class VisionModel:
     def _tokenizer(self):
         return MistralTokenizer.from_file(self.checkpoint / "tekken.json")
 
-    def _image_arguments(self, messages, result):
+    def image_arguments(self, messages, result):
         """Returns the images as transformers takes them, and checks the prompt's tokens."""
         encoded = self._tokenizer.encode_chat_completion(
             ChatCompletionRequest.from_openai(messages)
@@ -92,9 +92,9 @@ class VisionModel:
         """Returns the mean gap between the results and `model`."""
         found = []
         for messages, result in zip(chats, results, strict=True):
-            found += gaps(model, result, **self._image_arguments(messages, result))
+            found += gaps(model, result, **self.image_arguments(messages, result))
         return sum(found) / len(found)
 
     def assert_agrees(self, chats, results):
-        images = [self._image_arguments(*pair) for pair in zip(chats, results, strict=True)]
+        images = [self.image_arguments(*pair) for pair in zip(chats, results, strict=True)]
         assert_agrees(self.miniature.model, results, IMAGE_GAP, images)

@@ -43,6 +43,20 @@ def _differences(model, result, **images):
     ]
 
 
+def prompt_gap(model, result, **images):
+    """Returns the mean gap of the prompt's log-probabilities, and checks their form."""
+    tokens, (first, *rows) = result.prompt_token_ids, result.prompt_logprobs
+    assert first is None
+    assert all(token in row for token, row in zip(tokens[1:], rows, strict=True))
+    with torch.inference_mode():
+        expected = model(torch.tensor([tokens]), use_cache=False, **images).logits[0].float()
+    found = [
+        (row[list(ours)] - torch.tensor(list(ours.values()))).abs()
+        for row, ours in zip(expected[:-1].log_softmax(-1), rows, strict=True)
+    ]
+    return torch.cat(found).mean().item()
+
+
 def gaps(model, result, **images):
     """Returns the mean gap at each generated token."""
     return [each.mean().item() for each in _differences(model, result, **images)]

@@ -38,6 +38,7 @@ _PARTLY_QUICK = {
     "gpu/test_gpu_check": (),
     "gpu/test_gpu_ranks": (),
     "gpu/test_late_masks": (),
+    "gpu/test_prompt_logprobs": (),
     "gpu/test_sampler": ("penalties", "masks", "ties"),
     "gpu/test_tune": ("winner",),
     "grammar/test_fuzz": (),

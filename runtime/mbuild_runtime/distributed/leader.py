@@ -93,6 +93,8 @@ class ShardedExecutor:
             self._cleanup = stack.pop_all()
         self.max_batch_tokens = self._executor.max_batch_tokens
         self.memory_bound_tokens = self._executor.memory_bound_tokens
+        self.max_logit_rows = self._executor.max_logit_rows
+        self.vocabulary = self._executor.vocabulary
         self.runs_ahead, self.encoder = self._executor.runs_ahead, self._executor.encoder
 
     def _start_follower(self, config: dict[str, Any]) -> None:

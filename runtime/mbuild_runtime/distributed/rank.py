@@ -11,8 +11,6 @@ from datetime import timedelta
 from typing import Any, cast
 
 import numpy as np
-import torch
-import torch.distributed
 from numpy.typing import NDArray
 
 from mbuild_runtime import _core
@@ -25,6 +23,17 @@ from mbuild_runtime.executors.gpu.executor import GpuExecutor
 from mbuild_runtime.executors.gpu.nccl import Communicator
 from mbuild_runtime.executors.interface import Executor
 from mbuild_runtime.utils.arrays import Floats
+
+try:
+    import torch
+    import torch.distributed
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise MbuildError(
+        "tensor parallelism needs torch, which mbuild-runtime leaves out: "
+        "`pip install torch` adds it"
+    ) from None
 
 dist: Any = torch.distributed
 _TIMEOUT = timedelta(minutes=30)  # ranks may be far apart in loading their weights

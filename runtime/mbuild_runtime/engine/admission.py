@@ -34,9 +34,10 @@ class Admission:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             with in_field(name):
                 self.token_ids(name, getattr(params, name) or ())
-        if params.logprobs is not None:
-            with in_field("logprobs"):
-                require_integer("logprobs", params.logprobs, 0, self.spec.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name)) is not None:
+                with in_field(name):
+                    require_integer(name, count, 0, self.spec.vocab_size)
 
     def check_images(self, job: Job) -> None:
         cells = sum(job.image_cells.values())

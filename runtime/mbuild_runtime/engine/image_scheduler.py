@@ -5,6 +5,7 @@ A request joins the scheduler only once its images are encoded, so it never bloc
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,7 +62,7 @@ class ImageScheduler:
         return self._changed or any(lane.running or lane.is_resized for lane in self._lanes)
 
     def add(self, request: int, job: Job) -> None:
-        self._queued[request], self._changed = job, True
+        self._queued[request], self._changed = _with_salted_images(job), True
 
     def remove(self, request: int) -> None:
         self._encoding.pop(request, None)
@@ -159,3 +160,12 @@ class ImageScheduler:
                 self._cache.put(image.key, end.value[first : first + image.cells].copy())
                 first += image.cells
             self.encoded += len(batch)
+
+
+def _with_salted_images(job: Job) -> Job:
+    """A hit in the cache would tell a client that another one has sent the same image."""
+    if job.salt is None:
+        return job
+    salt = str(job.salt).encode()
+    images = [replace(p, image=replace(p.image, key=salt + p.image.key)) for p in job.images]
+    return replace(job, images=images)

@@ -1,5 +1,7 @@
 """A request that is ready for the step loop."""
 
+import hashlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,6 +40,13 @@ class Job:
             tokens += self.prompt[start : placement.start]
             start = placement.end
         return tokens + self.prompt[start:]
+
+    @cached_property
+    def salt(self) -> tuple[int, ...] | None:
+        """The digest of `cache_salt`, as the scheduler takes it."""
+        if self.params.cache_salt is None:
+            return None
+        return struct.unpack("8i", hashlib.sha256(self.params.cache_salt.encode()).digest())
 
     @cached_property
     def image_cells(self) -> dict[bytes, int]:

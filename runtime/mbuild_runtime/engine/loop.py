@@ -10,6 +10,7 @@ from functools import partial
 from mbuild_runtime import _core
 from mbuild_runtime.engine.batch import Batch
 from mbuild_runtime.engine.image_scheduler import ImageScheduler
+from mbuild_runtime.engine.prompt_scores import PromptScores, score_prompts
 from mbuild_runtime.engine.request_state import RequestState, is_last
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Executor
@@ -34,6 +35,7 @@ class StepLoop:
         grammars: GrammarCompiler | None = None,
     ) -> None:
         self._scheduler, self._executor = scheduler, executor
+        scheduler.limit_logit_rows(executor.max_logit_rows)
         self._images, self._speculator = images, speculator
         self._grammars, self._masks = grammars, MaskFiller()
         self._late: dict[int, RequestState] = {}
@@ -54,6 +56,8 @@ class StepLoop:
         """Every open request, from submit() on, so that it is told if the loop stops."""
         self._scheduled: dict[int, RequestState] = {}
         """The open requests that are in the scheduler."""
+        self._unstarted: set[int] = set()
+        """The scheduled requests that no step has held yet."""
         self._prompts: dict[int, list[int]] = {}
         """The scheduler's prompt for each scheduled or paused request."""
         self.end: MbuildError | None = None
@@ -138,12 +142,14 @@ class StepLoop:
             # host. Sampling comes after that step's commit, as masks and penalties need its tokens.
             self._forward(batch)
             self._commit_in_flight()
+            self._score(batch)
             self._in_flight = batch
             if not self._sample(batch):
                 self._commit_in_flight()  # the next plan cannot count on a late request's token
         else:
             self._masks.start(batch.matchers())
             self._forward(batch)
+            self._score(batch)
             self._sample(batch)
             self._commit(batch)
 
@@ -164,6 +170,9 @@ class StepLoop:
         if self._speculator:
             self._propose(self._speculator)
         batch = Batch(self._scheduler.plan(), self._scheduled)
+        for request_id in self._unstarted and self._unstarted.intersection(batch.request_ids):
+            self._unstarted.remove(request_id)
+            self._scheduled[request_id].leave_queue()
         return batch if batch.request_ids else None
 
     def _resume_late_requests(self) -> None:
@@ -180,7 +189,7 @@ class StepLoop:
             if request.draft_state is None:
                 job = request.job
                 request.draft_state = speculator.add(
-                    request.id, len(job.prompt), job.text_prompt, request.tokens
+                    request.id, len(job.prompt), job.text_prompt, request.tokens, job.salt
                 )
             states.append(request.draft_state)
         for request_id, draft_tokens in speculator.propose(states).items():
@@ -189,6 +198,12 @@ class StepLoop:
     def _forward(self, batch: Batch) -> None:
         images = self._images.embeddings(batch.step) if self._images else None
         self._executor.forward(batch.step, images)
+
+    def _score(self, batch: Batch) -> None:
+        if spans := batch.step.scored_spans:
+            requests = (self._scheduled.get(request_id) for request_id, _, _ in spans)
+            scores = {r.id: r.scores for r in requests if r and r.scores}
+            score_prompts(batch.step, scores, self._executor)
 
     def _sample(self, batch: Batch) -> bool:
         """Starts sampling. Returns False if a request's mask was late, so that it gets no token."""
@@ -246,8 +261,19 @@ class StepLoop:
     def _schedule(self, request: RequestState, prompt: list[int]) -> None:
         job = request.job
         request.sampler = self._executor.sampler(job.prompt, job.params)
-        self._scheduler.add(request.id, prompt, len(prompt) + job.max_tokens)
-        self._scheduled[request.id], self._prompts[request.id] = request, prompt
+        if job.params.prompt_logprobs is not None:
+            request.scores = PromptScores(job, self._executor)
+        self._prompts[request.id] = prompt
+        self._unstarted.add(request.id)
+        self._enqueue(request)
+
+    def _enqueue(self, request: RequestState) -> None:
+        """Gives the scheduler a new request, or a paused one with its output so far."""
+        job, prompt = request.job, self._prompts[request.id]
+        scored = request.scores.remaining if request.scores else (0, 0)
+        max_length = len(prompt) + job.max_tokens
+        self._scheduler.add(request.id, prompt + request.tokens, max_length, scored, job.salt)
+        self._scheduled[request.id] = request
 
     def _pause(self, ids: Sequence[int]) -> None:
         self.busy_since = time.monotonic()  # the commit waits for the GPU
@@ -259,10 +285,7 @@ class StepLoop:
     def _resume(self, ids: Sequence[int]) -> None:
         for request_id in ids:
             if request_id in self._prompts and request_id not in self._scheduled:
-                request, prompt = self._requests[request_id], self._prompts[request_id]
-                max_length = len(prompt) + request.job.max_tokens
-                self._scheduler.add(request_id, prompt + request.tokens, max_length)
-                self._scheduled[request_id] = request
+                self._enqueue(self._requests[request_id])
 
     def _remove(self, request: RequestState) -> None:
         if request.ended:
@@ -278,6 +301,7 @@ class StepLoop:
         self._scheduler.remove(request.id)
         self._scheduled.pop(request.id, None)
         self._prompts.pop(request.id, None)
+        self._unstarted.discard(request.id)
         del self._requests[request.id]
 
     def _shut_down(self, end: MbuildError) -> None:

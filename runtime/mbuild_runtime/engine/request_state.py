@@ -1,5 +1,6 @@
 """The state of one request in the step loop, and the events that it sends to its listener."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from mbuild_runtime import _core
 from mbuild_runtime.chat.detokenizer import Detokenizer
 from mbuild_runtime.chat.output_parser import OutputFormat, OutputParser
 from mbuild_runtime.engine.job import Job
+from mbuild_runtime.engine.prompt_scores import PromptScores
 from mbuild_runtime.engine.token_bans import BanState
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.interface import Sample
@@ -35,6 +37,9 @@ class RequestState:
         """The output tokens so far."""
         self.sampler: Any = None
         """The executor's sampling state, from the time that the request is scheduled."""
+        self.scores: PromptScores | None = None
+        """Set at the same time, if the request wants its prompt's log-probabilities."""
+        self._submitted, self._queue_seconds = time.monotonic(), 0.0
         self.matcher = GrammarMatcher(job.grammar) if job.grammar else None
         self.draft_state: DraftState | None = None
         self.draft_tokens: list[int] = []
@@ -48,6 +53,10 @@ class RequestState:
         self._logprobs: LogprobTable | list[dict[int, float]] | None = None
         if params.logprobs is not None:
             self._logprobs = LogprobTable() if job.compact_logprobs else []
+
+    def leave_queue(self) -> None:
+        """Records that the request's first step has been planned."""
+        self._queue_seconds = time.monotonic() - self._submitted
 
     def active_matcher(self) -> GrammarMatcher | None:
         """Returns the grammar matcher if it constrains the next token."""
@@ -81,6 +90,8 @@ class RequestState:
         token = sample.token
         if self.matcher and self.matcher.error:
             return self.matcher.error
+        if self.scores and not self.scores.is_finite:
+            return MbuildError("the prompt cannot be scored: its logits are not finite")
         if token == _core.NO_TOKEN:
             return MbuildError("no token can be sampled: no allowed token has a finite logit")
         self.tokens.append(token)
@@ -103,12 +114,15 @@ class RequestState:
         stopped = stop_token or self._parser.stopped
         # An incomplete tool call always reports "length", so that the client does not run it.
         reason: FinishReason = "stop" if stopped and not self._parser.inside_a_call else "length"
+        is_first = len(self.tokens) == 1
         return Delta(
             token_ids=[token],
             text=piece.text,
             reasoning_content=piece.reasoning,
             tool_calls=piece.calls,
             logprobs=logprobs,
+            prompt_logprobs=self.scores.rows if is_first and self.scores else None,
+            queue_seconds=self._queue_seconds if is_first else None,
             result=self._result(reason) if stopped or at_max_tokens else None,
         )
 
@@ -130,6 +144,7 @@ class RequestState:
             reasoning_content=reasoning,
             tool_calls=calls,
             logprobs=self._logprobs,
+            prompt_logprobs=self.scores.rows if self.scores else None,
             finish_reason=reason,
             stop_reason=self._detokenizer.stop or stop_token,
             cached_tokens=self.cached_tokens,

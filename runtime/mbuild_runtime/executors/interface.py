@@ -52,8 +52,11 @@ class Sample(Protocol):
 class Executor(Protocol):
     """Runs each step as forward(), sample() and collect(), all called from one thread."""
 
+    vocabulary: int
     pages: int
     max_batch_tokens: int
+    max_logit_rows: int
+    """The most rows of logits that a step may have."""
     memory_bound_tokens: int
     """The approximate step size at which the arithmetic takes as long as reading its weights."""
     runs_ahead: bool

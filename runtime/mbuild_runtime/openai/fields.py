@@ -38,6 +38,7 @@ class SamplingFields(Struct):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    cache_salt: str | None = None
 
 
 class StructuredOutputFields(Struct):
@@ -92,6 +93,7 @@ class ChatCompletionFields(Struct):
     messages: list[Any] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prompt_logprobs: TopLogprobs | None = None
     return_prompt_text: bool = False
 
 
@@ -113,7 +115,9 @@ class TextCompletionFields(Struct):
 
     prompt: Any = None
     """A string or token ids, or a list of those."""
+    suffix: str = ""
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
 
 
 ALIASES = {
@@ -133,11 +137,9 @@ LABELS = {
 }
 """Fields that only label a request. They have no effect, and are not logged."""
 
-_NO_PROMPT_LOGPROBS = "a prompt's log-probabilities are not computed"
 UNSUPPORTED = {
     "audio": "the reply can only be text",
     "beam_width": "there is no beam search",
-    "cache_salt": "all requests share one prefix cache",
     "chat_template": "choose the template with `mbuild compile --chat-template`",
     "function_call": "use tool_choice",
     "functions": "use tools",
@@ -150,13 +152,13 @@ UNSUPPORTED = {
     "mm_processor_kwargs": "images are resized as the model's config says",
     "modalities": "the reply can only be text",
     "prompt_embeds": "a prompt must be text or token ids",
-    "prompt_logprobs": _NO_PROMPT_LOGPROBS,
+    "prompt_logprobs": "only /v1/completions and /v1/chat/completions report them",
     "repetition_detection": "use max_tokens or a penalty",
     "safe_prompt": "write the safety prompt as a system message",
     "structural_tag": "use tools or a grammar",
-    "suffix": "there is no fill-in-the-middle",
+    "suffix": "only /v1/completions and /v1/fim/completions fill in the middle",
     "tools": "only a request with messages can have tools",
-    "top_prompt_logprobs": _NO_PROMPT_LOGPROBS,
+    "top_prompt_logprobs": "use prompt_logprobs",
     "use_beam_search": "there is no beam search",
     "watermarking": "replies have no watermark",
     "web_search_options": "the server does not search the web",

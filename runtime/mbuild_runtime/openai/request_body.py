@@ -46,6 +46,12 @@ class RequestBody:
         self._unread[name] = value
         self.set_spelling(name, spelling or name)
 
+    def replace_value(self, name: str, old: object, new: object) -> bool:
+        """Gives the field the value `new` if it has the value `old`, and returns whether it did."""
+        if found := type(self._unread.get(name)) is type(old) and self._unread[name] == old:
+            self._unread[name] = new
+        return found
+
     def set_default(self, name: str, value: object) -> None:
         self._unread.setdefault(name, value)
 

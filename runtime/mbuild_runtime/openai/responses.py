@@ -5,13 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import ClassVar
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
 from mbuild_runtime.errors import InputError, in_field
-from mbuild_runtime.openai import translate, wire
+from mbuild_runtime.openai import logprobs, translate, wire
 from mbuild_runtime.openai.fields import (
     ChatCompletionFields,
     ResponseFields,
@@ -21,10 +21,12 @@ from mbuild_runtime.openai.fields import (
 from mbuild_runtime.openai.json_pieces import json_chunks
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.wire import Json
+from mbuild_runtime.protocol.logprob_table import Row
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest
 from mbuild_runtime.protocol.results import Delta, Result
 
 _MAX_REQUEST_ID_LENGTH = 256
+_ECHOED_TOKENS_PER_CHUNK = 256
 
 
 class OpenAiResponseBuilder(ABC):
@@ -36,6 +38,8 @@ class OpenAiResponseBuilder(ABC):
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    _prompt_logprobs: int | None = None
+    """The body's `prompt_logprobs`, which `_translate` sets."""
 
     def __init__(
         self,
@@ -57,6 +61,9 @@ class OpenAiResponseBuilder(ABC):
             self._stream_options = stream_options.read(StreamOptions)
             stream_options.check_unread()
         prompts, self._n = self._translate(body)
+        if self.stream and self._prompt_logprobs is not None:
+            message = "prompt_logprobs cannot be streamed: use echo with logprobs, or no stream"
+            raise InputError(message, field="prompt_logprobs")
         body.check_unread()
         check_choices(prompts * self._n)
         self.jobs = [replace(job, compact_logprobs=True) for job in self._process(processor)]
@@ -89,6 +96,14 @@ class OpenAiResponseBuilder(ABC):
     def encode_response(self, results: list[Result]) -> Iterator[bytes]:
         choices = [self._choice(i, result, result, first=True) for i, result in enumerate(results)]
         envelope = self._envelope(choices, first=True)
+        if self._prompt_logprobs is not None:
+            # vLLM reports them once for a chat, and in each choice of a text completion.
+            holders = choices if self.response_object == "text_completion" else [envelope]
+            for holder, result in zip(holders, results, strict=False):
+                tokens, rows = result.prompt_token_ids, result.prompt_logprobs or ()
+                holder["prompt_logprobs"] = logprobs.prompt_logprobs(
+                    tokens, rows, self._prompt_logprobs, self._token_text
+                )
         return json_chunks(envelope | {"choices": tuple(choices), "usage": self._usage(results)})
 
     def events(self, index: int, delta: Delta) -> list[Json]:
@@ -131,7 +146,7 @@ class OpenAiResponseBuilder(ABC):
         choice = {
             "index": index,
             **self._content(index, output, first),
-            "logprobs": self._logprobs(index, output) if output.logprobs else None,
+            "logprobs": None if output.logprobs is None else self._logprobs(index, output),
             "finish_reason": wire.finish_reason(result) if result else None,
             "stop_reason": result.stop_reason if result else None,
         }
@@ -158,6 +173,7 @@ class ChatResponseBuilder(OpenAiResponseBuilder):
     def _translate(self, body: RequestBody) -> tuple[int, int]:
         fields = body.read(ChatCompletionFields)
         self._request: ChatRequest = translate.chat_completion_request(body, fields)
+        self._prompt_logprobs = fields.prompt_logprobs
         self._return_prompt_text, self._prompt_text = fields.return_prompt_text, ""
         last = self._request.messages[-1]
         # With no generation prompt, the reply goes on in the last message's role.
@@ -196,17 +212,17 @@ class ChatResponseBuilder(OpenAiResponseBuilder):
         return {"delta": message}
 
     def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
-        def entry(token: int, logprobs: dict[int, float]) -> Json:
-            likeliest = islice(logprobs, self.jobs[index].params.logprobs)
-            top = [self._token_logprob(other, logprobs) for other in likeliest]
-            return self._token_logprob(token, logprobs) | {"top_logprobs": top}
+        def entry(token: int, row: dict[int, float]) -> Json:
+            likeliest = islice(row, self.jobs[index].params.logprobs)
+            top = [self._token_logprob(other, row) for other in likeliest]
+            return self._token_logprob(token, row) | {"top_logprobs": top}
 
         return {"content": map(entry, output.token_ids, output.logprobs or ())}
 
-    def _token_logprob(self, token: int, logprobs: dict[int, float]) -> Json:
+    def _token_logprob(self, token: int, row: dict[int, float]) -> Json:
         return {
             "token": self._token_text(token),
-            "logprob": wire.finite(logprobs[token]),
+            "logprob": wire.finite(row[token]),
             "bytes": list(self._tokenizer.token_bytes(token)) if self._tokenizer else None,
         }
 
@@ -217,12 +233,10 @@ class TextResponseBuilder(OpenAiResponseBuilder):
 
     def _translate(self, body: RequestBody) -> tuple[int, int]:
         fields = body.read(TextCompletionFields)
-        if self._fields.echo and fields.logprobs is not None:
-            raise InputError(
-                "echo cannot be used with logprobs: a prompt's log-probabilities are not computed",
-                field="echo",
-            )
-        self._requests = translate.text_completion_requests(body, fields)
+        self._prompt_logprobs = fields.prompt_logprobs
+        # Scorers ask for no new token. The engine always samples one, which is then left out.
+        self._only_echo = self._fields.echo and body.replace_value("max_tokens", 0, 1)
+        self._requests = translate.text_completion_requests(body, fields, echo=self._fields.echo)
         self._text_offsets: dict[int, int] = {}
         return len(self._requests), self._requests[0].n
 
@@ -230,6 +244,28 @@ class TextResponseBuilder(OpenAiResponseBuilder):
         jobs = processor.process_completions(self._requests)
         self._echoes = list(map(self._echo, self._requests, jobs[:: self._n]))
         return jobs
+
+    def encode_response(self, results: list[Result]) -> Iterator[bytes]:
+        return super().encode_response(list(map(self._trimmed, results)))
+
+    def final_events(self, results: list[Result]) -> list[Json]:
+        return super().final_events(list(map(self._trimmed, results)))
+
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        if self._only_echo and delta.result:
+            result = self._trimmed(delta.result)
+            rows: list[dict[int, float]] | None = None if delta.logprobs is None else []
+            delta = replace(delta, token_ids=[], text="", logprobs=rows, result=result)
+        chunks = super().events(index, delta)
+        return _split_logprobs(chunks[0]) if delta.prompt_logprobs else chunks
+
+    def _trimmed(self, result: Result) -> Result:
+        if not self._only_echo:
+            return result
+        rows: list[dict[int, float]] | None = None if result.logprobs is None else []
+        return replace(
+            result, token_ids=[], text="", logprobs=rows, finish_reason="length", stop_reason=None
+        )
 
     def _echo(self, request: CompletionRequest, job: Job) -> str:
         if not self._fields.echo:
@@ -247,23 +283,40 @@ class TextResponseBuilder(OpenAiResponseBuilder):
         return content
 
     def _logprobs(self, index: int, output: Delta | Result) -> dict[str, Iterator[object]]:
-        tokens, rows = output.token_ids, output.logprobs or ()
-        return {
-            "tokens": (self._token_text(token) for token in tokens),
-            "token_logprobs": (wire.finite(row[t]) for t, row in zip(tokens, rows, strict=True)),
-            "top_logprobs": (
-                {self._token_text(t): wire.finite(row[t]) for t in row} for row in rows
-            ),
-            "text_offset": self._offsets(index, tokens),
-        }
+        job, echo = self.jobs[index], self._echoes[index // self._n]
+        prompt_rows = (self._fields.echo and output.prompt_logprobs) or ()
+        prompt = job.prompt if prompt_rows else []
 
-    def _offsets(self, index: int, tokens: list[int]) -> Iterator[int]:
+        def positions() -> Iterator[tuple[int, Row | None]]:
+            yield from zip(prompt, prompt_rows, strict=True)
+            yield from zip(output.token_ids, output.logprobs or (), strict=True)
+
+        offsets = chain(
+            logprobs.echo_offsets(self._tokenizer, prompt, echo),
+            self._offsets(index, output.token_ids, len(echo)),
+        )
+        return logprobs.text_logprobs(
+            positions, offsets, job.params.logprobs or 0, self._token_text
+        )
+
+    def _offsets(self, index: int, tokens: list[int], start: int) -> Iterator[int]:
         for token in tokens:
-            offset = self._text_offsets.get(index, 0)
+            offset = self._text_offsets.get(index, start)
             data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
-            # A character may span tokens, so count the bytes that start one.
-            self._text_offsets[index] = offset + sum(byte & 0xC0 != 0x80 for byte in data)
+            self._text_offsets[index] = offset + logprobs.characters(data)
             yield offset
+
+
+def _split_logprobs(chunk: Json) -> list[Json]:
+    """Moves most of an echoed prompt's log-probabilities into small chunks before this one."""
+    [choice] = chunk["choices"]
+    lists, size = choice["logprobs"], _ECHOED_TOKENS_PER_CHUNK
+    *earlier, choice["logprobs"] = (
+        {name: items[start : start + size] for name, items in lists.items()}
+        for start in range(0, len(lists["tokens"]), size)
+    )
+    empty = {"index": choice["index"], "text": "", "finish_reason": None}
+    return [*(chunk | {"choices": [empty | {"logprobs": each}]} for each in earlier), chunk]
 
 
 def _token_counts(prompt: int, completion: int) -> Json:

@@ -1,6 +1,7 @@
 """Translates OpenAI's request bodies into typed requests."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -35,11 +36,12 @@ def chat_completion_request(body: RequestBody, fields: ChatCompletionFields) -> 
     """Translates the body of /v1/chat/completions."""
     if fields.top_logprobs and not fields.logprobs:
         raise InputError("top_logprobs needs logprobs to be true", field="top_logprobs")
-    return chat_request(body, fields.messages, fields.top_logprobs if fields.logprobs else None)
+    request = chat_request(body, fields.messages, fields.top_logprobs if fields.logprobs else None)
+    return replace(request, params=_scoring(request.params, fields.prompt_logprobs))
 
 
 def text_completion_requests(
-    body: RequestBody, fields: TextCompletionFields
+    body: RequestBody, fields: TextCompletionFields, *, echo: bool
 ) -> list[CompletionRequest]:
     """Translates the body of /v1/completions into one request for each of its prompts."""
     prompt = fields.prompt
@@ -49,7 +51,16 @@ def text_completion_requests(
         raise InputError(
             f"prompt lists {len(prompts)} prompts, and the limit is {MAX_PROMPTS}", field="prompt"
         )
-    return completion_requests(body, prompts, fields.logprobs)
+    if echo and fields.suffix:
+        raise InputError("echo cannot be used with suffix", field="echo")
+    requests = completion_requests(body, prompts, fields.logprobs)
+    counts = [fields.prompt_logprobs, fields.logprobs if echo else None]
+    params = _scoring(requests[0].params, max((n for n in counts if n is not None), default=None))
+    return [replace(each, params=params, suffix=fields.suffix or None) for each in requests]
+
+
+def _scoring(params: SamplingParams, prompt_logprobs: int | None) -> SamplingParams:
+    return params if prompt_logprobs is None else replace(params, prompt_logprobs=prompt_logprobs)
 
 
 def completion_requests(
@@ -83,7 +94,12 @@ def sampling_params(
 ) -> SamplingParams:
     fields = msgspec.structs.asdict(body.read(SamplingFields))
     values = {name: value for name, value in fields.items() if value is not None}
-    for name, unset in (("seed", -1), ("thinking_token_budget", -1), ("bad_words", "")):
+    for name, unset in (
+        ("seed", -1),
+        ("thinking_token_budget", -1),
+        ("bad_words", ""),
+        ("cache_salt", ""),
+    ):
         if values.get(name) == unset:
             del values[name]
     values.setdefault("max_tokens", default_max_tokens)

@@ -13,9 +13,11 @@ class LogprobTable(Sequence[Row]):
     def __init__(self) -> None:
         self._tokens, self._values, self._offsets = array("i"), array("d"), array("q", [0])
 
-    def append(self, row: Mapping[int, float]) -> None:
-        self._tokens.extend(row)
-        self._values.extend(row.values())
+    def append(self, row: Mapping[int, float] | None) -> None:
+        """None, which a prompt's first token has, is read back as an empty row."""
+        if row:
+            self._tokens.extend(row)
+            self._values.extend(row.values())
         self._offsets.append(len(self._tokens))
 
     def __len__(self) -> int:

@@ -36,6 +36,8 @@ class Result:
     """The text, by default without control tokens or the stop. It is empty with no tokenizer."""
     logprobs: Sequence[dict[int, float]] | None
     """Each position's log-probabilities, if requested, before bias, penalties and temperature."""
+    prompt_logprobs: Sequence[dict[int, float] | None] | None = None
+    """The same for each token of the prompt. The first entry is None, as nothing predicts it."""
     finish_reason: FinishReason
     stop_reason: str | int | None = None
     """The entry of `stop` or `stop_token_ids` that ended the reply, if one did."""
@@ -56,6 +58,10 @@ class Delta:
     logprobs: list[dict[int, float]] | None
     reasoning_content: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    prompt_logprobs: Sequence[dict[int, float] | None] | None = None
+    """Only the first delta has these."""
+    queue_seconds: float | None = None
+    """The time from the request's submission to its first step. Only the first delta has it."""
     result: Result | None = None
 
 

@@ -42,6 +42,7 @@ _OPTIONAL_INTEGER_RANGES: dict[str, tuple[int, float]] = {
     "max_tokens": (1, math.inf),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, math.inf),
+    "prompt_logprobs": (0, math.inf),
     "thinking_token_budget": (0, math.inf),
     "truncate_prompt_tokens": (-1, math.inf),
 }
@@ -93,6 +94,8 @@ class SamplingParams:
     """The same seed gives the same tokens, whatever else the engine is doing."""
     logprobs: int | None = None
     """The number of most likely tokens to report at each position, besides the sampled one."""
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt, which is then computed even where it is cached."""
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -106,6 +109,8 @@ class SamplingParams:
     """The number of the prompt's tokens to keep. With -1, it is one less than the context."""
     truncation_side: Literal["left", "right"] = "left"
     """The end of the prompt that truncation removes."""
+    cache_salt: str | None = None
+    """A request shares cached prompts and images only with requests that have the same salt."""
 
     # Structured output: at most one of these four constrains the reply's text.
     json_schema: Mapping[str, Any] | None = None
@@ -159,6 +164,9 @@ class SamplingParams:
             raise InputError(message, field="truncate_prompt_tokens")
         if self.truncation_side not in ("left", "right"):
             raise InputError("truncation_side must be 'left' or 'right'", field="truncation_side")
+        with in_field("cache_salt"):
+            if self.cache_salt is not None and not require_text("cache_salt", self.cache_salt):
+                raise InputError("cache_salt must not be empty")
         for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(

@@ -12,10 +12,16 @@ _LISTED_TOKEN_BYTES, _SCHEDULED_TOKEN_BYTES, _OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES
 
 
 def prompt_bytes(jobs: Sequence[Job]) -> int:
-    """Estimates the memory of the jobs' prompts. The choices of one prompt share its list."""
+    """Estimates the memory of the jobs' prompts, with their log-probabilities if they want them."""
     listed = sum({id(job.prompt): len(job.prompt) for job in jobs}.values())
     scheduled = sum(len(job.prompt) for job in jobs)
-    return _LISTED_TOKEN_BYTES * listed + _SCHEDULED_TOKEN_BYTES * scheduled
+    scored = [job for job in jobs if job.params.prompt_logprobs is not None]
+    logprobs = sum(len(job.prompt) * (int(job.params.prompt_logprobs or 0) + 2) for job in scored)
+    return (
+        _LISTED_TOKEN_BYTES * listed
+        + _SCHEDULED_TOKEN_BYTES * scheduled
+        + _LOGPROB_BYTES * logprobs
+    )
 
 
 def result_bytes(delta: Delta) -> int:

@@ -56,11 +56,13 @@ class DraftModelProposer:
         )
         self._sampler = executor.sampler([], _GREEDY)
 
-    def add(self, request_id: int, prompt: Sequence[int]) -> _Progress | None:
+    def add(
+        self, request_id: int, prompt: Sequence[int], salt: Sequence[int] | None = None
+    ) -> _Progress | None:
         context_left = self._context - len(prompt)
         if context_left <= 1:
             return None
-        self._scheduler.add(request_id, prompt, self._context + 1)
+        self._scheduler.add(request_id, prompt, self._context + 1, salt=salt)
         self._scheduler.confirm(request_id, [])
         return _Progress(context_left)
 

@@ -15,7 +15,7 @@ class NgramProposer:
 
     priors: Sequence[float] = (0.2, 0.35, 0.55, 0.85)
 
-    def add(self, request_id: int, prompt: Sequence[int]) -> str:
+    def add(self, request_id: int, prompt: Sequence[int], salt: Sequence[int] | None = None) -> str:
         return _as_text(prompt)
 
     def extend(self, state: DraftState, tokens: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ class Proposer(Protocol):
     priors: Sequence[float]
     """The acceptance rate that is assumed for each confidence level at the start of a request."""
 
-    def add(self, request_id: int, prompt: Sequence[int]) -> Any:
+    def add(self, request_id: int, prompt: Sequence[int], salt: Sequence[int] | None) -> Any:
         """Starts a request, and returns the value for its `DraftState.proposer_state`."""
 
     def extend(self, state: DraftState, tokens: Sequence[int]) -> None:
@@ -41,11 +41,16 @@ class Speculator:
         self._memory_bound_tokens, self._max_samples = memory_bound_tokens, max_samples
 
     def add(
-        self, request_id: int, prompt_length: int, text_prompt: Sequence[int], output: Sequence[int]
+        self,
+        request_id: int,
+        prompt_length: int,
+        text_prompt: Sequence[int],
+        output: Sequence[int],
+        salt: Sequence[int] | None = None,
     ) -> DraftState:
         """Starts a request. The caller keeps the state, and appends each new token to `output`."""
         rates = [AcceptanceRate(prior) for prior in self._proposer.priors]
-        proposer_state = self._proposer.add(request_id, text_prompt)
+        proposer_state = self._proposer.add(request_id, text_prompt, salt)
         return DraftState(request_id, prompt_length, output, proposer_state, rates)
 
     def remove(self, state: DraftState) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.openai import translate, wire
 from mbuild_runtime.openai.fields import UNSUPPORTED, TopLogprobs
 from mbuild_runtime.openai.json_input import parse_json
+from mbuild_runtime.openai.logprobs import ranked
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.protocol.messages import ImagePart, Message
 from mbuild_runtime.protocol.requests import ChatRequest, Request
@@ -119,23 +121,15 @@ class Inference:
             case "cumulative_logprob" | "cum_log_probs":
                 return self._cumulative_logprobs[index]
             case "logprobs":
-                return json.dumps(
-                    [self._ranked(index, logprobs) for logprobs in output.logprobs or ()]
+                count, text = (
+                    self.jobs[index].params.logprobs or 0,
+                    partial(wire.token_text, self._tokenizer),
                 )
+                positions = zip(output.logprobs or (), output.token_ids, strict=False)
+                return json.dumps([ranked(row, token, count, text) for row, token in positions])
             case "num_input_tokens":
                 return len(self.jobs[index].prompt)
         return len(output.token_ids)
-
-    def _ranked(self, index: int, logprobs: dict[int, float]) -> dict[int, wire.Json]:
-        """Ranks one position's tokens. A sampled token outside the top ones has no known rank."""
-        return {
-            token: {
-                "logprob": wire.finite(logprob),
-                "rank": rank if rank <= (self.jobs[index].params.logprobs or 0) else None,
-                "decoded_token": wire.token_text(self._tokenizer, token),
-            }
-            for rank, (token, logprob) in enumerate(logprobs.items(), 1)
-        }
 
 
 def _sampled_logprobs(outputs: Sequence[Delta | Result]) -> NDArray[np.float32]:

@@ -93,6 +93,7 @@ def _memory_left_by_weights(weights: int, ranks: int, limits: Limits) -> int:
 
 class CpuExecutor:
     runs_ahead = False
+    max_logit_rows = 2**31 - 1  # its buffers grow as steps need
 
     def __init__(
         self,
@@ -111,7 +112,7 @@ class CpuExecutor:
         self.memory_bound_tokens = _MEMORY_BOUND_TOKENS.get(kernels, 6)
         self._samples: list[_core.Sample] = []
         self._outputs, self._logits = program.outputs, program.result
-        self._vocab_size = spec.vocab_size
+        self.vocabulary = spec.vocab_size
         self.core = _core.CpuExecutor(
             kernels=kernels,
             threads=threads,
@@ -137,7 +138,7 @@ class CpuExecutor:
             self.core.append(op, instruction.buffers, arrays, instruction.attributes)
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> _core.Sampler:
-        return _core.Sampler(prompt=prompt, **vars(SamplingOptions.of(params, self._vocab_size)))
+        return _core.Sampler(prompt=prompt, **vars(SamplingOptions.of(params, self.vocabulary)))
 
     def forward(self, step: _core.Step, images: Floats | None = None) -> None:
         """Runs all of the layers in one C++ call, with the GIL released."""

@@ -51,11 +51,12 @@ class GpuExecutor:
         self.max_batch_tokens = min(limits.max_batch_tokens, MAX_BATCH_TOKENS)
         # This assumes that GEMMs reach half of the stated peak when they become compute bound.
         self.memory_bound_tokens = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
-        self._vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
+        self.vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
         self._communicator: Communicator | None = None
         self._rank, self._pool, self.pages = rank, 0, 0
         self._largest = largest = Bucket.largest(self.max_batch_tokens, limits.sequences)
+        self.max_logit_rows = largest.sequences
         listed = self._geometry.max_pages(limits.context) * largest.sequences
 
         self.device = device = Device(target.gpu)
@@ -120,12 +121,12 @@ class GpuExecutor:
         enqueue()
 
     def sampler(self, prompt: Sequence[int], params: SamplingParams) -> SamplingState:
-        return SamplingState(prompt, params, self._vocabulary)
+        return SamplingState(prompt, params, self.vocabulary)
 
     def upload(self, step: _core.Step, images: Floats | None = None) -> Bucket:
         tokens = step.tokens
-        if max(tokens) >= self._vocabulary and any(
-            self._vocabulary <= t < _core.IMAGE_TOKEN for t in tokens
+        if max(tokens) >= self.vocabulary and any(
+            self.vocabulary <= t < _core.IMAGE_TOKEN for t in tokens
         ):
             raise MbuildError("a token is outside the vocabulary")
         bucket = Bucket.of(len(tokens), len(step.requests), len(step.sample_rows))
