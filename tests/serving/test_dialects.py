@@ -46,7 +46,7 @@ class TokenDialect:
         return TokenBuilder(jobs, content.get("stream", False))
 
     def frame(self, event):
-        return json.dumps(event).encode() + b"|"
+        return json.dumps(event).encode(), b"|"
 
     def error_body(self, error):
         return {"failed": error.status, "at": error.field}

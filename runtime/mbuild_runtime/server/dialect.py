@@ -1,13 +1,14 @@
 """The interface between the server and an HTTP API that it speaks, such as OpenAI's."""
 
 import json
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, runtime_checkable
 
 from starlette.responses import Response
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
+from mbuild_runtime.openai.json_pieces import json_chunks
 from mbuild_runtime.protocol.results import Delta, Result
 from mbuild_runtime.server.api_error import ApiError
 
@@ -38,6 +39,45 @@ class ResponseBuilder(Protocol):
         """Returns the stream's last events, once every job has finished."""
 
 
+@runtime_checkable
+class LifecycleEvents(Protocol):
+    """What a `ResponseBuilder` also has if its stream announces its own start and failure."""
+
+    is_large: bool
+    """Whether the response, and the events that repeat it, are slow to encode even if short."""
+
+    def first_events(self) -> list[Json]:
+        """Returns the events that are sent before the prompt is computed."""
+
+    def error_events(self, error: ApiError) -> list[Json]:
+        """Returns the stream's last events, in place of the dialect's error body."""
+
+
+class FixedReply:
+    """The `ResponseBuilder` of a route that generates nothing. `content` is its whole response.
+
+    The constructor encodes `content`, in which an iterator may stand for a long list.
+    """
+
+    stream = False
+
+    def __init__(self, content: Json) -> None:
+        self.jobs: list[Job] = []
+        self._chunks = list(json_chunks(content))
+
+    def spelling(self, field: str | None) -> str | None:
+        return field
+
+    def encode_response(self, results: list[Result]) -> Iterator[bytes]:
+        return iter(self._chunks)
+
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        return []
+
+    def final_events(self, results: list[Result]) -> list[Json]:
+        return []
+
+
 class Dialect(Protocol):
     """How one route reads its requests, frames its streams and reports its errors."""
 
@@ -58,8 +98,8 @@ class Dialect(Protocol):
         takes the number of jobs before any is prepared, and raises ApiError if they cannot run.
         """
 
-    def frame(self, event: Json) -> bytes:
-        """Encodes one server-sent event."""
+    def frame(self, event: Json) -> Iterable[bytes]:
+        """Encodes one server-sent event. A large event comes in pieces, as a response does."""
 
     def error_body(self, error: ApiError) -> Json:
         """Returns the body of an error response, which is also the event that ends a stream."""

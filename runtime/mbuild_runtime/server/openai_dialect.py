@@ -1,6 +1,6 @@
 """OpenAI's dialect: its two completion routes, its stream framing and its error body."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.errors import InputError
@@ -37,18 +37,22 @@ class OpenAiDialect:
         except InputError as error:
             raise ApiError.bad_request(error, body.spelling(error.field)) from None
 
-    def frame(self, event: Json) -> bytes:
-        return f"data: {encode(event)}\n\n".encode()
+    def frame(self, event: Json) -> Iterable[bytes]:
+        return (f"data: {encode(event)}\n\n".encode(),)
 
     def error_body(self, error: ApiError) -> Json:
-        default = "server_error" if error.status >= 500 else "invalid_request_error"
-        details = {
-            "message": error.message,
-            "type": _ERROR_TYPES.get(error.status, default),
-            "param": error.field,
-            "code": error.code,
-        }
-        return {"error": details}
+        return error_body(error)
+
+
+def error_body(error: ApiError) -> Json:
+    default = "server_error" if error.status >= 500 else "invalid_request_error"
+    details = {
+        "message": error.message,
+        "type": _ERROR_TYPES.get(error.status, default),
+        "param": error.field,
+        "code": error.code,
+    }
+    return {"error": details}
 
 
 CHAT_COMPLETIONS = OpenAiDialect(ChatResponseBuilder)

@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 
 from mbuild_runtime.server.dialect import Dialect
+from mbuild_runtime.server.messages.dialect import COUNT_TOKENS, MESSAGES
 from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS, TEXT_COMPLETIONS
+from mbuild_runtime.server.responses.dialect import INPUT_TOKENS, RESPONSES
 
 DIALECTS: Mapping[str, Dialect] = {
     "/v1/chat/completions": CHAT_COMPLETIONS,
     "/v1/completions": TEXT_COMPLETIONS,
+    "/v1/responses": RESPONSES,
+    "/v1/responses/input_tokens": INPUT_TOKENS,
+    "/v1/messages": MESSAGES,
+    "/v1/messages/count_tokens": COUNT_TOKENS,
 }
-"""The routes that generate text. Every other route reports its errors in OpenAI's dialect."""
+"""Every other route reports its errors in OpenAI's dialect."""
