@@ -58,11 +58,13 @@ class _Backlog:
     def __init__(self, loop: StepLoop, observer: Observer | None) -> None:
         self.ids: list[int] = []
         self._loop, self._observer = loop, observer
-        self._event_loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._event_loop = asyncio.get_running_loop()
+        self._arrival: asyncio.Future[None] | None = None
+        """The future that the reader waits for, while there is no event."""
         self._lock = threading.Lock()
         self._events: deque[tuple[int, Event, int]] = deque()
         self._bytes, self._unread_since = 0, 0.0
-        self._is_paused = self._has_failed = self._reader_waits = False
+        self._is_paused = self._has_failed = False
 
     def put(self, index: int, event: Event) -> None:
         try:
@@ -85,20 +87,19 @@ class _Backlog:
                 self._loop.pause(self.ids)
             self._events.append((index, event, size))
             self._bytes += size
-            wakes, self._reader_waits = self._reader_waits, False
-        if wakes:
+            arrival, self._arrival = self._arrival, None
+        if arrival:
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-                self._event_loop.call_soon_threadsafe(self._arrived.set)
+                self._event_loop.call_soon_threadsafe(_wake, arrival)
 
     async def get(self) -> tuple[int, Event]:
         with self._lock:
-            self._reader_waits = is_empty = not self._events
-            if is_empty and self._is_paused:
+            self._arrival = arrival = None if self._events else self._event_loop.create_future()
+            if arrival and self._is_paused:
                 self._is_paused = False
                 self._loop.resume(self.ids)
-        if is_empty:
-            await self._arrived.wait()
-            self._arrived.clear()
+        if arrival:
+            await arrival
         else:
             await asyncio.sleep(0)  # a reader with a backlog must not starve other tasks
         with self._lock:
@@ -112,3 +113,8 @@ class _Backlog:
             return True
         is_stalled = time.monotonic() - self._unread_since > STALLED_SECONDS
         return is_stalled and self._loop.stats.waiting > 0
+
+
+def _wake(arrival: asyncio.Future[None]) -> None:
+    if not arrival.cancelled():
+        arrival.set_result(None)

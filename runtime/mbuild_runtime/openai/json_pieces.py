@@ -2,11 +2,21 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
+import msgspec
+
 _ITEMS_PER_PIECE = 64
-# The output is ASCII, because some clients also split lines at characters such as U+2028.
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode_as_ascii = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(value: object) -> str:
+    """The output is ASCII, because some clients also split lines at characters such as U+2028."""
+    with suppress(UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of float
+        if (data := msgspec.json.encode(value)).isascii():  # it is several times as fast
+            return data.decode()
+    return _encode_as_ascii(value)
 
 
 def json_pieces(value: object) -> Iterator[str]:
