@@ -23,7 +23,7 @@ test-quick: .venv/.built
 	$(PYTEST) -m "quick and not clients" --ignore tests/clients
 
 test-clients: .venv/.built .venv/.clients
-	$(BIN)/pytest -q -m clients tests/clients
+	$(BIN)/pytest -q -m clients
 
 soak: .venv/.built
 	$(BIN)/pytest -qs tests/serving/test_soak.py --soak 100000

@@ -16,6 +16,7 @@ def test_a_right_engine_passes_both_references(family, tmp_path):
     said = mbuild("verify", compile_engine(checkpoint, tmp_path / "e"), "--against", "transformers")
     assert "of ONNX Runtime" in said.stdout
     assert "of transformers" in said.stdout
+    assert "%|" not in said.stderr  # compressed-tensors draws progress bars
 
 
 def test_the_first_layer_that_differs_is_named(windowed_engine, checkpoint_copy):

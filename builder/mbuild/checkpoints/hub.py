@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mbuild.config.build import CHECKPOINT_CONFIGS
-from mbuild.utils.progress import hub_progress_only_on_a_terminal
+from mbuild.utils.progress import library_bars_only_on_a_terminal
 from mbuild_runtime.errors import MbuildError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -50,7 +50,7 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        with hub_progress_only_on_a_terminal():
+        with library_bars_only_on_a_terminal():
             return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:
         raise HubError(model, revision, error) from None

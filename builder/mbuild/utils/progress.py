@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import NoReturn
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from tqdm import tqdm
+
+_START_BAR: Any = tqdm.__init__
 
 
 def note(message: str) -> None:
@@ -20,15 +22,15 @@ def progress(label: str, total: int, *, unit: str = "B") -> "tqdm[NoReturn]":
 
 
 @contextmanager
-def hub_progress_only_on_a_terminal() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
+def library_bars_only_on_a_terminal() -> Iterator[None]:
+    """The hub, transformers and compressed-tensors all use tqdm, and the last has no switch."""
 
-    with ExitStack() as stack:
-        if not sys.stderr.isatty() and not are_progress_bars_disabled():
-            disable_progress_bars()
-            stack.callback(enable_progress_bars)  # the caller's own downloads keep their bars
+    def start_hidden(*arguments: Any, **options: Any) -> None:
+        _START_BAR(*arguments, **options | {"disable": True})
+
+    if not sys.stderr.isatty():
+        tqdm.__init__ = start_hidden  # type: ignore[method-assign]
+    try:
         yield
+    finally:
+        tqdm.__init__ = _START_BAR  # type: ignore[method-assign]

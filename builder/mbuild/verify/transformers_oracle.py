@@ -1,17 +1,18 @@
 """A float32 reference from transformers, which reads the checkpoint independently of mbuild."""
 
-import sys
 from typing import Any
 
 import torch
 
 from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location, locate
+from mbuild.utils.progress import library_bars_only_on_a_terminal
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.utils.arrays import Floats
 
 
+@library_bars_only_on_a_terminal()
 def transformers_logits(
     location: Location, tokens: list[int], image: Floats | None, samples: int
 ) -> Floats:
@@ -26,8 +27,6 @@ def transformers_logits(
         )
     location = locate(location.model, weights=True, revision=location.revision, only=HUGGING_FACE)
 
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(location.folder, trust_remote_code=False)
     loader: Any = transformers.AutoModelForCausalLM
     if hasattr(config, "text_config"):
