@@ -29,6 +29,10 @@ class InputError(MbuildError, ValueError):
 class ContextError(InputError):
     """The prompt does not fit in the context. Agents detect this, and shorten their history."""
 
+    tokens: int | None = None
+    """The length of the prompt, if all of it was counted."""
+    context: int | None = None
+
 
 def prompt_too_long(reason: str, context: int | None = None) -> ContextError:
     """LangChain and LiteLLM recognize this error by its wording, so keep both of its phrases."""
@@ -38,7 +42,9 @@ def prompt_too_long(reason: str, context: int | None = None) -> ContextError:
 
 def past_context(tokens: int | str, context: int) -> ContextError:
     reason = f"it has {tokens} tokens, and the context is {context}, which must also hold the reply"
-    return prompt_too_long(reason, context)
+    error = prompt_too_long(reason, context)
+    error.tokens, error.context = tokens if isinstance(tokens, int) else None, context
+    return error
 
 
 @contextmanager

@@ -145,16 +145,11 @@ def test_no_part_is_lost_to_a_template_that_reads_only_the_first(tekken):
     assert spelled(tokenizer, prompt_of(tokenizer, messages)) == "(a\nb)(c)(d)(e\nf)(g)"
 
 
-def test_what_a_template_would_drop_is_refused(own, checkpoint):
-    with pytest.raises(InputError, match="does not list tools"):
-        prompt_of(own, QUESTION, TOOLS)
+def test_an_image_that_a_template_would_drop_is_refused(checkpoint):
     tokenizer = with_template(
         checkpoint,
-        "{{ tools }}{% for m in messages %}{{ m.content | map(attribute='text') | join }}"
-        "{{ m.tool_calls }}{% endfor %}",
+        "{% for m in messages %}{{ m.content | map(attribute='text') | join }}{% endfor %}",
     )
-    with pytest.raises(InputError, match=r"writes tool calls without \[TOOL_CALLS\]"):
-        prompt_of(tokenizer, QUESTION, TOOLS)
     with pytest.raises(InputError, match=r"writes 0 \[IMG\] for 1 images"):
         prompt_of(tokenizer, [user(["a", IMAGE])])
 

@@ -8,7 +8,7 @@ import torch
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from mbuild_runtime import Engine, InputError, SamplingParams
+from mbuild_runtime import Engine, SamplingParams
 from support.cli import compile_engine, invoke, mbuild
 from support.images import IMAGE_GAP, asking, picture
 from support.layouts import save_hugging_face, save_native
@@ -92,14 +92,17 @@ def test_run_reads_standard_input_as_users_save_it(mistral_7b, prompt):
         assert "not UTF-8 text: convert it from UTF-16" in refused.stderr
 
 
-def test_v1_chats_and_refuses_tools(tmp_path):
+def test_v1_chats_and_calls_tools(tmp_path):
     _, folder, reference = build(tmp_path, "mistral-7b-v0.1", "v1", save_hugging_face, 32000)
     with Engine(folder) as engine:
         reply = engine.chat([user("a"), user("b")], GREEDY)
         assert reply.prompt_token_ids == reference_prompt(reference, [user("a"), user("b")])
         assert reply.text == reference.decode(reply.token_ids)
-        with pytest.raises(InputError, match=r"\[TOOL_CALLS\]"):
-            engine.chat(QUESTION, tools=TOOLS)
+        options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+        reply = engine.chat(QUESTION, SamplingParams(seed=0, temperature=3), **options)
+        [made] = reply.tool_calls
+        assert_valid(made.name, made.arguments)
+        assert (reply.finish_reason, reply.text) == ("stop", "")
 
 
 def test_pixtral_large_sees_images(tmp_path):

@@ -16,6 +16,7 @@ from mbuild.checkpoints.chat_template import (
 )
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.tekken_from_json import tekken_from
+from mbuild.checkpoints.tool_template import find_tool_template
 from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.tokenizer.base import BaseTokenizer
@@ -80,6 +81,8 @@ def copy_tokenizer(checkpoint: Path, destination: Path, chat_template: Path | No
         variables |= named_tokens(checkpoint)
         check_template(template, variables, chosen=bool(chosen))
         content = {"source": template.source, "variables": variables}
+        if tool_source := find_tool_template(template.path, variables):
+            content["tool_source"] = tool_source
         (destination / TEMPLATE).write_bytes(_json(content))
         note(
             f"prompts follow the chat template in {template.path.name}, "

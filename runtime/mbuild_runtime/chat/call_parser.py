@@ -13,12 +13,13 @@ _LIST_HEADER = re.compile(r'\{"name": ?"([^"]+)", ?"arguments":$')
 
 
 class CallParser:
-    """Parses a reply's tokens, starting at its first [TOOL_CALLS].
+    """Parses a reply's tokens, starting at its first [TOOL_CALLS] or <tool_call>.
 
+    Tagged calls have no `call_format`, and their JSON is read as Mistral's list is.
     `names` maps each tool name that the model sees to the name that the client gave.
     """
 
-    def __init__(self, call_format: ToolCallFormat, names: Mapping[str, str]) -> None:
+    def __init__(self, call_format: ToolCallFormat | None, names: Mapping[str, str]) -> None:
         self._format, self._names = call_format, names
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._count = 0
@@ -28,12 +29,13 @@ class CallParser:
         """Whether every call that has started has also ended."""
 
     def add(self, token: int, data: bytes) -> list[ToolCallDelta]:
-        if token == self._format.calls:
-            self._header, self._name, self.complete = "", "", False
-        elif token == self._format.call_id:
-            self._name = self._header  # what follows is the model's own id, which is not used
-        elif token == self._format.arguments:
-            return [self._begin(self._name or self._header)]
+        if markers := self._format:
+            if token == markers.calls:
+                self._header, self._name, self.complete = "", "", False
+            elif token == markers.call_id:
+                self._name = self._header  # what follows is the model's own id, which is not used
+            elif token == markers.arguments:
+                return [self._begin(self._name or self._header)]
 
         deltas, text = [], self._decoder.decode(data)
         while text:
@@ -45,7 +47,7 @@ class CallParser:
                 continue
             self._header, text = self._header + text[0], text[1:]
             self.complete &= not self._header.endswith("{")
-            if found := _LIST_HEADER.search(self._header):
+            if (found := _LIST_HEADER.search(self._header)) and found[1] in self._names:
                 deltas.append(self._begin(found[1]))
         return deltas
 

@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 from mbuild_runtime.chat.output_parser import OutputFormat
 from mbuild_runtime.engine.admission import Admission
 from mbuild_runtime.engine.job import Job
-from mbuild_runtime.engine.prompt_encoder import Prompt, PromptEncoder, require_tokenizer
+from mbuild_runtime.engine.prompt_encoder import (
+    Prompt,
+    PromptEncoder,
+    first_call_token,
+    require_tokenizer,
+)
 from mbuild_runtime.engine.token_bans import TokenBans
 from mbuild_runtime.errors import InputError, in_field
 from mbuild_runtime.grammar.compiler import GrammarCompiler
@@ -93,27 +98,24 @@ class InputProcessor:
 
     def _chat_job(self, request: ChatRequest) -> Job:
         tokenizer = require_tokenizer(self.tokenizer, "messages")
-        call_format, use, params = tokenizer.call_format, request.tool_use, request.params
-        if use.callable and not call_format:
-            raise InputError(
-                "tools need a tokenizer with Mistral's [TOOL_CALLS] token, which this model lacks",
-                field="tools",
-            )
-        if call_format and use.tools and use.mode == "none":
-            params = replace(params, logit_bias={**params.logit_bias, call_format.calls: -math.inf})
+        use, params = request.tool_use, request.params
+        if use.tools and use.mode == "none" and (first := first_call_token(tokenizer)) is not None:
+            params = replace(params, logit_bias={**params.logit_bias, first: -math.inf})
         sampling = self._sampling(params, request.exact_bad_words)
         prompt = self._prompts.chat(request)
         starts_afresh = not request.messages[-1].unfinished and not params.structured_output_field
         output_format = OutputFormat(
-            call_format,
+            tokenizer.call_format,
             {prompt.tool_names[tool.name]: tool.name for tool in use.callable},
             thinking=_is_thinking(prompt.tokens, tokenizer),
             leading_space=tokenizer.adds_leading_space and starts_afresh,
+            tags=tokenizer.call_tags if use.callable else None,
+            free_text=not params.structured_output_field,
         )
         job = replace(self._job(prompt, sampling), output_format=output_format)
         raise_if_cancelled()
-        if call_format and use.callable:
-            grammar = self._grammars.for_calls(use, prompt.tool_names, call_format, params)
+        if use.callable:
+            grammar = self._grammars.for_calls(use, prompt.tool_names, tokenizer, params)
             return replace(job, grammar=grammar)
         return replace(job, grammar=self._answer_grammar(params))
 

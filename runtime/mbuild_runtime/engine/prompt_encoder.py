@@ -51,8 +51,28 @@ class PromptEncoder:
         self._tokenizer, self._admission, self._sources = tokenizer, admission, sources
         self._must_fit = must_fit
 
-    @in_field("prompt")
     def completion(self, request: CompletionRequest) -> Prompt:
+        if request.suffix is None:
+            return self._plain(request)
+        with in_field("suffix"):
+            tokenizer = require_tokenizer(self._tokenizer, "a suffix")
+            if not tokenizer.has_fim:
+                raise InputError(
+                    "fill-in-the-middle needs one of Mistral's tokenizers with the [PREFIX] and "
+                    "[SUFFIX] tokens, which this model lacks"
+                )
+            suffix = require_text("suffix", request.suffix)
+            if not isinstance(request.prompt, str) or request.images:
+                raise InputError("a prompt with a suffix must be text, with no token ids or images")
+        with in_field("prompt"):
+            prefix = require_text("the prompt", request.prompt)
+            self._reject_huge_text(tokenizer, [prefix, suffix], request.params)
+            tokens = tokenizer.encode_fim(prefix, suffix)
+            tokens = tokens if request.add_special_tokens else tokens[1:]
+            return self._finish(tokenizer, tokens, [], request.params)
+
+    @in_field("prompt")
+    def _plain(self, request: CompletionRequest) -> Prompt:
         values = request.prompt
         if isinstance(values, str):
             tokenizer = require_tokenizer(self._tokenizer, "text")
@@ -73,6 +93,8 @@ class PromptEncoder:
         tokenizer = require_tokenizer(self._tokenizer, "messages")
         self._reject_huge_text(tokenizer, _texts(request.messages), request.params)
         messages, tools = normalize(request.messages), request.tool_use.tools
+        if not request.tool_use.callable and first_call_token(tokenizer) is None:
+            tools = []  # no token can be banned, so this is what keeps the model from calling one
         called = [call.name for message in messages for call in message.calls]
         names = tool_names([tool.name for tool in tools] + called)
         images = self._load_images(tokenizer, [image for m in messages for image in m.images])
@@ -150,6 +172,13 @@ def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
     if tokenizer is None:
         raise InputError(f"this engine has no tokenizer, so it takes token ids, not {purpose}")
     return tokenizer
+
+
+def first_call_token(tokenizer: Tokenizer) -> int | None:
+    """Returns the token that starts the model's tool calls, unless that takes several."""
+    if tokenizer.call_tags:
+        return tokenizer.call_tags.opening
+    return tokenizer.call_format.calls if tokenizer.call_format else None
 
 
 def _texts(messages: list[Message]) -> list[str]:

@@ -9,6 +9,8 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.protocol.json_schema import schema_text
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.protocol.tools import Tool, ToolUse
+from mbuild_runtime.tokenizer.call_tags import CallTags
+from mbuild_runtime.tokenizer.interface import Tokenizer
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 
@@ -30,7 +32,9 @@ class Function(msgspec.Struct, frozen=True):
 
 class Calls(msgspec.Struct, frozen=True):
     functions: tuple[Function, ...]
-    call_format: ToolCallFormat
+    call_format: ToolCallFormat | None
+    tags: CallTags | None
+    """If this is set, the calls are in <tool_call> tags, and `call_format` is not used."""
     parallel: bool
 
 
@@ -56,9 +60,9 @@ def describe_answer(params: SamplingParams) -> Answer | None:
     return None if params.grammar is None else Answer("grammar", (params.grammar,))
 
 
-def describe_calls(use: ToolUse, names: Mapping[str, str], call_format: ToolCallFormat) -> Calls:
+def describe_calls(use: ToolUse, names: Mapping[str, str], tokenizer: Tokenizer) -> Calls:
     functions = tuple(_function(tool, names[tool.name]) for tool in use.callable)
-    return Calls(functions, call_format, use.parallel)
+    return Calls(functions, tokenizer.call_format, tokenizer.call_tags, use.parallel)
 
 
 def _function(tool: Tool, name: str) -> Function:

@@ -44,6 +44,9 @@ class HuggingFaceTokenizer(BaseTokenizer):
         tokenizer.no_padding()
         return tokenizer
 
+    def _added_token(self, name: str) -> int | None:
+        return next((i for i, token in self._added.items() if token.content == name), None)
+
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         """A copy of the tokenizer that reads the name of a control token as ordinary text."""

@@ -7,12 +7,17 @@ from mbuild_runtime.images.placement import ImageTokens
 from mbuild_runtime.protocol.messages import Message
 from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOptions
 from mbuild_runtime.protocol.tools import Tool
+from mbuild_runtime.tokenizer.call_tags import CallTags
 from mbuild_runtime.tokenizer.tool_call_format import ToolCallFormat
 
 
 class Tokenizer(Protocol):
     has_chat: bool
+    has_fim: bool
+    """Whether the model has Mistral's tokens for fill-in-the-middle."""
     call_format: ToolCallFormat | None
+    call_tags: CallTags | None
+    """Set if calls are written in <tool_call> tags. `call_format` then marks only reasoning."""
     image_tokens: ImageTokens | None
     adds_leading_space: bool
     """Whether a text's first token has a space that is no part of the text, as in SentencePiece."""
@@ -25,6 +30,12 @@ class Tokenizer(Protocol):
 
     def encode_literal(self, text: str) -> list[int]:
         """Encodes plain text. The result has no control token, even if the text names one."""
+
+    def spell(self, text: str) -> list[int]:
+        """Encodes a text with one token for each byte."""
+
+    def encode_fim(self, prefix: str, suffix: str) -> list[int]:
+        """Encodes the plain text on each side of a gap. It needs `has_fim`."""
 
     def encode_chat(
         self,

@@ -3,13 +3,14 @@
 Its validator is skipped, because chat/normalize.py has already fixed what it would reject.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from mistral_common.exceptions import MistralCommonException
+from mistral_common.protocol.fim.request import FIMRequest
 from mistral_common.protocol.instruct import messages as mistral
 from mistral_common.protocol.instruct import tool_calls
 from mistral_common.protocol.instruct.chunk import ImageURLChunk, TextChunk, ThinkChunk
@@ -27,8 +28,17 @@ from mbuild_runtime.utils.log import warn_once
 
 
 class MistralPrompts:
+    """A text that has `tag_mark` holds a client's hidden tags, so `encode_escaped` encodes it."""
+
     def __init__(
-        self, path: Path, version: int, *, has_thinking: bool, image_token: int | None
+        self,
+        path: Path,
+        version: int,
+        *,
+        has_thinking: bool,
+        image_token: int | None,
+        tag_mark: str,
+        encode_escaped: Callable[[str], list[int]],
     ) -> None:
         self._version = version
         self._thinking_roles = {"assistant"} if has_thinking else set()
@@ -36,8 +46,15 @@ class MistralPrompts:
             self._thinking_roles.add("system")
         self._instruct = cast(Any, MistralTokenizer.from_file(path).instruct_tokenizer)
         text = self._instruct.tokenizer
-        encode = text.encode
-        text.encode = lambda value, bos, eos: encode(without_lone_surrogates(value), bos, eos)
+        encode_plain = text.encode
+
+        def encode(value: str, bos: bool, eos: bool) -> list[int]:
+            value = without_lone_surrogates(value)
+            if tag_mark not in value:
+                return list(encode_plain(value, bos, eos))
+            return [text.bos_id] * bos + encode_escaped(value) + [text.eos_id] * eos
+
+        text.encode = encode
         self._normalizer = get_normalizer(text.version, text.model_settings_builder)
         if image_token is not None:
             # This stands in for mistral-common's image encoder, so that an image is one [IMG].
@@ -79,6 +96,12 @@ class MistralPrompts:
             return list(self._instruct.encode_instruct(merged).tokens)
         except (MistralCommonException, ValueError, RecursionError) as error:
             raise InputError(f"messages cannot be encoded: {error}") from None
+
+    def encode_fim(self, prefix: str, suffix: str) -> list[int]:
+        try:
+            return list(self._instruct.encode_fim(FIMRequest(prompt=prefix, suffix=suffix)).tokens)
+        except (MistralCommonException, ValueError) as error:
+            raise InputError(f"the prompt and suffix cannot be encoded: {error}") from None
 
     def _message(self, message: Message, names: Mapping[str, str]) -> Any:
         content = list(self._chunks(message))

@@ -24,9 +24,11 @@ class TemplateRefusalError(InputError):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, str], tool_source: str = "") -> None:
         self.source = source
         self._variables = variables
+        self.for_tools: ChatTemplate = ChatTemplate(tool_source, variables) if tool_source else self
+        """The template for a conversation with tools, which transformers names "tool_use"."""
 
     @cached_property
     def compiled(self) -> "jinja2.Template":
@@ -58,7 +60,9 @@ class ChatTemplate:
 def read_template(path: Path) -> ChatTemplate | None:
     """Reads an engine's template.json. The result is None if it is absent or has no source."""
     content = read_json_object(path) if path.exists() else {}
-    return ChatTemplate(content["source"], content["variables"]) if content.get("source") else None
+    if not content.get("source"):
+        return None
+    return ChatTemplate(content["source"], content["variables"], content.get("tool_source", ""))
 
 
 def _raise_exception(message: str) -> NoReturn:

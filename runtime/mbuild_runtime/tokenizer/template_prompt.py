@@ -1,6 +1,5 @@
 """Writes a conversation as a chat template expects it, and renders the prompt."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,15 +13,25 @@ from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.control_tokens import ControlTokens, Pieces
 from mbuild_runtime.tokenizer.escaper import Escaper
 from mbuild_runtime.tokenizer.template import ChatTemplate
+from mbuild_runtime.tokenizer.tool_prompt import (
+    function_object,
+    tool_object,
+    with_calls_as_text,
+    with_tools_as_text,
+)
 
 _IMAGE, _PROBE = "[IMG]", "a probe"
+_PROBE_TOOL = Tool("", "probe_tool", "a", {"type": "object", "properties": {}}, strict=False)
+_PROBE_CALL = PastCall("a" * 9, "probe_call", "{}")
+_PROBE_NAMES = {name: name for name in (_PROBE_TOOL.name, _PROBE_CALL.name)}
+_TAGGED_JSON = re.compile(r"""<tool_call>[\s[]*\{[^<]*probe_call""")
 
 
 class TemplatePrompts:
-    """`has_calls` says whether the engine will parse and constrain the reply's tool calls."""
+    """`tagged` says that the reply's calls are in <tool_call> tags, and not in Mistral's format."""
 
-    def __init__(self, template: ChatTemplate, controls: ControlTokens, *, has_calls: bool) -> None:
-        self._template, self._controls, self._has_calls = template, controls, has_calls
+    def __init__(self, template: ChatTemplate, controls: ControlTokens, *, tagged: bool) -> None:
+        self._template, self._controls, self._tagged = template, controls, tagged
         self._escaper = Escaper(controls)
         self._end_mark = f"{self._escaper.mark}end"
 
@@ -33,15 +42,25 @@ class TemplatePrompts:
         names: Mapping[str, str],
         options: PromptOptions,
     ) -> Pieces:
-        if tools and self._has_calls:
-            self._require_tools()
-        try:
-            turns = [self._turn(message, names) for message in messages]
-            variables = self._escaper.escape(options.chat_template_kwargs)
-            if tools:
-                variables["tools"] = self._escaper.escape([_tool(t, names) for t in tools])
-        except RecursionError:
-            raise InputError("a value for the chat template is nested too deeply") from None
+        """Renders the prompt. What the template cannot write about tools goes in the messages."""
+        if any(message.calls for message in messages) and not self._writes_calls:
+            messages = with_calls_as_text(messages, names, as_list=not self._lists_tools)
+        if tools and not self._lists_tools:
+            has_system = _PROBE in self._probe("system", self._text(_PROBE))
+            messages, tools = with_tools_as_text(messages, tools, names, has_system=has_system), []
+        return self._render(messages, tools, names, options)
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        names: Mapping[str, str],
+        options: PromptOptions,
+    ) -> Pieces:
+        turns = [self._turn(message, names) for message in messages]
+        variables = self._escaper.escape(options.chat_template_kwargs)
+        if tools:
+            variables["tools"] = self._escaper.escape([tool_object(t, names) for t in tools])
         variables["add_generation_prompt"] = options.add_generation_prompt
 
         prompt = self._template.render(turns, variables)
@@ -61,16 +80,34 @@ class TemplatePrompts:
             raise InputError(f"the chat template writes {written} {_IMAGE} for {images} images")
         return pieces
 
-    def _require_tools(self) -> None:
-        source = self._template.source
-        if not re.search(r"\btools\b", source):
-            raise InputError("this engine's chat template does not list tools", field="tools")
-        if "tool_calls" in source and "[TOOL_CALLS]" not in source:
-            raise InputError(
-                "this engine's chat template writes tool calls without [TOOL_CALLS], and only "
-                "Mistral's formats are supported",
-                field="tools",
-            )
+    @cached_property
+    def _lists_tools(self) -> bool:
+        """Whether the template lists tools, and asks for calls in the form that is parsed."""
+        if not self._tagged:
+            return True
+        prompt = self._probe_tools([Message("user", ["a"])])
+        is_declared = _PROBE_TOOL.name in prompt and "<tool_call>" in self._template.source
+        return is_declared and (self._writes_calls or _PROBE_CALL.name not in self._prompt_of_call)
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        """Whether the template writes a call, in the form that is parsed, and also its result."""
+        if not self._tagged:
+            return "tool_calls" in self._template.source
+        return bool(_TAGGED_JSON.search(self._prompt_of_call)) and _PROBE in self._prompt_of_call
+
+    @cached_property
+    def _prompt_of_call(self) -> str:
+        call = Message("assistant", [], calls=[_PROBE_CALL])
+        result = Message("tool", [_PROBE], call_id=_PROBE_CALL.id)
+        return self._probe_tools([Message("user", ["a"]), call, result])
+
+    def _probe_tools(self, messages: list[Message]) -> str:
+        """Returns the prompt of these messages and one tool, or "" if the template fails."""
+        turns = [self._turn(message, _PROBE_NAMES) for message in messages]
+        with suppress(InputError):
+            return self._template.render(turns, {"tools": [tool_object(_PROBE_TOOL, _PROBE_NAMES)]})
+        return ""
 
     def _turn(self, message: Message, names: Mapping[str, str]) -> dict[str, Any]:
         escape, parts = self._escaper.escape, list(message.parts)
@@ -100,7 +137,9 @@ class TemplatePrompts:
                 content[-1][content[-1]["type"]] += end
             return content
         texts = (self._escaper.escape(part) if isinstance(part, str) else _IMAGE for part in parts)
-        text = "\n".join(texts) + end
+        return self._text("\n".join(texts) + end)
+
+    def _text(self, text: str) -> str | list[dict[str, Any]]:
         return text if self._takes_strings else [{"type": "text", "text": text}]
 
     def _part(self, part: Part) -> dict[str, Any]:
@@ -139,25 +178,15 @@ class TemplatePrompts:
     def _probe(self, role: str, content: object) -> str:
         """Returns a prompt with one such message, or "" if the template fails on it."""
         message: dict[str, Any] = {"role": role, "content": content}
-        other: dict[str, Any] = {"role": "user", "content": [self._part("a")]}
+        other: dict[str, Any] = {
+            "role": "user",
+            "content": "a" if isinstance(content, str) else [self._part("a")],
+        }
         order = {"system": [message, other], "user": [message], "assistant": [other, message]}
         with suppress(InputError):
             return self._template.render(order[role], {})
         return ""
 
 
-def _tool(tool: Tool, names: Mapping[str, str]) -> dict[str, Any]:
-    function = {
-        "name": names[tool.name],
-        "description": tool.description,
-        "parameters": tool.parameters,
-    }
-    return {"type": "function", "function": function}
-
-
 def _call(call: PastCall, names: Mapping[str, str]) -> dict[str, Any]:
-    """Templates expect a call's arguments as an object, which is how vLLM passes them."""
-    function = {"name": names[call.name], "arguments": call.arguments}
-    with suppress(ValueError):
-        function["arguments"] = json.loads(call.arguments)
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function_object(call, names)}

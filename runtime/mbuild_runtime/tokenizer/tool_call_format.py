@@ -1,5 +1,6 @@
 """The control tokens with which a tokenizer version writes tool calls and reasoning."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ def choose_call_format(
 ) -> ToolCallFormat | None:
     """Returns the format that a chat template writes calls in, or else that of Mistral's `version`.
 
-    `ids` has the vocabulary's control tokens. The result is None if the model cannot call tools.
+    `ids` has the vocabulary's control tokens. The result is None if it has no such format.
     """
     if "[TOOL_CALLS]" not in ids:
         return None
@@ -39,3 +40,11 @@ def choose_call_format(
         think=ids["[THINK]"] if can_think else None,
         end_think=ids["[/THINK]"] if can_think else None,
     )
+
+
+def suits_mistrals_format(template: str) -> bool:
+    """Returns whether a chat template lists tools, and asks for no other form of call."""
+    has_other_form = "[TOOL_CALLS]" not in template and re.search(
+        "tool_calls|<tool_call>", template
+    )
+    return bool(re.search(r"\btools\b", template)) and not has_other_form

@@ -10,7 +10,10 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.grammar.request import Answer, Calls, GrammarRequest
 from mbuild_runtime.grammar.worker.json_schema.writer import SchemaWriter
 from mbuild_runtime.grammar.worker.lark import Lark, literal
+from mbuild_runtime.tokenizer.call_tags import CLOSING, OPENING, CallTags
 
+_SPACE = r"/[ \n]{1,2}/?"
+"""The space around the JSON of tagged calls. `call_tags.CALL_STARTS` must list the same."""
 _CALL_ID = "/[a-zA-Z0-9]{9}/"
 
 
@@ -47,17 +50,18 @@ class GrammarSource:
         return "@answer"
 
     def _calls(self, calls: Calls) -> str:
-        """The rule starts at [TOOL_CALLS]."""
-        tokens = calls.call_format
+        """The rule starts at [TOOL_CALLS], or at <tool_call>."""
         arguments = {
             function.name: self._schema(function.label, function.schema, strict=function.strict)
             for function in calls.functions
         }
+        if calls.tags:
+            return self._tagged_calls(calls.tags, arguments, calls.parallel)
+        tokens = calls.call_format
+        assert tokens is not None
         if tokens.arguments is None:  # [TOOL_CALLS][{"name": "f", "arguments": {…}, "id": "ID"}, …]
-            headers = {name: literal(f'{{"name": "{name}", "arguments": ') for name in arguments}
-            options = " | ".join(f"{headers[name]} {rule}" for name, rule in arguments.items())
             call_id = self._lark.terminal(rf'", \"id\": \"" {_CALL_ID} "\""')
-            call = self._lark.rule(f'({options}) {call_id}? "}}"')
+            call = self._lark.rule(f'({_json_calls(arguments)}) {call_id}? "}}"')
             more = f'(", " {call})*' if calls.parallel else ""
             # A SentencePiece model writes a space before the list.
             return rf'<[{tokens.calls}]> / ?\[/ {call} {more} "]"'
@@ -66,6 +70,16 @@ class GrammarSource:
         opening = self._lark.rule(f"{call_id} <[{tokens.arguments}]>")
         options = " | ".join(f"{literal(n)} {opening} {rule}" for n, rule in arguments.items())
         return self._lark.rule(f"<[{tokens.calls}]> ({options})") + ("+" if calls.parallel else "")
+
+    def _tagged_calls(self, tags: CallTags, arguments: dict[str, str], parallel: bool) -> str:
+        """Each pair of tags holds one call, as in Hermes, or a list of calls, as in SmolLM2."""
+        call = self._lark.rule(f'({_json_calls(arguments)}) "}}"')
+        more = f'("," {_SPACE} {call})*' if parallel else ""
+        content = f'{call} | "[" {_SPACE} {call} {more} {_SPACE} "]"'
+        opening, closing = _tag(OPENING, tags.opening_control), _tag(CLOSING, tags.closing_control)
+        block = self._lark.rule(f"{opening} {_SPACE} ({content}) {_SPACE} {closing}")
+        # Some models end their turn with a newline after the last tag.
+        return f"{block} ({_SPACE} {block})* {_SPACE}" if parallel else f"{block} {_SPACE}"
 
     def _schema(self, label: str, text: str, *, strict: bool) -> str:
         try:
@@ -81,6 +95,16 @@ class GrammarSource:
                 f"{label} is enforced except for {keywords}, which cannot be enforced"
             )
         return rule
+
+
+def _json_calls(arguments: dict[str, str]) -> str:
+    """Returns the alternatives for a call that is a JSON object, up to the end of its arguments."""
+    headers = {name: literal(f'{{"name": "{name}", "arguments": ') for name in arguments}
+    return " | ".join(f"{headers[name]} {rule}" for name, rule in arguments.items())
+
+
+def _tag(text: str, control: int | None) -> str:
+    return literal(text) if control is None else f"({literal(text)} | <[{control}]>)"
 
 
 def _as_lark(grammar: str) -> str:
