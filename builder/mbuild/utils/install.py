@@ -1,7 +1,6 @@
 """Tells apart the two wheels that hold this package: the full one, and the runtime's."""
 
 import warnings
-from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
 from mbuild_runtime.errors import MbuildError
@@ -44,13 +43,15 @@ def _has_builder() -> bool:
     return (PACKAGE / "compiler/compile.py").is_file()
 
 
-def _both_wheels() -> list[Distribution]:
-    """Looks only beside this package, since a wheel in another folder shares no file with it."""
-    folder = [str(PACKAGE.parent)]
-    found = [wheel for name in (FULL, RUNTIME) for wheel in distributions(name=name, path=folder)]
+def _both_wheels() -> list[Path]:
+    """Returns both .dist-info folders or neither. Only those beside this package share files."""
+    patterns = (f"{name.replace('-', '_')}-*.dist-info" for name in (FULL, RUNTIME))
+    found = [folder for pattern in patterns for folder in sorted(PACKAGE.parent.glob(pattern))[-1:]]
     return found if len(found) == 2 else []
 
 
-def _file_hashes(wheel: Distribution) -> dict[str, str]:
-    files = wheel.files or ()
+def _file_hashes(dist_info: Path) -> dict[str, str]:
+    from importlib.metadata import Distribution
+
+    files = Distribution.at(dist_info).files or ()
     return {str(f): f.hash.value for f in files if f.hash and f.suffix in (".py", ".so")}

@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tqdm import tqdm
-
-_START_BAR: Any = tqdm.__init__
+if TYPE_CHECKING:
+    from tqdm import tqdm  # importing it takes a part of the first second of `mbuild run`
 
 
 def note(message: str) -> None:
@@ -15,6 +14,8 @@ def note(message: str) -> None:
 
 
 def progress(label: str, total: int, *, unit: str = "B") -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
     hidden = not sys.stderr.isatty()
     return tqdm(
         desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=0.1, disable=hidden
@@ -24,13 +25,16 @@ def progress(label: str, total: int, *, unit: str = "B") -> "tqdm[NoReturn]":
 @contextmanager
 def library_bars_only_on_a_terminal() -> Iterator[None]:
     """The hub, transformers and compressed-tensors all use tqdm, and the last has no switch."""
+    from tqdm import tqdm
+
+    start: Any = tqdm.__init__
 
     def start_hidden(*arguments: Any, **options: Any) -> None:
-        _START_BAR(*arguments, **options | {"disable": True})
+        start(*arguments, **options | {"disable": True})
 
     if not sys.stderr.isatty():
         tqdm.__init__ = start_hidden  # type: ignore[method-assign]
     try:
         yield
     finally:
-        tqdm.__init__ = _START_BAR  # type: ignore[method-assign]
+        tqdm.__init__ = start  # type: ignore[method-assign]
