@@ -1,6 +1,5 @@
 """The flags of `mbuild serve` that set up the HTTP server, and the start of that server."""
 
-import logging
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -15,7 +14,7 @@ from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.manifest import Manifest
 from mbuild_runtime.images.sources import ImageSources
-from mbuild_runtime.utils.log import logger
+from mbuild_runtime.utils.log import LOG_LEVELS
 from mbuild_runtime.utils.units import parse_bytes
 
 PORT = click.IntRange(0, 65535)
@@ -31,9 +30,7 @@ _OPTIONS = [
     click.option(
         "--served-model-name", help="The model name that requests must use.  [default: any]"
     ),
-    click.option(
-        "--api-key", help="The bearer token that /v1 requires.  [default: $MBUILD_API_KEY]"
-    ),
+    click.option("--api-key", help="The key that clients must send.  [default: $MBUILD_API_KEY]"),
     click.option(
         "--max-queue",
         type=click.IntRange(0),
@@ -59,6 +56,19 @@ _OPTIONS = [
         multiple=True,
         help="A host that image URLs may point to. Repeat the flag for several.",
     ),
+    click.option(
+        "--allowed-origin",
+        metavar="ORIGIN",
+        multiple=True,
+        help="An origin whose web pages may call the server, or * for any. "
+        "Repeat the flag for several.",
+    ),
+    click.option(
+        "--log-level",
+        type=click.Choice(LOG_LEVELS, case_sensitive=False),
+        default="info",
+        help="The least severe messages that are logged. Every request is logged at info.",
+    ),
 ]
 
 
@@ -79,12 +89,16 @@ def start_server(
     max_buffer_bytes: int,
     drain_seconds: int,
     allow_image_host: tuple[str, ...],
+    allowed_origin: tuple[str, ...],
+    log_level: str,
     **options: Any,
 ) -> None:
     """Checks the flags before it calls `find_engine`, which may compile for minutes."""
     try:
         from mbuild_runtime.server.app import Settings
+        from mbuild_runtime.server.cors import read_origin
         from mbuild_runtime.server.fetch import Fetcher
+        from mbuild_runtime.server.log_output import start_logging
         from mbuild_runtime.server.process import listen, serve
     except ModuleNotFoundError as error:
         raise MbuildError(f"{error}: install mbuild with its `server` extra") from None
@@ -94,14 +108,14 @@ def start_server(
         # An unset shell variable must not leave the server open to everyone.
         if value is not None and not value.strip():
             raise click.UsageError(f"{flag} is empty")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
     settings = Settings(
         model_name=served_model_name,
         api_key=api_key,
         max_queue=max_queue,
         max_buffer_bytes=max_buffer_bytes,
+        allowed_origins=list(map(read_origin, allowed_origin)),
     )
+    start_logging(log_level)
     sources = ImageSources(fetch=Fetcher(allow_image_host))
     folder = find_engine()
     if torchrun_rank(Manifest.read(folder).spec.tp):

@@ -12,6 +12,7 @@ from mbuild.config.blocks import read_block, require_word
 from mbuild.config.build import QUANTIZATIONS, TARGETS, BuildConfig
 from mbuild_runtime.engine.options import MAX_INT32, EngineOptions
 from mbuild_runtime.errors import InputError, MbuildError, require_object
+from mbuild_runtime.utils.log import LOG_LEVELS
 
 _Positive = Annotated[int, Meta(ge=1, le=MAX_INT32)]
 _NonNegative = Annotated[int, Meta(ge=0, le=MAX_INT32)]
@@ -52,6 +53,8 @@ class _ServeKeys(EngineOptions, frozen=True, kw_only=True):
     drain_seconds: _NonNegative | None = None
     max_buffer_bytes: Annotated[int, Meta(ge=1, extra={"size": True})] | None = None
     allow_image_host: tuple[str, ...] | None = None
+    allowed_origin: tuple[str, ...] | None = None
+    log_level: Literal[LOG_LEVELS] | None = None  # type: ignore[valid-type]
 
 
 class _BenchKeys(Struct):

@@ -20,7 +20,8 @@ from mbuild_runtime.engine.request_state import Event, RequestState
 from mbuild_runtime.engine.stream import stream_jobs
 from mbuild_runtime.engine.watchdog import Watchdog, seconds_for_work
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.executors.choose import open_executor
+from mbuild_runtime.executors.choose import GPU_EXECUTORS, choose_gpu, open_executor
+from mbuild_runtime.executors.cpu.executor import choose_kernels
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
@@ -34,7 +35,9 @@ from mbuild_runtime.speculation.choose import open_proposer
 from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.tokenizer.choose import open_tokenizer
+from mbuild_runtime.utils import host
 from mbuild_runtime.utils.structs import read_keywords
+from mbuild_runtime.utils.units import format_bytes
 
 _MIN_SAMPLED_SEQUENCES = 16  # leaves room to verify draft tokens, even if max_num_seqs is 1
 _SECONDS_TO_UNWIND = 2
@@ -51,7 +54,7 @@ class Runner:
         /,
         **options: Any,
     ) -> None:
-        config = read_keywords(EngineOptions, options)
+        self._config = config = read_keywords(EngineOptions, options)
         self.max_num_seqs = config.max_num_seqs
         self.folder = EngineFolder(Path(folder))
         spec, tokenizer = self.folder.spec, open_tokenizer(self.folder.path / TOKENIZER)
@@ -83,6 +86,8 @@ class Runner:
             raise
 
         geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
+        self._context, self._pages = limits.context, pages
+        self._is_on_gpu = executor.runs_ahead  # only a GPU's executor runs ahead
         admission = Admission(spec, limits.context, geometry, pages, cells)
         grammars = GrammarCompiler(
             self.folder.path / TOKENIZER, spec.vocab_size, spec.eos_token_ids
@@ -104,11 +109,28 @@ class Runner:
             )
         self.loop = StepLoop(scheduler, executor, image_scheduler, speculator, grammars)
         self._end_ranks = sharded.abort if spec.tp > 1 else lambda: None
-        # Only a GPU's executor runs ahead.
-        work = seconds_for_work(spec, step_tokens, limits.context, on_gpu=executor.runs_ahead)
+        work = seconds_for_work(spec, step_tokens, limits.context, on_gpu=self._is_on_gpu)
         self._watchdog = Watchdog(self.loop, work, self._end_ranks)
         if spec.tp > 1:
             sharded.watch(self.loop.abort)
+
+    def describe(self) -> str:
+        """Returns where the engine runs and how much it holds, as `name=value` pairs for a log."""
+        config, geometry = self._config, KvGeometry(self.folder.spec)
+        if self._is_on_gpu and (found := choose_gpu(self.folder, config.device, config.executor)):
+            gpu, target = found
+            hardware = f'device=cuda:{gpu.index} gpu="{gpu.name}" target={target}'
+            executor = config.executor or GPU_EXECUTORS[0]
+        else:
+            hardware = f"device=cpu threads={config.threads or host.usable_threads()}"
+            executor = choose_kernels(config.executor)
+        size = format_bytes(self._pages * geometry.page_bytes).replace(" ", "")
+        tokens = self._pages // len(geometry.windows) * _core.PAGE_TOKENS
+        return (
+            f"{hardware} executor={executor} tp={self.folder.spec.tp} context={self._context} "
+            f"kv_cache={size} kv_pages={self._pages} kv_tokens={tokens} "
+            f"max_num_seqs={self.max_num_seqs}"
+        )
 
     def close(self, timeout: float | None = None) -> bool:
         """Stops the engine, and returns whether its thread has ended.

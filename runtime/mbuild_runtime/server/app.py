@@ -4,17 +4,19 @@ import asyncio
 import secrets
 import threading
 import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.engine.runner import Runner
@@ -24,6 +26,7 @@ from mbuild_runtime.openai.model_card import model_card
 from mbuild_runtime.protocol.results import Delta
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.body import parse_in_turn, read_body
+from mbuild_runtime.server.cors import allow_origins
 from mbuild_runtime.server.dialect import (
     Dialect,
     Json,
@@ -31,6 +34,7 @@ from mbuild_runtime.server.dialect import (
     error_response,
     json_response,
 )
+from mbuild_runtime.server.endpoint import Endpoint
 from mbuild_runtime.server.failures import ShutdownError, status_of
 from mbuild_runtime.server.fetch import downloads_charged_to
 from mbuild_runtime.server.generation_response import (
@@ -40,10 +44,13 @@ from mbuild_runtime.server.generation_response import (
 from mbuild_runtime.server.memory_budget import Claim, MemoryBudget, prompt_bytes, result_bytes
 from mbuild_runtime.server.metrics import Metrics
 from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS
+from mbuild_runtime.server.request_log import RequestRecord, record_of, run_logged
 from mbuild_runtime.server.request_queue import RequestQueue
 from mbuild_runtime.server.routes import DIALECTS
 from mbuild_runtime.utils.cancellation import cancelled_by
 from mbuild_runtime.utils.version import installed_version
+
+_SECONDS_TO_DISCARD_BODY = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,27 +60,16 @@ class Settings:
     api_key: str | None
     max_queue: int
     max_buffer_bytes: int = 2**30
+    allowed_origins: Sequence[str] = ()
 
 
-def create_app(runner: Runner, settings: Settings) -> Starlette:
-    routes, app = _Routes(runner, settings), Starlette()
-    for path, dialect in DIALECTS.items():
-        app.add_route(path, partial(routes.generate, dialect), ["POST"])
-    app.add_route("/v1/models", routes.models, ["GET"])
-    app.add_route("/v1/models/{name:path}", routes.model, ["GET"])
-    app.add_route("/health", routes.health, ["GET"])
-    app.add_route("/version", routes.version, ["GET"])
-    app.add_route("/metrics", routes.metrics, ["GET"])
-    for kind in (ApiError, MbuildError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, routes.handle_error)
-    app.state.end_requests, app.state.wait_for_threads = (
-        routes.end_requests,
-        routes.wait_for_threads,
-    )
-    return app
+def create_app(runner: Runner, settings: Settings) -> "App":
+    return App(runner, settings)
 
 
-class _Routes:
+class App:
+    """The ASGI application. It also lets the server drain its requests, and end them."""
+
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self._runner, self._settings = runner, settings
         self._name = settings.model_name or runner.folder.path.resolve().name
@@ -81,36 +77,94 @@ class _Routes:
         self._queue = RequestQueue(runner.loop, runner.max_num_seqs, settings.max_queue)
         self._request_memory = MemoryBudget("requests", settings.max_buffer_bytes)
         self._reply_memory = MemoryBudget("replies", settings.max_buffer_bytes)
-        self._metrics = Metrics(runner.loop, self._queue, self._request_memory, self._reply_memory)
+        self._metrics = Metrics(
+            self._name, runner.loop, self._queue, self._request_memory, self._reply_memory
+        )
+        self.is_draining = False
+        """Whether the server refuses new work, and waits for its open requests before it exits."""
+        self.open_requests = 0
         self._stopping = asyncio.Event()
         # Each request has its own thread, so that a slow image host delays no other request.
         self._threads = ThreadPoolExecutor(self._queue.capacity, "mbuild-requests")
+        self._router = Router(list(self._routes()))
+        self._dispatch_with_cors = allow_origins(self._dispatch, settings.allowed_origins)
+
+    def _routes(self) -> Iterator[Route]:
+        for path, dialect in DIALECTS.items():
+            yield Route(path, Endpoint(partial(self.generate, dialect)), methods=["POST"])
+        for path, handle in (
+            ("/v1/models", self.models),
+            ("/v1/models/{name:path}", self.model),
+            ("/health", self.health),
+            ("/version", self.version),
+            ("/metrics", self.metrics),
+        ):
+            yield Route(path, Endpoint(handle), methods=["GET"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await run_logged(self._dispatch_with_cors, scope, receive, send)
+        else:
+            await self._router(scope, receive, send)
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # the router then raises its 404s and 405s, and does not send them
+        try:
+            await self._router(scope, receive, send)
+            return
+        except Exception as error:
+            response = self._error_response(scope, error)
+        if record_of(scope).status is None:  # otherwise uvicorn closes the connection
+            await response(scope, receive, send)
 
     async def generate(self, dialect: Dialect, request: Request) -> Response:
-        arrival = time.monotonic()
         self._check_key(request)
+        if self.is_draining:
+            return await self._refuse_while_draining(request)
         self._check_engine()
+        record = record_of(request.scope)
         with ExitStack() as resources:
+            resources.enter_context(self._counted_as_open())
             claim = resources.enter_context(closing(Claim(self._request_memory)))
             resources.callback(self._queue.release, claim)
             builder = await self._prepare(dialect, request, await read_body(request, claim), claim)
             self._check_engine()
             claim.add(prompt_bytes(builder.jobs))
             reply_claim = resources.enter_context(closing(Claim(self._reply_memory)))
-            record = self._metrics.observer(builder.jobs, arrival)
+            count = self._metrics.observer(builder.jobs, record)
 
             def observe(index: int, event: Event) -> None:
-                record(index, event)
+                count(index, event)
                 if isinstance(event, Delta):
                     reply_claim.add(delta_bytes(event) + result_bytes(event))
 
             deltas = self._runner.stream(builder.jobs, observe, partial(self._queue.release, claim))
+            deltas = _recording_errors(deltas, builder, record)
             return GenerationResponse(dialect, builder, deltas, reply_claim, resources.pop_all())
+
+    @contextmanager
+    def _counted_as_open(self) -> Iterator[None]:
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+
+    async def _refuse_while_draining(self, request: Request) -> Response:
+        """Also closes the connection, so that the client's retry can reach another server."""
+        # Closing a socket with an unread body resets it, and the client may then lose the reply.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_DISCARD_BODY):
+                async for _ in request.stream():
+                    pass
+        response = self._error_response(request.scope, ShutdownError())
+        response.headers["connection"] = "close"
+        return response
 
     def end_requests(self) -> None:
         """Ends every request that is running or being prepared, with an error."""
         self._stopping.set()
-        self._runner.loop.abort(ShutdownError("the server is shutting down"))
+        self._runner.loop.abort(ShutdownError())
 
     def wait_for_threads(self, seconds: float) -> bool:
         """Returns whether every preparation has stopped within this time."""
@@ -129,6 +183,8 @@ class _Routes:
         return json_response(self._model_card())
 
     async def health(self, request: Request) -> Response:
+        if self.is_draining:
+            raise ShutdownError
         self._check_engine()
         return json_response({"status": "ok"})
 
@@ -138,24 +194,31 @@ class _Routes:
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def handle_error(self, request: Request, error: Exception) -> Response:
-        if isinstance(error, ApiError | MbuildError | ClientDisconnect):
-            # Its frames hold the body, in a cycle that would wait for the garbage collector.
-            error.__traceback__ = error.__context__ = None
-        if isinstance(error, HTTPException):
-            error = ApiError(
-                error.status_code, f"{error.detail}: {request.method} {request.url.path}"
-            )
+    def _error_response(self, scope: Scope, error: Exception) -> Response:
+        """Also counts the error, and records it for the log."""
+        record, path = record_of(scope), scope["path"]
+        if isinstance(error, ApiError):
+            failure = error
+        elif isinstance(error, HTTPException):
+            failure = ApiError(error.status_code, f"{error.detail}: {scope['method']} {path}")
         elif isinstance(error, ClientDisconnect):
-            error = ApiError(400, "the client disconnected before its request ran")
+            failure = ApiError(400, "the client disconnected before its request ran")
         elif isinstance(error, InputError):
-            error = ApiError.bad_request(error, error.field)
+            failure = ApiError.bad_request(error, error.field)
         elif isinstance(error, MbuildError):
-            error = status_of(error)
-        elif not isinstance(error, ApiError):
-            error = ApiError(500, "Internal server error: see the server's log")
-        self._metrics.refused.labels(error.status).inc()
-        return error_response(DIALECTS.get(request.url.path, CHAT_COMPLETIONS), error)
+            failure = status_of(error)
+        else:
+            record.log_crash(error)
+            failure = ApiError(500, "Internal server error: see the server's log")
+        # Its frames hold the body, in a cycle that would wait for the garbage collector.
+        error.__traceback__ = error.__context__ = None
+        if isinstance(error, ClientDisconnect):
+            record.disconnect()
+        else:
+            record.fail(failure)
+        if path != "/health":
+            self._metrics.refused[str(failure.status)] += 1
+        return error_response(DIALECTS.get(path, CHAT_COMPLETIONS), failure)
 
     async def _prepare(
         self, dialect: Dialect, request: Request, body: bytes, claim: Claim
@@ -211,3 +274,18 @@ class _Routes:
     def _check_engine(self) -> None:
         if self._runner.loop.end:
             raise ApiError(503, str(self._runner.loop.end))
+
+
+async def _recording_errors(
+    deltas: AsyncGenerator[tuple[int, Delta], None], builder: ResponseBuilder, record: RequestRecord
+) -> AsyncGenerator[tuple[int, Delta], None]:
+    try:
+        async with aclosing(deltas):
+            async for indexed_delta in deltas:
+                yield indexed_delta
+    except InputError as error:
+        record.fail(ApiError.bad_request(error, builder.spelling(error.field)))
+        raise
+    except MbuildError as error:
+        record.fail(status_of(error))
+        raise

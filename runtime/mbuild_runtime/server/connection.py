@@ -6,6 +6,9 @@ from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from mbuild_runtime.server.api_error import ApiError
+from mbuild_runtime.server.request_log import RequestRecord
+
 CLIENT_TIMEOUT_SECONDS = 60
 KEEP_ALIVE_SECONDS = 120  # longer than a load balancer's, which then never reuses a closed socket
 MAX_HEADER_BYTES = 2**16
@@ -64,6 +67,18 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._header_bytes = self._bytes_since_body = 0
         super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        """Refuses a request that is not valid HTTP. It gets an id and a log line like any other."""
+        record = RequestRecord(self.headers or ())
+        record.fail(ApiError(400, msg, code="invalid_http"))
+        shared = self.server_state.default_headers  # the only headers that uvicorn lets us choose
+        self.server_state.default_headers = shared + record.id_headers
+        try:
+            super().send_400_response(msg)
+        finally:
+            self.server_state.default_headers = shared
+        record.log()
 
     def resume_writing(self) -> None:
         self._stalled_seconds = 0

@@ -9,10 +9,15 @@ class MemoryBudgetError(MbuildError):
 
 
 class ShutdownError(MbuildError):
-    """The server is stopping, and the time for open requests to finish has run out."""
+    """The server is stopping, so it takes no new request, or has ended an open one."""
+
+    def __init__(self) -> None:
+        super().__init__("the server is shutting down")
 
 
 def status_of(error: MbuildError) -> ApiError:
     if isinstance(error, MemoryBudgetError):
         return ApiError(429, str(error), code="memory_full")
-    return ApiError(503 if isinstance(error, ShutdownError) else 500, str(error))
+    if isinstance(error, ShutdownError):
+        return ApiError(503, str(error), code="shutting_down")
+    return ApiError(500, str(error))

@@ -3,11 +3,12 @@
 import asyncio
 import ctypes
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import time
 from types import FrameType
 
 import uvicorn
@@ -15,7 +16,7 @@ import uvicorn
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.server import connection
-from mbuild_runtime.server.app import Settings, create_app
+from mbuild_runtime.server.app import App, Settings, create_app
 from mbuild_runtime.utils.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 3
@@ -46,18 +47,18 @@ def serve(runner: Runner, listener: socket.socket, settings: Settings, drain: in
         ws="none",
         timeout_keep_alive=connection.KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config, runner, drain, app.state.end_requests)
+    server = _Server(config, app, drain)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     _tune_process()
     host, port = listener.getsockname()[:2]
+    logger.info("engine %s", runner.describe())
     logger.info("serving at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
-    if not runner.close(_SECONDS_TO_CLOSE) or not app.state.wait_for_threads(
-        _SECONDS_TO_SEND_ERRORS
-    ):
+    if not runner.close(_SECONDS_TO_CLOSE) or not app.wait_for_threads(_SECONDS_TO_SEND_ERRORS):
         # Python would wait for that thread at exit, or free the memory that it is using.
         logger.warning("exiting while a step or a request's preparation is still running")
+        logging.shutdown()
         os._exit(0)
 
 
@@ -72,17 +73,17 @@ def _tune_process() -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(
-        self, config: uvicorn.Config, runner: Runner, drain: int, end_requests: Callable[[], None]
-    ) -> None:
+    def __init__(self, config: uvicorn.Config, app: App, drain: int) -> None:
         super().__init__(config)
-        self._runner, self._drain, self._end_requests = runner, drain, end_requests
+        self._app, self._drain = app, drain
+        self._signalled_at, self._has_logged_drain = 0.0, False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Starts the drain. A second Ctrl-C cuts it short."""
         if not self.should_exit:
             # SIGALRM kills the process, even if a thread never gives the GIL back.
             signal.alarm(min(self._drain + _SECONDS_TO_EXIT, 2**31 - 1))
+            self._signalled_at, self._app.is_draining = time.monotonic(), True
         elif sig == signal.SIGINT:
             self._drain = 0
         self.should_exit = True
@@ -98,15 +99,25 @@ class _Server(uvicorn.Server):
                 assert isinstance(each, connection.Connection)
                 each.count_second()
 
+    async def on_tick(self, counter: int) -> bool:
+        """Returns whether to stop listening. /health and /metrics stay up during the drain."""
+        if not await super().on_tick(counter):
+            return False
+        if not self._has_logged_drain:
+            self._has_logged_drain = True
+            logger.info("draining %d requests", self._app.open_requests)
+        return not (self._app.open_requests and self._has_time_to_drain())
+
+    def _has_time_to_drain(self) -> bool:
+        return time.monotonic() < self._signalled_at + self._drain
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("draining %d requests", self._runner.loop.open_requests)
         closing = asyncio.create_task(super().shutdown(sockets))
-        now = asyncio.get_running_loop().time
-        start = now()
-        while not closing.done() and now() < start + self._drain:
+        # A finished reply may still be on its way to a slow reader.
+        while not closing.done() and self._has_time_to_drain():
             await asyncio.wait([closing], timeout=_TICK_SECONDS)
         # uvicorn's own deadline would cancel the requests' tasks, and log a traceback for each.
-        self._end_requests()
+        self._app.end_requests()
         await asyncio.wait([closing], timeout=_SECONDS_TO_SEND_ERRORS)
         for each in list(self.server_state.connections):
             each.transport.abort()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 logger = logging.getLogger("mbuild")
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 _MAX_WARNINGS, _MAX_CHARACTERS = 1024, 400
 _MAX_NAMES_PER_OBJECT = 32
