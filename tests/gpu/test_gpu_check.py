@@ -3,17 +3,16 @@
 import json
 import os
 import subprocess
-import venv
 import zipfile
-from importlib.metadata import PackageNotFoundError, distribution
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from gpu_check import kit as gpu_kit
 from gpu_check.__main__ import ROOT, STAGES
 from mbuild_runtime import _core
+from support.environments import linked_environment, with_dependencies
 from support.miniature import Miniature
 
 HOST_PACKAGES = (
@@ -27,30 +26,12 @@ HOST_PACKAGES = (
 )
 
 
-def with_dependencies(names, found):
-    # The host has no pydantic, which only the newest versions of transformers' CLI bring.
-    for name in set(names) - {"pydantic"}:
-        try:
-            package = distribution(name)
-        except PackageNotFoundError:
-            continue
-        if found.setdefault(package.name, package) is package:
-            needs = map(Requirement, package.requires or ())
-            with_dependencies(
-                [r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})], found
-            )
-    return found
-
-
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     """An environment with links to the host's packages, and no others."""
-    venv.create(folder := tmp_path_factory.mktemp("host"))
-    [site] = folder.glob("lib/*/site-packages")
-    for package in with_dependencies(HOST_PACKAGES, {}).values():
-        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-            if not (site / top).exists():
-                (site / top).symlink_to(package.locate_file(top))
+    folder = tmp_path_factory.mktemp("host")
+    # The host has no pydantic, which only the newest versions of transformers' CLI bring.
+    linked_environment(folder, with_dependencies(HOST_PACKAGES, without=["pydantic"]))
     return folder / "bin"
 
 

@@ -24,7 +24,8 @@ def model_card(name: str, created: int, processor: InputProcessor) -> Json:
         "default_model_temperature": temperature,
         "capabilities": {
             "completion_chat": tokenizer is not None and tokenizer.has_chat,
-            "function_calling": call_format is not None,
+            "completion_fim": tokenizer is not None and tokenizer.has_fim,
+            "function_calling": tokenizer is not None and tokenizer.has_chat,
             "reasoning": call_format is not None and call_format.think is not None,
             "vision": bool(takes_images),
         },
