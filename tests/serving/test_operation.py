@@ -100,6 +100,14 @@ def test_the_version_needs_no_key(server):
     assert ask(server, "/version") == (200, {"version": version("mbuild-engines")})
 
 
+def test_anthropic_clients_get_models_and_errors_in_their_own_form(server):
+    headers = KEY | {"anthropic-version": "2023-06-01"}
+    [listed] = ask(server, "/v1/models", **headers)[1]["data"]
+    assert (listed["id"], listed["type"]) == ("mini", "model")
+    assert ask(server, "/v1/models/mini", **headers) == (200, listed)
+    assert ask(server, "/v1/models/other", **headers)[1]["error"]["type"] == "not_found_error"
+
+
 def test_the_start_logs_the_device_and_the_sizes(server):
     pairs = re.search("INFO engine (.*)", server.log.read_text())[1].split()
     fields = dict(pair.split("=") for pair in pairs)
@@ -272,7 +280,9 @@ def test_a_drain_refuses_new_work_and_keeps_metrics_up(windowed_engine, ending):
         assert (refused.status, refused.headers["Connection"]) == (503, "close")
         assert refused.headers["Access-Control-Allow-Origin"] == ("*" if flags else None)
         assert ask(server, TEXT, SHORT)[1]["error"]["code"] == "shutting_down"
-        assert server.metric("requests_refused_total") == 2
+        status, reply = ask(server, "/v1/messages", {})
+        assert (status, reply["type"]) == (503, "error")
+        assert server.metric("requests_refused_total") == 3
         if ending == "Ctrl-C":
             server.process.send_signal(signal.SIGINT)
         else:

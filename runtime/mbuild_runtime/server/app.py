@@ -42,6 +42,8 @@ from mbuild_runtime.server.generation_response import (
     wait_for_disconnect,
 )
 from mbuild_runtime.server.memory_budget import Claim, MemoryBudget, prompt_bytes, result_bytes
+from mbuild_runtime.server.messages.dialect import MESSAGES
+from mbuild_runtime.server.messages.models import model_info, model_page
 from mbuild_runtime.server.metrics import Metrics
 from mbuild_runtime.server.openai_dialect import CHAT_COMPLETIONS
 from mbuild_runtime.server.request_log import RequestRecord, record_of, run_logged
@@ -175,11 +177,15 @@ class App:
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
+        if _is_from_anthropic_client(request.scope):
+            return json_response(model_page(self._anthropic_model_info()))
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
         self._check_key(request)
         self._check_model(request.path_params["name"])
+        if _is_from_anthropic_client(request.scope):
+            return json_response(self._anthropic_model_info())
         return json_response(self._model_card())
 
     async def health(self, request: Request) -> Response:
@@ -218,7 +224,8 @@ class App:
             record.fail(failure)
         if path != "/health":
             self._metrics.refused[str(failure.status)] += 1
-        return error_response(DIALECTS.get(path, CHAT_COMPLETIONS), failure)
+        default = MESSAGES if _is_from_anthropic_client(scope) else CHAT_COMPLETIONS
+        return error_response(DIALECTS.get(path, default), failure)
 
     async def _prepare(
         self, dialect: Dialect, request: Request, body: bytes, claim: Claim
@@ -255,6 +262,9 @@ class App:
     def _model_card(self) -> Json:
         return model_card(self._name, self._started, self._runner.input_processor)
 
+    def _anthropic_model_info(self) -> Json:
+        return model_info(self._name, self._started, self._runner.input_processor.admission.context)
+
     def _check_key(self, request: Request) -> None:
         if (key := self._settings.api_key) is None:
             return
@@ -274,6 +284,11 @@ class App:
     def _check_engine(self) -> None:
         if self._runner.loop.end:
             raise ApiError(503, str(self._runner.loop.end))
+
+
+def _is_from_anthropic_client(scope: Scope) -> bool:
+    """Both vendors have /v1/models, and give the same field of a model different values."""
+    return any(name == b"anthropic-version" for name, _ in scope["headers"])
 
 
 async def _recording_errors(
