@@ -110,6 +110,9 @@ class BaseTokenizer(ABC):
         spelled = ((self.token_bytes(token), token) for token in range(self._size))
         return {data[0]: token for data, token in spelled if len(data) == 1}
 
+    def token_name(self, token: int) -> str:
+        return self.control_text(token) or self.token_bytes(token).decode(errors="replace")
+
     def control_text(self, token: int) -> str:
         return self.controls.names.get(token, "")
 

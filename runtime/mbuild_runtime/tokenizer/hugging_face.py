@@ -69,6 +69,9 @@ class HuggingFaceTokenizer(BaseTokenizer):
         texts = (piece if isinstance(piece, str) else self.control_text(piece) for piece in pieces)
         return _encode(self._tokenizer, "".join(texts))
 
+    def token_name(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
     def token_bytes(self, token: int) -> bytes:
         if added := self._added.get(token):
             return b"" if added.special else str(added.content).encode()

@@ -52,6 +52,9 @@ class Tokenizer(Protocol):
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds to the text. A control token adds none."""
 
+    def token_name(self, token: int) -> str:
+        """Returns a token as its vocabulary spells it, such as "▁word" or "[INST]"."""
+
     def control_text(self, token: int) -> str:
         """Returns a control token's name, such as "[INST]", or "" for any other token."""
 

@@ -63,6 +63,9 @@ class SentencePieceTokenizer(BaseTokenizer):
                 pieces[i] = f" {piece.removeprefix(' ')}"
         return self._encode_pieces(pieces)
 
+    def token_name(self, token: int) -> str:
+        return self._pieces[token] if token < self._size else self.control_text(token)
+
     def token_bytes(self, token: int) -> bytes:
         if token >= self._size or token in self.controls.names:
             return b""
