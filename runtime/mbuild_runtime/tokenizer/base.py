@@ -63,7 +63,10 @@ class BaseTokenizer(ABC):
         self.call_tags: CallTags | None = None
         if not self.call_format or (template and not suits_mistrals_format(source)):
             self.call_tags = CallTags(
-                self._added_token(OPENING), controls.ids.get(OPENING), controls.ids.get(CLOSING)
+                opening=self._added_token(OPENING),
+                opening_control=controls.ids.get(OPENING),
+                closing_control=controls.ids.get(CLOSING),
+                declared=OPENING in source,
             )
         self._tag_escaper = TagEscaper()
         self.has_fim = mistral is not None and {"[PREFIX]", "[SUFFIX]"} <= controls.ids.keys()

@@ -21,6 +21,8 @@ class CallTags:
     """The id of <tool_call>, whether that is a control token or an added token with text."""
     opening_control: int | None
     closing_control: int | None
+    declared: bool
+    """Whether the chat template names the tags, so the model is trained to end a run of them."""
 
 
 class TagScanner:

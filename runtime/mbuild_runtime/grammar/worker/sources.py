@@ -78,6 +78,8 @@ class GrammarSource:
         content = f'{call} | "[" {_SPACE} {call} {more} {_SPACE} "]"'
         opening, closing = _tag(OPENING, tags.opening_control), _tag(CLOSING, tags.closing_control)
         block = self._lark.rule(f"{opening} {_SPACE} ({content}) {_SPACE} {closing}")
+        if not tags.declared:  # a model that may write only tags tends to repeat them for ever
+            return block
         # Some models end their turn with a newline after the last tag.
         return f"{block} ({_SPACE} {block})* {_SPACE}" if parallel else f"{block} {_SPACE}"
 
