@@ -12,6 +12,7 @@ from mbuild_runtime.errors import InputError, in_field, past_context, prompt_too
 from mbuild_runtime.images.placement import MAX_IMAGES, ImagePlacement, place
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.messages import ImagePart, Message
+from mbuild_runtime.protocol.prompt_options import ReplyForm
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.tokenizer.interface import Tokenizer
@@ -99,7 +100,8 @@ class PromptEncoder:
         names = tool_names([tool.name for tool in tools] + called)
         images = self._load_images(tokenizer, [image for m in messages for image in m.images])
         raise_if_cancelled()
-        tokens = tokenizer.encode_chat(messages, tools, names, request.options)
+        options = replace(request.options, reply_form=_reply_form(request))
+        tokens = tokenizer.encode_chat(messages, tools, names, options)
         return replace(self._finish(tokenizer, tokens, images, request.params), tool_names=names)
 
     def _finish(
@@ -179,6 +181,12 @@ def first_call_token(tokenizer: Tokenizer) -> int | None:
     if tokenizer.call_tags:
         return tokenizer.call_tags.opening
     return tokenizer.call_format.calls if tokenizer.call_format else None
+
+
+def _reply_form(request: ChatRequest) -> ReplyForm:
+    if request.tool_use.mode == "required":
+        return "calls"
+    return "text" if request.params.json_schema is None else "json"
 
 
 def _texts(messages: list[Message]) -> list[str]:

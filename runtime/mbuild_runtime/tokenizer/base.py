@@ -153,7 +153,7 @@ class BaseTokenizer(ABC):
             return start[:1] + self._encode_escaped(prompts.render(messages, tools, names, options))
         assert self._mistral_prompts is not None
         if self.call_tags:  # Mistral's first version has no tools
-            messages = with_calls_as_text(messages, names, as_list=True)
+            messages = with_calls_as_text(messages, names, options.reply_form, as_list=True)
             if tools:
                 messages, tools = with_tools_as_text(messages, tools, names, has_system=True), []
         return self._mistral_prompts.encode_chat(messages, tools, names, options)

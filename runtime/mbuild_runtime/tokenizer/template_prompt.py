@@ -44,7 +44,8 @@ class TemplatePrompts:
     ) -> Pieces:
         """Renders the prompt. What the template cannot write about tools goes in the messages."""
         if any(message.calls for message in messages) and not self._writes_calls:
-            messages = with_calls_as_text(messages, names, as_list=not self._lists_tools)
+            form = options.reply_form
+            messages = with_calls_as_text(messages, names, form, as_list=not self._lists_tools)
         if tools and not self._lists_tools:
             has_system = _PROBE in self._probe("system", self._text(_PROBE))
             messages, tools = with_tools_as_text(messages, tools, names, has_system=has_system), []

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mbuild_runtime.protocol.messages import Message, Part, PastCall
+from mbuild_runtime.protocol.prompt_options import ReplyForm
 from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.call_tags import CLOSING, OPENING
 
@@ -22,7 +23,12 @@ To call tools, reply in exactly this format, with no other text:
 If no tool is needed, answer in plain text."""
 # With <tool_response> tags, or without the last sentence, SmolLM2 often answers with another tag.
 _RESULT = "Here is the result of {name}: {value}"
-_AFTER_RESULTS = "If that is all you need, tell me the answer in plain words."
+# Asked for words that its grammar forbids, SmolLM2 repeats its call without end.
+_AFTER_RESULTS = {
+    "text": "If that is all you need, tell me the answer in plain words.",
+    "json": "If that is all you need, tell me the answer as a JSON object, without a tool call.",
+    "calls": "If that is all you need, call the tool that gives the final answer.",
+}
 
 
 def with_tools_as_text(
@@ -41,7 +47,7 @@ def with_tools_as_text(
 
 
 def with_calls_as_text(
-    messages: list[Message], names: Mapping[str, str], *, as_list: bool
+    messages: list[Message], names: Mapping[str, str], form: ReplyForm, *, as_list: bool
 ) -> list[Message]:
     """Writes calls into the assistant's text, and their results into the user's next turn.
 
@@ -54,7 +60,7 @@ def with_calls_as_text(
         run = list(group)
         if role == "tool":
             results = [_RESULT.format(name=called[m.call_id], value=_value(m)) for m in run]
-            written.append(Message("user", ["\n".join([*results, _AFTER_RESULTS])]))
+            written.append(Message("user", ["\n".join([*results, _AFTER_RESULTS[form]])]))
         elif role == "user" and follows_results:  # many templates need the roles to alternate
             parts = [*written.pop().parts, *run[0].parts]
             written += [Message("user", _joined(parts, "\n\n")), *run[1:]]
