@@ -150,6 +150,13 @@ def test_blocks_give_the_prompt_of_the_same_chat(reply, engine):
     assert_matches(message, engine.chat(chat, GREEDY, tools=TOOLS, tool_choice="none"))
 
 
+def test_the_model_is_listed(client):
+    [listed] = client.models.list()
+    assert listed == client.models.retrieve("mini")
+    info = strictly(anthropic.types.ModelInfo, listed.to_dict(mode="json"))
+    assert (info.id, info.max_input_tokens) == ("mini", CONTEXT - 1)
+
+
 def test_a_final_assistant_turn_is_continued(reply, engine):
     messages = [*QUESTION, assistant("It is")]
     expected = engine.chat(messages, GREEDY, continue_final_message=True)
@@ -257,8 +264,8 @@ def test_a_prompt_past_the_context_is_counted_and_refused_in_anthropics_words(se
     body = ASK | {"messages": [user("7" * CONTEXT)]}
     with pytest.raises(anthropic.BadRequestError) as raised:
         client.messages.create(**body)
-    expected = f"prompt is too long: it has {count(server, body)} tokens"
-    assert raised.value.body["error"]["message"].startswith(expected)
+    expected = f"prompt is too long: {count(server, body)} tokens > {CONTEXT - 1} maximum"
+    assert raised.value.body["error"] == {"type": "invalid_request_error", "message": expected}
 
 
 def test_errors_have_anthropics_bodies_and_types(server, client):

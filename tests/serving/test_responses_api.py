@@ -13,7 +13,7 @@ from mbuild_runtime import SamplingParams
 from mbuild_runtime.protocol.requests import MAX_MESSAGES, MAX_PARTS
 from mbuild_runtime.server.responses.tools import custom_arguments, custom_input
 from support.servers import ask, serving
-from support.tekken import EOS, TEKKEN_VOCABULARY, THINK, byte_token
+from support.tekken import EOS, THINK, byte_token
 from support.tools import (
     QUESTION,
     TOOLS,
@@ -38,7 +38,6 @@ THINKS = {
     "thinking_token_budget": 3,
     "max_output_tokens": 60,
 }
-ALL_BANNED = {"logit_bias": dict.fromkeys(range(TEKKEN_VOCABULARY), float("-inf"))}
 PATCH = {
     "type": "custom",
     "name": "patch",
@@ -274,15 +273,15 @@ def test_structured_replies(server, client):
 
 
 def test_a_failure_in_a_stream_is_an_error_event_and_a_failed_response(server, client):
-    *_, error, failed = stream(server, ASK | ALL_BANNED)
+    dead_end = {"guided_regex": "7x", "logit_bias": {byte_token("x"): -1e300}}
+    *_, error, failed = stream(server, ASK | dead_end)
     assert (error.type, failed.response.status) == ("error", "failed")
-    assert (failed.response.error.code, failed.response.error.message) == (
-        error.code,
-        error.message,
-    )
-    others = {"bad_words": [], "logit_bias": dict.fromkeys(range(TEKKEN_VOCABULARY), -1e300)}
+    assert failed.response.error.message == error.message
+    assert [(text_of(item), item.status) for item in failed.response.output] == [
+        ("7", "incomplete")
+    ]
     with pytest.raises(openai.APIError, match="no token can be sampled"):
-        list(client.responses.create(**ASK, stream=True, extra_body=others))
+        list(client.responses.create(**ASK, stream=True, extra_body=dead_end))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,11 @@ def error_body(error: ApiError) -> Json:
 
 
 def bad_request(error: InputError, field: str | None) -> ApiError:
-    """Agents recognize Anthropic's wording, and shorten their history."""
+    """Agents read both numbers from Anthropic's wording, to decide how much history to drop."""
     if not isinstance(error, ContextError):
         return ApiError.bad_request(error, field)
-    return ApiError(400, str(error).removeprefix("the "))
+    if error.tokens and error.context:
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
+    else:
+        message = str(error).removeprefix("the ")
+    return ApiError(400, message)
