@@ -58,10 +58,11 @@ def test_a_large_grammar_is_answered(server, fields):
     [
         ("guided_grammar", chained_rules(17_000, ""), "too deeply nested"),
         ("guided_regex", ENDLESS, "5 s of processor time"),
-        ("guided_grammar", 'start: "a" x\nx: x "b"', "no text can complete it"),
+        ("guided_grammar", 'start: "a" x\nx: x "b"', "no text completes its rule 'x'"),
+        ("guided_grammar", 'start: "a" X\nX: /a/ & /b/', "no text can complete it"),
         ("guided_json", {"$ref": "#"}, "leads back to itself"),
     ],
-    ids=["stack overflow", "endless", "dead end", "self reference"],
+    ids=["stack overflow", "endless", "endless rule", "empty terminal", "self reference"],
 )
 def test_a_hopeless_grammar_is_refused_before_any_token(server, field, value, message):
     status, reply = ask(server, CHAT, chat(stream=True) | {field: value})

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.grammar.messages import TOO_COMPLEX
 from mbuild_runtime.grammar.request import GrammarRequest
+from mbuild_runtime.grammar.worker.endless_rules import endless_rule
 from mbuild_runtime.grammar.worker.lark import literal
 from mbuild_runtime.grammar.worker.sources import GrammarSource
 
@@ -37,9 +38,13 @@ class LoadedGrammar:
         self.warnings = source.warnings
         self.wide_keys = {f"{literal(key)}:".encode(): key for key in source.wide_keys}
         self.start = self._compile(source)
-        self._check(self.start)
-        if request.answer and request.answer.field == "grammar":
+        if request.answer and request.answer.field == "grammar" and not self.start.is_error():
+            if rule := endless_rule(source.own_grammar or ""):
+                raise InputError(
+                    f"grammar cannot be enforced: no text completes its rule {rule!r:.100}"
+                )
             self._try_random_replies()
+        self._check(self.start)
 
     def recompile(self, written_keys: Collection[str]) -> LLMatcher:
         return self._compile(GrammarSource(self.request, written_keys))
@@ -58,7 +63,7 @@ class LoadedGrammar:
         return mask
 
     def _try_random_replies(self) -> None:
-        """Looks for dead ends, which only a request's own Lark or GBNF can have."""
+        """Looks for other dead ends, such as a terminal that matches nothing."""
         generator = random.Random(0)
         for _ in range(_TRIAL_REPLIES):
             matcher = self.start.deep_copy()

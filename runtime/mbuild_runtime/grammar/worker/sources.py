@@ -22,7 +22,7 @@ class GrammarSource:
 
     def __init__(self, request: GrammarRequest, written_keys: Collection[str] = ()) -> None:
         self._lark, self._written_keys = Lark(), written_keys
-        self._own_grammar: str | None = None
+        self.own_grammar: str | None = None
         self.warnings: list[str] = []
         self.wide_keys: set[str] = set()
         """See `SchemaWriter.wide_keys`."""
@@ -30,9 +30,9 @@ class GrammarSource:
         options += [self._answer(request.answer)] if request.answer else []
         self._lark.define("start", options)
         grammars = [{"lark_grammar": str(self._lark)}]
-        if self._own_grammar is not None:
+        if self.own_grammar is not None:
             # The request's own Lark is a grammar apart, so its names cannot clash with these.
-            own = {"name": "answer", "lark_grammar": self._own_grammar}
+            own = {"name": "answer", "lark_grammar": self.own_grammar}
             grammars = [*grammars, own] if request.calls else [own]
         self.text = json.dumps({"grammars": grammars})
 
@@ -44,9 +44,9 @@ class GrammarSource:
             return self._lark.terminal(" | ".join(map(literal, answer.source)))
         if answer.field == "regex":
             [grammar] = json.loads(LLMatcher.grammar_from_regex(source))["grammars"]
-            self._own_grammar = grammar["lark_grammar"]
+            self.own_grammar = grammar["lark_grammar"]
         else:
-            self._own_grammar = _as_lark(source)
+            self.own_grammar = _as_lark(source)
         return "@answer"
 
     def _calls(self, calls: Calls) -> str:
