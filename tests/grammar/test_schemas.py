@@ -74,6 +74,7 @@ def test_an_unnamed_key_cannot_be_another_spelling_of_a_named_one():
             [r'"\u00e9\ud83e\udd89"', r'"\/"'],
             [r'"\ud83e"', '"abc"'],
         ),
+        ({"type": "object", "properties": []}, ["{}"], ["[]"]),
         ({"type": "string", "format": "date"}, ['"2024-02-29"'], ['"soon"']),
         ({"type": "string", "format": "file-path", "enum": None}, ['"soon"'], ["1"]),
         ({"items": [{"const": 1}], "additionalItems": False, "type": "array"}, ["[1]"], ["[1, 1]"]),

@@ -245,7 +245,7 @@ def test_structured_replies(reply, client):
 
 
 def test_what_claude_code_sends_is_taken(server, client):
-    log = server.log.read_text()
+    log = server.whole_log()
     with client.beta.messages.stream(
         **ASK | {"messages": HISTORY},
         betas=["claude-code-20250219", "context-management-2025-06-27"],
@@ -256,7 +256,7 @@ def test_what_claude_code_sends_is_taken(server, client):
         output_config={"effort": "high"},
     ) as stream:
         assert stream.get_final_message().content
-    unknown = re.findall(r"unknown field '(\w+)'", server.log.read_text()[len(log) :])
+    unknown = re.findall(r"unknown field '(\w+)'", server.whole_log()[len(log) :])
     assert unknown == ["context_management"]
 
 

@@ -149,7 +149,7 @@ def test_a_refusal_logs_its_kind_and_a_page_can_read_it(server, path, change, he
     line = logged(server, response.headers["X-Request-Id"])
     assert " ".join(line[name] for name in ("level", "status", "error")) == expected
     assert line["route"] == path.partition("?")[0]
-    log = server.log.read_text()
+    log = server.whole_log()
     assert not re.search("private|^ERROR", log, re.M)
     crash = rf"ERROR unexpected RuntimeError in request {line['id']}\n +Traceback(?s:.*)in crash"
     assert bool(re.search(crash, log)) == ("user" in change)
@@ -272,7 +272,8 @@ def test_a_drain_refuses_new_work_and_keeps_metrics_up(windowed_engine, ending):
     ):
         eventually(lambda: server.metric("request_bytes"))
         server.process.terminate()
-        eventually(lambda: ask(server, "/health")[0] == 503)
+        server.wait_for(lambda: "INFO draining 1 requests" in server.log.read_text())
+        assert ask(server, "/health")[0] == 503
         line = logged_after(server, "GET", "/health")
         assert (line["level"], line["error"]) == ("DEBUG", "shutting_down")
         large = SHORT | {"user": "x" * 2**22}
@@ -289,7 +290,6 @@ def test_a_drain_refuses_new_work_and_keeps_metrics_up(windowed_engine, ending):
             open_request.send(body[-1:])
             assert events(open_request)[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0
-        assert "INFO draining 1 requests" in server.log.read_text()
 
 
 def test_a_log_that_nobody_reads_blocks_nothing_and_counts_what_it_drops():

@@ -168,8 +168,7 @@ def test_unknown_fields_change_nothing_and_are_logged_once(server):
     for _ in range(2):
         assert choice(server, **unknown, **nested) == expected
     answer(server, tools=[tool("f", {}) | {"cache_control": {"type": "ephemeral"}}])
-    server.wait_for(lambda: "'cache_control'" in server.log.read_text())
-    log = server.log.read_text()
+    log = server.whole_log()
     for name in (*unknown, "include_obfuscation", "_backend", "verbose", "cache_control"):
         assert log.count(f"'{name}'") == 1
     assert ("\nERROR forged" in log, "'user'" in log) == (False, False)

@@ -321,7 +321,7 @@ def test_refusals_name_their_field(client, body, param, message):
 
 
 def test_what_codex_sends_is_taken_without_a_warning(server):
-    log = server.log.read_text()
+    log = server.whole_log()
     fields = {
         "input": HISTORY,
         "tools": [FUNCTIONS[1] | {"strict": False}, WEATHER_GROUP],
@@ -332,7 +332,7 @@ def test_what_codex_sends_is_taken_without_a_warning(server):
         "client_metadata": {"turn_id": "01a2"},
     }
     assert respond(server, ASK | fields | {"new_field": 1, "seed": 0}).output
-    assert re.findall(r"unknown field '(\w+)'", server.log.read_text()[len(log) :]) == ["new_field"]
+    assert re.findall(r"unknown field '(\w+)'", server.whole_log()[len(log) :]) == ["new_field"]
 
 
 def test_no_malformed_body_is_a_server_error(server):

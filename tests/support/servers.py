@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -94,6 +95,13 @@ class Server:
             return condition()
 
         return eventually(check, self.log.read_text)
+
+    def whole_log(self):
+        """A thread writes the log. This waits for the lines of every request answered so far."""
+        marker = secrets.token_hex(8)
+        ask(self, f"/{marker}")
+        self.wait_for(lambda: marker in self.log.read_text())
+        return self.log.read_text()
 
     def memory(self, field="VmRSS"):
         """Returns the process's resident bytes, or with "VmHWM" their peak."""

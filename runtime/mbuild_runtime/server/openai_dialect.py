@@ -9,8 +9,8 @@ from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.responses import (
     ChatResponseBuilder,
     OpenAiResponseBuilder,
-    TextResponseBuilder,
 )
+from mbuild_runtime.openai.text_responses import TextResponseBuilder
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.dialect import Json, ResponseBuilder
 

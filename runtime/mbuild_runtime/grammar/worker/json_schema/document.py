@@ -68,6 +68,8 @@ class Document:
     def _is_enforced(self, keyword: str, value: Any) -> bool:
         if value is None and keyword != "const":  # some SDKs write null for an absent keyword
             return False
+        if value == [] and keyword in ("properties", "patternProperties"):  # PHP's empty object
+            return False
         if keyword in STRUCTURE:
             if not STRUCTURE[keyword](value):
                 raise InputError(f"its {keyword!r} cannot be {value!r:.100}")
