@@ -93,8 +93,11 @@ def test_an_engine_answers_or_refuses_any_grammar(engine, pytestconfig, field):
         source = make(random.Random(seed))
         texts = finished_texts(engine, **{field: source})
         outcomes["refused" if texts is None else "answered"] += 1
-        if field == "regex":
-            assert all(regex.fullmatch(source, text, timeout=10) for text in texts), (source, texts)
+        for text in texts if field == "regex" else ():
+            try:
+                assert regex.fullmatch(source, text, timeout=2), (source, text)
+            except TimeoutError:  # the reference backtracks, for hours on some of these
+                outcomes["unchecked"] += 1
     print(dict(outcomes))
-    assert outcomes["answered"] > 3
+    assert outcomes["answered"] > 3 + 20 * outcomes["unchecked"]
     assert engine.stats().used_pages == 0
