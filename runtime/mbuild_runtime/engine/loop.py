@@ -170,9 +170,10 @@ class StepLoop:
         if self._speculator:
             self._propose(self._speculator)
         batch = Batch(self._scheduler.plan(), self._scheduled)
-        for request_id in self._unstarted and self._unstarted.intersection(batch.request_ids):
-            self._unstarted.remove(request_id)
-            self._scheduled[request_id].leave_queue()
+        if self._unstarted:
+            for request_id in self._unstarted.intersection(batch.request_ids):
+                self._unstarted.remove(request_id)
+                self._scheduled[request_id].leave_queue()
         return batch if batch.request_ids else None
 
     def _resume_late_requests(self) -> None:

@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from mbuild_runtime.engine.request_state import Event
 from mbuild_runtime.engine.runner import Runner
 from mbuild_runtime.engine.stream import delta_bytes
-from mbuild_runtime.errors import InputError, MbuildError, brief_repr
+from mbuild_runtime.errors import MbuildError, brief_repr
 from mbuild_runtime.openai.model_card import model_card
 from mbuild_runtime.protocol.results import Delta
 from mbuild_runtime.server.api_error import ApiError
@@ -209,8 +209,6 @@ class App:
             failure = ApiError(error.status_code, f"{error.detail}: {scope['method']} {path}")
         elif isinstance(error, ClientDisconnect):
             failure = ApiError(400, "the client disconnected before its request ran")
-        elif isinstance(error, InputError):
-            failure = ApiError.bad_request(error, error.field)
         elif isinstance(error, MbuildError):
             failure = status_of(error)
         else:
@@ -298,9 +296,6 @@ async def _recording_errors(
         async with aclosing(deltas):
             async for indexed_delta in deltas:
                 yield indexed_delta
-    except InputError as error:
-        record.fail(ApiError.bad_request(error, builder.spelling(error.field)))
-        raise
     except MbuildError as error:
-        record.fail(status_of(error))
+        record.fail(status_of(error, builder.spelling))
         raise

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
 from starlette.responses import Response
 
 from mbuild_runtime.engine.input_processor import InputProcessor
 from mbuild_runtime.engine.job import Job
+from mbuild_runtime.errors import InputError
 from mbuild_runtime.openai.json_pieces import json_chunks
+from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.protocol.results import Delta, Result
 from mbuild_runtime.server.api_error import ApiError
 
@@ -103,6 +106,19 @@ class Dialect(Protocol):
 
     def error_body(self, error: ApiError) -> Json:
         """Returns the body of an error response, which is also the event that ends a stream."""
+
+
+@contextmanager
+def reading(
+    content: Json,
+    bad_request: Callable[[InputError, str | None], ApiError] = ApiError.bad_request,
+) -> Iterator[RequestBody]:
+    """Yields the body's fields. An InputError becomes a 400, in the client's spelling."""
+    body = RequestBody(content)
+    try:
+        yield body
+    except InputError as error:
+        raise bad_request(error, body.spelling(error.field)) from None
 
 
 def json_response(content: Json, status: int = 200) -> Response:

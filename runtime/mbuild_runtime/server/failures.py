@@ -1,6 +1,8 @@
-"""The failures that are not the fault of a request's content, and their HTTP statuses."""
+"""The server's own failures, and the HTTP status of each kind of failure."""
 
-from mbuild_runtime.errors import MbuildError
+from collections.abc import Callable
+
+from mbuild_runtime.errors import InputError, MbuildError
 from mbuild_runtime.server.api_error import ApiError
 
 
@@ -15,7 +17,12 @@ class ShutdownError(MbuildError):
         super().__init__("the server is shutting down")
 
 
-def status_of(error: MbuildError) -> ApiError:
+def status_of(
+    error: MbuildError, spelling: Callable[[str | None], str | None] = lambda field: field
+) -> ApiError:
+    """`spelling` gives the client's name for the field of an InputError."""
+    if isinstance(error, InputError):
+        return ApiError.bad_request(error, spelling(error.field))
     if isinstance(error, MemoryBudgetError):
         return ApiError(429, str(error), code="memory_full")
     if isinstance(error, ShutdownError):

@@ -11,9 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mbuild_runtime.engine.stream import delta_bytes
-from mbuild_runtime.errors import InputError, MbuildError
+from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.protocol.results import Delta, Result
-from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.dialect import (
     Dialect,
     Json,
@@ -65,7 +64,8 @@ class GenerationResponse(Response):
         try:
             results = await self._run_jobs(None)
         except MbuildError as error:
-            await error_response(self._dialect, self._api_error(error))(scope, receive, send)
+            failure = status_of(error, self._builder.spelling)
+            await error_response(self._dialect, failure)(scope, receive, send)
             return
         if self._is_large or _are_large(results):
             await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
@@ -85,7 +85,7 @@ class GenerationResponse(Response):
             events = self._builder.final_events(results)
             is_large |= lifecycle is not None and _are_large(results)
         except MbuildError as error:
-            failure = self._api_error(error)
+            failure = status_of(error, self._builder.spelling)
             body = self._dialect.error_body(failure)
             events = lifecycle.error_events(failure) if lifecycle else [body]
         await self._send_events(events, send, is_large)
@@ -117,11 +117,6 @@ class GenerationResponse(Response):
 
     def _frames(self, events: list[Json]) -> Iterator[bytes]:
         return chain.from_iterable(map(self._dialect.frame, events))
-
-    def _api_error(self, error: MbuildError) -> ApiError:
-        if isinstance(error, InputError):
-            return ApiError.bad_request(error, self._builder.spelling(error.field))
-        return status_of(error)
 
 
 def _are_large(results: list[Result]) -> bool:

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable
 
 from mbuild_runtime.engine.input_processor import InputProcessor
-from mbuild_runtime.errors import InputError
 from mbuild_runtime.openai.json_pieces import encode
-from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.responses import (
     ChatResponseBuilder,
     OpenAiResponseBuilder,
 )
 from mbuild_runtime.openai.text_responses import TextResponseBuilder
 from mbuild_runtime.server.api_error import ApiError
-from mbuild_runtime.server.dialect import Json, ResponseBuilder
+from mbuild_runtime.server.dialect import Json, ResponseBuilder, reading
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -31,11 +29,8 @@ class OpenAiDialect:
         user_agent: str,
         check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
-        body = RequestBody(content)
-        try:
+        with reading(content) as body:
             return self._builder(body, processor, model, user_agent, check_choices)
-        except InputError as error:
-            raise ApiError.bad_request(error, body.spelling(error.field)) from None
 
     def frame(self, event: Json) -> Iterable[bytes]:
         return (f"data: {encode(event)}\n\n".encode(),)

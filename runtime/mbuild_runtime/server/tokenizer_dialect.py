@@ -15,7 +15,7 @@ from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.protocol.requests import CompletionRequest, Request
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.server.api_error import ApiError
-from mbuild_runtime.server.dialect import FixedReply, Json
+from mbuild_runtime.server.dialect import FixedReply, Json, reading
 from mbuild_runtime.server.openai_dialect import error_body
 from mbuild_runtime.utils.cancellation import raise_if_cancelled
 
@@ -48,11 +48,8 @@ class _TokenizerDialect:
         user_agent: str,
         check_choices: Callable[[int], None],
     ) -> FixedReply:
-        body = RequestBody(content)
-        try:
+        with reading(content) as body:
             return FixedReply(self._answer(body, processor))
-        except InputError as error:
-            raise ApiError.bad_request(error, body.spelling(error.field)) from None
 
     def frame(self, event: Json) -> Iterable[bytes]:
         return ()  # these routes never stream

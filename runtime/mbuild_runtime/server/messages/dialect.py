@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from mbuild_runtime.engine.input_processor import InputProcessor
-from mbuild_runtime.errors import InputError
-from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.blocks.reply import frame
-from mbuild_runtime.server.dialect import FixedReply, Json, ResponseBuilder
+from mbuild_runtime.server.dialect import FixedReply, Json, ResponseBuilder, reading
 from mbuild_runtime.server.messages.errors import bad_request, error_body
 from mbuild_runtime.server.messages.reply import MessagesReply
 from mbuild_runtime.server.messages.request import read_request
@@ -28,14 +26,11 @@ class MessagesDialect:
         user_agent: str,
         check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
-        body = RequestBody(content)
-        try:
+        with reading(content, bad_request) as body:
             request = read_request(body, processor.tokenizer)
             if self.only_counts:
                 return FixedReply({"input_tokens": len(processor.tokenize(request.chat))})
             [job] = processor.process(request.chat)
-        except InputError as error:
-            raise bad_request(error, body.spelling(error.field)) from None
         return MessagesReply(request, job, model, body.spelling)
 
     def frame(self, event: Json) -> Iterable[bytes]:

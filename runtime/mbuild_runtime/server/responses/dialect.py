@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from mbuild_runtime.engine.input_processor import InputProcessor
-from mbuild_runtime.errors import InputError
-from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.server.api_error import ApiError
 from mbuild_runtime.server.blocks.reply import frame
-from mbuild_runtime.server.dialect import FixedReply, Json, ResponseBuilder
+from mbuild_runtime.server.dialect import FixedReply, Json, ResponseBuilder, reading
 from mbuild_runtime.server.openai_dialect import error_body
 from mbuild_runtime.server.responses.reply import ResponsesReply
 from mbuild_runtime.server.responses.request import read_request
@@ -28,15 +26,12 @@ class ResponsesDialect:
         user_agent: str,
         check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
-        body = RequestBody(content)
-        try:
+        with reading(content) as body:
             request = read_request(body, processor.tokenizer)
             if self.only_counts:
                 tokens = len(processor.tokenize(request.chat))
                 return FixedReply({"object": "response.input_tokens", "input_tokens": tokens})
             [job] = processor.process(request.chat)
-        except InputError as error:
-            raise ApiError.bad_request(error, body.spelling(error.field)) from None
         assert processor.tokenizer is not None  # it has encoded the chat
         job = replace(job, compact_logprobs=True)
         return ResponsesReply(request, job, processor.tokenizer, model, body.spelling)
