@@ -21,6 +21,7 @@ class DType:
 DTYPES = {
     "F8_E4M3": DType(1, "float8_e4m3fn", 17, "fp8e4nv", 10),
     "I8": DType(1, "int8", 3, "i8", 0),
+    "U8": DType(1, "uint8", 2, "u8", 1),
     "BF16": DType(2, "bfloat16", 16, "bf16", 9),
     "F16": DType(2, "float16", 10, "fp16", 6),
     "F32": DType(4, "float32", 1, "fp32", 7),

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mbuild_plugins.panels import Layout
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -18,8 +20,8 @@ class Schema:
     step: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ("out",)
     attributes: dict[str, type[int] | type[float]] = field(default_factory=dict)
-    in_panels: tuple[str, ...] = ()
-    """The weights that are stored in the layout of panels.py. The others are stored row by row."""
+    in_panels: dict[str, Layout] = field(default_factory=dict)
+    """The layout of each weight that is stored in panels. The others are stored row by row."""
     reference: Callable[..., Any] | None = None
     """Computes the op in float32 torch, from its inputs in order and its attributes by name.
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from mbuild_plugins.panels import PAIRS
 from mbuild_plugins.schema import Schema
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 
@@ -34,7 +35,7 @@ EMBEDDING = Schema(
     "Embedding",
     weights=("table",),
     step=("tokens",),
-    in_panels=("table",),
+    in_panels={"table": PAIRS},
     reference=_reference("embedding"),
 )
 EMBEDDING_WITH_IMAGES = replace(
@@ -114,7 +115,7 @@ ACTIVATIONS = {
 }
 
 # The remaining ops are found only in GPU targets.
-W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"), in_panels=("weight",))
+W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"), in_panels={"weight": PAIRS})
 COPY = Schema("Copy", ("x",), reference=lambda x: x)
 QUANTIZING = {
     (plain.name, static): replace(

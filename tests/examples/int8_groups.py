@@ -1,6 +1,7 @@
 """An example of a new weight format: int8 codes, with a scale for each group of four inputs."""
 
 from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins.panels import PAIRS
 from mbuild_plugins.weight_formats.base import WeightFormat, WeightTensor
 
 GROUP_SIZE = 4
@@ -23,7 +24,7 @@ INT8_GROUPS = WeightFormat(
     op_name="Int8GroupsGemm",
     tensors={
         "weight": WeightTensor(
-            dtype="I8", axes=("outputs", "inputs"), checkpoint_names=("weight",), in_panels=True
+            dtype="I8", axes=("outputs", "inputs"), checkpoint_names=("weight",), layout=PAIRS
         ),
         "scale": WeightTensor(
             dtype="F32",

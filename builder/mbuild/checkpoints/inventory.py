@@ -161,6 +161,7 @@ class _UnclaimedTensors:
                 candidates.append(weight_format)
         if not candidates:
             weights = (each.tensors["weight"] for each in WEIGHT_FORMATS.values())
+            weights = (each for each in weights if each.checkpoint_names)
             dtypes = dict.fromkeys(dtype for each in weights for dtype in _stored_dtypes(each))
             self._take(
                 stored, ["weight"], [], list(dtypes)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from mbuild.graph.nodes import inputs_of, name_of, plugin_node, producer_of, shape_of
+from mbuild.graph.nodes import attributes_of, inputs_of, name_of, plugin_node, producer_of, shape_of
 from mbuild.models.declared import declared_weights
 from mbuild_plugins import schemas
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
@@ -126,7 +126,11 @@ def _parallel_blocks(graph: ir.Graph, spec: DecoderSpec) -> list[_ParallelBlock]
 
 def _gemm_splits(gemm: ir.Node, axis: Axis, stack: _Stack) -> dict[str, Split]:
     """Splits each tensor of the GEMM's weight format that has this axis."""
-    [weight_format] = (each for each in WEIGHT_FORMATS.values() if each.op_name == gemm.op_type)
+    [weight_format] = (
+        each
+        for each in WEIGHT_FORMATS.values()
+        if (each.op_name, each.attributes) == (gemm.op_type, attributes_of(gemm))
+    )
     splits = {}
     for tensor, value in zip(weight_format.tensors.values(), inputs_of(gemm)[1:], strict=True):
         if axis in tensor.axes:

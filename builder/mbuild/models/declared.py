@@ -7,6 +7,7 @@ from mbuild.models.blocks import Norm
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
 from mbuild.models.linear import Linear
+from mbuild_plugins.panels import Layout
 from mbuild_runtime.format.spec import DecoderSpec
 
 
@@ -32,13 +33,13 @@ def declared_modules(spec: DecoderSpec) -> dict[str, Linear | Norm]:
     }
 
 
-def weights_in_panels(spec: DecoderSpec) -> set[str]:
-    """Returns the names of the weights that are stored in the layout of panels.py."""
+def weights_in_panels(spec: DecoderSpec) -> dict[str, Layout]:
+    """Returns the layout of each weight that is stored in panels, by its name."""
     return {
-        f"{name}.{tensor}"
+        f"{name}.{tensor}": layout
         for name, module in declared_modules(spec).items()
         if isinstance(module, Linear)
-        for tensor in module.format.gemm.in_panels
+        for tensor, layout in module.format.gemm.in_panels.items()
     }
 
 

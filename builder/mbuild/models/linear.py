@@ -37,7 +37,9 @@ class Linear(nn.Module):
         if in_standard_ops := _IN_STANDARD_OPS.get(self.format_name):
             y = in_standard_ops(x, *tensors)
         else:
-            y = as_single_node(self.format.gemm, [x, *tensors], width=sum(self.outputs))
+            y = as_single_node(
+                self.format.gemm, [x, *tensors], width=sum(self.outputs), **self.format.attributes
+            )
         return y if self.bias is None else y + self.bias
 
 

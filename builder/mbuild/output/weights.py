@@ -1,7 +1,7 @@
 """Streams a checkpoint into the engine's weights files."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,7 +28,9 @@ def stored_types(spec: DecoderSpec) -> dict[str, TensorType]:
     return {
         name: TensorType(
             from_torch(weight.dtype),
-            panels.packed_shape(*weight.shape) if name in in_panels else tuple(weight.shape),
+            panels.packed_shape(weight.shape[0], weight.shape[1], in_panels[name])
+            if name in in_panels
+            else tuple(weight.shape),
         )
         for name, weight in declared_weights(spec.one_rank()).items()
     }
@@ -52,7 +54,7 @@ def write_weights(
         }
         shares = _split_among_ranks(checkpoint.stream(), splits, spec.tp)
         for (file, name), rows in _in_whole_panels(shares, in_panels):
-            stored = panels.pack(rows) if name in in_panels else _dense(rows)
+            stored = panels.pack(rows, in_panels[name]) if name in in_panels else _dense(rows)
             writers[file].append(name, stored.flatten().view(torch.uint8).numpy())
             bar.update(stored.nbytes)
         for writer in writers.values():
@@ -81,7 +83,7 @@ def _dense(rows: Tensor) -> Tensor:
     return rows.clone(memory_format=torch.contiguous_format)
 
 
-def _in_whole_panels(stream: _Rows, in_panels: set[str]) -> _Rows:
+def _in_whole_panels(stream: _Rows, in_panels: Container[str]) -> _Rows:
     """Holds back the rows of a partly filled panel, which the next projection may complete."""
     held: dict[tuple[str, str], Tensor] = {}
     for key, rows in stream:

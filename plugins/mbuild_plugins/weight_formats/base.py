@@ -5,17 +5,18 @@ The runtime imports every format, so a format's module imports torch only inside
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from mbuild_plugins.panels import Layout
 from mbuild_plugins.schema import Schema
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Axis = Literal["outputs", "inputs", "projections"]
-"""A linear layer may stack several projections of one input, such as Q, K and V."""
+Axis = Literal["outputs", "inputs", "all_inputs", "projections"]
+"""`all_inputs` has one element. A layer may stack several projections, such as Q, K and V."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +25,10 @@ class WeightTensor:
 
     dtype: str
     axes: tuple[Axis, ...]
-    checkpoint_names: tuple[str, ...]
-    """The suffixes under which checkpoints store it."""
-    in_panels: bool = False
-    """Whether the engine stores it in the layout of panels.py."""
+    checkpoint_names: tuple[str, ...] = ()
+    """The suffixes under which checkpoints store it, if they store it just as the engine does."""
+    layout: Layout | None = None
+    """How the engine stores it in panels. Without a layout it is stored row by row."""
     group_size: int = 1
     """How many inputs share one of its elements."""
 
@@ -36,6 +37,7 @@ class WeightTensor:
         sizes = {
             "outputs": sum(outputs),
             "inputs": math.ceil(inputs / self.group_size),
+            "all_inputs": 1,
             "projections": len(outputs),
         }
         return tuple(sizes[axis] for axis in self.axes)
@@ -49,6 +51,8 @@ class WeightFormat:
     """The name of the plugin op that multiplies by such a weight."""
     tensors: dict[str, WeightTensor]
     """The tensors by name, in the order in which the op takes them. "weight" comes first."""
+    attributes: dict[str, int] = field(default_factory=dict)
+    """The op's attributes, which tell apart the formats that share one op."""
     dequantize: Callable[..., "Tensor"]
     """Given the tensors, returns the float32 weight [outputs, inputs]."""
     quantize: Callable[["Tensor"], dict[str, "Tensor"]] | None = None
@@ -56,9 +60,13 @@ class WeightFormat:
 
     @cached_property
     def gemm(self) -> Schema:
-        in_panels = tuple(name for name, tensor in self.tensors.items() if tensor.in_panels)
         return Schema(
-            self.op_name, ("x",), tuple(self.tensors), in_panels=in_panels, reference=self.multiply
+            self.op_name,
+            ("x",),
+            tuple(self.tensors),
+            attributes=dict.fromkeys(self.attributes, int),
+            in_panels={name: each.layout for name, each in self.tensors.items() if each.layout},
+            reference=self.multiply,
         )
 
     @property
@@ -66,6 +74,7 @@ class WeightFormat:
         """A rank's share of the inputs must be a multiple of this, so that no group is split."""
         return math.lcm(*(tensor.group_size for tensor in self.tensors.values()))
 
-    def multiply(self, x: "Tensor", *tensors: "Tensor", **named: "Tensor") -> "Tensor":
+    def multiply(self, x: "Tensor", *tensors: "Tensor", **named: object) -> "Tensor":
         """The reference for the format's GEMM, with activations left unquantized."""
-        return x @ self.dequantize(*tensors, **named).T
+        weight = self.dequantize(*tensors, **named)
+        return x @ weight[:, : x.shape[1]].T  # an odd number of inputs leaves half a byte unused

@@ -7,6 +7,7 @@ takes one from the checkpoint.
 from typing import TYPE_CHECKING
 
 from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins.panels import PAIRS
 from mbuild_plugins.weight_formats.base import WeightFormat, WeightTensor
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ FP8_MAX = 448.0
 MIN_SCALE = 1e-12
 
 _CODES = WeightTensor(
-    dtype="F8_E4M3", axes=("outputs", "inputs"), checkpoint_names=("weight",), in_panels=True
+    dtype="F8_E4M3", axes=("outputs", "inputs"), checkpoint_names=("weight",), layout=PAIRS
 )
 # Codes are multiplied by this scale, even where a checkpoint calls it an inverse.
 _SCALE = WeightTensor(

@@ -8,6 +8,7 @@ from typing import Self
 
 import msgspec
 
+from mbuild_plugins.panels import NIBBLE_CODES, SCALES, Layout
 from mbuild_plugins.schemas import SCHEMAS
 from mbuild_runtime.format.manifest import DECODER
 from mbuild_runtime.format.tensor_file import TensorType
@@ -42,9 +43,10 @@ class Instruction:
         """Returns the name and the buffer of each output."""
         return list(zip(self.outputs, self.buffers[-len(self.outputs) :], strict=True))
 
-    def weights_in_panels(self) -> list[str]:
+    def weights_in_panels(self) -> dict[str, Layout]:
         schema = SCHEMAS[self.op]
-        return [self.weights[schema.weights.index(role)] for role in schema.in_panels]
+        names = dict(zip(schema.weights, self.weights, strict=True))
+        return {names[role]: layout for role, layout in schema.in_panels.items()}
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,16 @@ class Program:
         """The buffer of the first output, which is the logits or the image embeddings."""
         return next(iter(self.outputs.values()))
 
-    def weights_in_panels(self) -> list[str]:
-        return [name for each in self.instructions for name in each.weights_in_panels()]
+    def weights_in_panels(self) -> dict[str, Layout]:
+        return dict(pair for each in self.instructions for pair in each.weights_in_panels().items())
 
     def gemm_flops(self, instruction: Instruction, rows: int) -> int:
         """Returns a GEMM's arithmetic, and 0 for an instruction that has no weight matrix."""
-        shapes = (self.weights[name].shape for name in instruction.weights_in_panels())
-        return sum(2 * rows * math.prod(shape) for shape in shapes)
+        return sum(
+            2 * rows * math.prod(self.weights[name].shape) * (2 if layout == NIBBLE_CODES else 1)
+            for name, layout in instruction.weights_in_panels().items()
+            if layout != SCALES
+        )
 
     def write(self, folder: Path, graph: str) -> None:
         (folder / f"{graph}.json").write_bytes(msgspec.json.encode(self))
