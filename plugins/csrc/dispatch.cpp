@@ -9,6 +9,12 @@ extern const Kernels kAvx512Bf16Kernels, kAvx512Bf16EmulatedKernels, kAvx512Kern
 
 namespace {
 
+[[maybe_unused]] Kernels with_vnni(Kernels kernels, const char* name, const List<Op>& ops) {
+  kernels.name = name;
+  kernels.integer_ops = &ops;
+  return kernels;
+}
+
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> versions;
 #if defined(__x86_64__)
@@ -17,10 +23,15 @@ std::vector<const Kernels*> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (avx512_vnni && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
     versions.push_back(&kAvx512Bf16Kernels);
   }
+  static const Kernels kAvx512Vnni = with_vnni(kAvx512Kernels, "avx512_vnni", kAvx512VnniOps);
+  static const Kernels kAvx2Vnni = with_vnni(kAvx2Kernels, "avx2_vnni", kAvx2VnniOps);
+  if (avx512_vnni) versions.push_back(&kAvx512Vnni);
   if (avx512) versions.push_back(&kAvx512Kernels);
+  if (avx2 && __builtin_cpu_supports("avxvnni")) versions.push_back(&kAvx2Vnni);
   if (avx2) versions.push_back(&kAvx2Kernels);
 #endif
   versions.push_back(&kPortableKernels);
@@ -46,8 +57,10 @@ const Kernels& find_kernels(const std::string& name) {
 }
 
 const Op& find_op(const Kernels& kernels, const std::string& name) {
-  for (size_t i = 0; i < kernels.ops.size; ++i) {
-    if (name == kernels.ops.items[i].name) return kernels.ops.items[i];
+  for (const List<Op>& ops : {kernels.ops, *kernels.integer_ops}) {
+    for (size_t i = 0; i < ops.size; ++i) {
+      if (name == ops.items[i].name) return ops.items[i];
+    }
   }
   throw std::invalid_argument("the CPU has no kernel for the op " + name);
 }

@@ -39,12 +39,16 @@ struct Op {
 struct Kernels {
   const char* name;
   List<Op> ops;
+  const List<Op>* integer_ops;
 
   // The sampler's reductions. `exp_sum` writes out[i] = exp((x[i] - shift) * scale), and returns
   // the sum of those values.
   float (*max)(const float* x, int64_t count);
   double (*exp_sum)(const float* x, int64_t count, float shift, float scale, float* out);
 };
+
+// The integer ops that are built for VNNI, apart from any instruction set's other ops.
+extern const List<Op> kAvx2VnniOps, kAvx512VnniOps;
 
 // Returns the names of the instruction sets that this processor can run, fastest first.
 std::vector<std::string> available_kernels();

@@ -56,7 +56,7 @@ void CpuExecutor::append(const Instruction& instruction) {
     bound.activations.push_back(&buffers_[number].activation);
   }
   if (instruction.op != "Yield") bind(bound);
-  takes_images_ |= instruction.op == "EmbeddingWithImages";
+  takes_images_ |= instruction.op.ends_with("EmbeddingWithImages");
 }
 
 void CpuExecutor::call(Instruction instruction, const std::vector<Matrix>& matrices) {

@@ -1,4 +1,4 @@
-// The AVX-512 BF16 kernels over plain C++ versions of their seven intrinsics, written from the
+// The AVX-512 BF16 kernels over plain C++ versions of their intrinsics, written from the
 // instructions' documented semantics. It lets a processor without AVX-512 test that code's logic
 // and rounding. Only development builds hold it, and nothing picks it by default.
 #include <cmath>
@@ -58,14 +58,33 @@ __attribute__((noinline)) __m512i unpack(__m512i a, __m512i b, int first) {
   return (__m512i)out;
 }
 
+__attribute__((noinline)) __m512i _mm512_shuffle_epi8(__m512i table, __m512i index) {
+  Bytes out{};
+  for (int i = 0; i < 64; ++i) {
+    const uint8_t at = ((Bytes)index)[i];
+    out[i] = at & 128 ? 0 : ((Bytes)table)[i / 16 * 16 + at % 16];
+  }
+  return (__m512i)out;
+}
+
+__attribute__((noinline)) __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  Dwords out = (Dwords)sums;
+  for (int i = 0; i < 64; ++i) out[i / 4] += ((Bytes)a)[i] * static_cast<int8_t>(((Bytes)b)[i]);
+  return (__m512i)out;
+}
+
 __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return unpack(a, b, 0); }
 __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return unpack(a, b, 8); }
 
 }  // namespace
 
 #include "isa/avx512_bf16.h"
+#define MBUILD_VNNI 1
+#include "isa/x86_integers.h"
 #include "ops/all.h"
+#include "ops/integer/all.h"
 
 namespace mbuild {
-extern const Kernels kAvx512Bf16EmulatedKernels = kernel_table("avx512_bf16_emulated");
+extern const Kernels kAvx512Bf16EmulatedKernels =
+    kernel_table("avx512_bf16_emulated", &kIntegerOpList);
 }

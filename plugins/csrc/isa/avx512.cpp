@@ -2,6 +2,8 @@
 #include <immintrin.h>
 
 #define MBUILD_LANES 16
+#define MBUILD_VNNI 0
+#include "isa/x86_integers.h"
 #include "ops/float_operands.h"
 
 namespace mbuild {
@@ -39,7 +41,8 @@ MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int /*part*/) {
 }  // namespace mbuild
 
 #include "ops/all.h"
+#include "ops/integer/all.h"
 
 namespace mbuild {
-extern const Kernels kAvx512Kernels = kernel_table("avx512");
+extern const Kernels kAvx512Kernels = kernel_table("avx512", &kIntegerOpList);
 }

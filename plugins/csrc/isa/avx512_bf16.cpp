@@ -4,5 +4,5 @@
 #include "ops/all.h"
 
 namespace mbuild {
-extern const Kernels kAvx512Bf16Kernels = kernel_table("avx512_bf16");
+extern const Kernels kAvx512Bf16Kernels = kernel_table("avx512_bf16", &kAvx512VnniOps);
 }

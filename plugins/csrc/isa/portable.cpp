@@ -1,5 +1,6 @@
 // 128-bit vectors with no intrinsics: SSE2 on x86-64, NEON on Arm.
 #define MBUILD_LANES 4
+#include "isa/portable_integers.h"
 #include "ops/float_operands.h"
 
 namespace mbuild {
@@ -29,7 +30,8 @@ MBUILD_INLINE Floats load_slice(const Fp8* quad, int slice, int part) {
 }  // namespace mbuild
 
 #include "ops/all.h"
+#include "ops/integer/all.h"
 
 namespace mbuild {
-extern const Kernels kPortableKernels = kernel_table("portable");
+extern const Kernels kPortableKernels = kernel_table("portable", &kIntegerOpList);
 }

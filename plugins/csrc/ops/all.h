@@ -4,6 +4,7 @@
 
 #include "ops/activations.h"
 #include "ops/attention.h"
+#include "ops/embedding.h"
 #include "ops/gemm.h"
 #include "ops/image_attention.h"
 #include "ops/rowwise.h"
@@ -17,20 +18,24 @@ namespace mbuild {
 namespace {
 
 constexpr Op kOps[] = {
-    // One GEMM for each weight format of mbuild_plugins/weight_formats.
+    // The GEMMs that multiply floats. ops/integer/all.h has the other weight formats'.
     {"Bf16Gemm", gemm<Bf16Format>},
+    {"BlockFp8Gemm", gemm<BlockFp8Format>},
     {"Fp8Gemm", gemm<Fp8Format>},
     {"Fp8StaticGemm", gemm<Fp8Format>},
 
     {"AddRmsNorm", add_rms_norm},
     {"BiasAdd", bias_add},
-    {"Embedding", embedding},
-    {"EmbeddingWithImages", embedding_with_images},
+    {"Concat", concat},
+    {"Embedding", embedding<Bf16Table>},
+    {"EmbeddingWithImages", embedding_with_images<Bf16Table>},
     {"ErfGelu", activate<gelu>},
     {"GatherRows", gather_rows},
     {"GeGlu", glu<gelu>},
     {"GridRotaryTable", grid_rotary_table},
     {"ImageAttention", image_attention},
+    {"Int8Embedding", embedding<Int8Table>},
+    {"Int8EmbeddingWithImages", embedding_with_images<Int8Table>},
     {"PagedWindowAttention", paged_window_attention},
     {"ResidualAdd", residual_add},
     {"RmsNorm", rms_norm},
@@ -45,8 +50,8 @@ constexpr Op kOps[] = {
 #endif
 };
 
-constexpr Kernels kernel_table(const char* name) {
-  return {.name = name, .ops = {kOps, sizeof kOps / sizeof(Op)}, .max = max, .exp_sum = exp_sum};
+constexpr Kernels kernel_table(const char* name, const List<Op>* integer_ops) {
+  return {name, {kOps, sizeof kOps / sizeof(Op)}, integer_ops, max, exp_sum};
 }
 
 }  // namespace

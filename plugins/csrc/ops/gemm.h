@@ -4,6 +4,7 @@
 // weights in L2 and a tile's rows in L1, and prefetches the next block of weights meanwhile.
 #pragma once
 
+#include "ops/groups.h"
 #include "ops/tile.h"
 
 namespace mbuild {
@@ -47,7 +48,10 @@ class Gemm {
  private:
   using Weight = typename Format::Weight;
 
+  static constexpr bool kGrouped = requires(Format format) { format.groups; };
+
   struct Workspace {
+    float scales[kBlockDepth / 16 * kBlockWidth];  // [group][output], for one block of inputs
     float sums[kMaxBlockRows * kBlockWidth];
     Operand upcast_weights[kBlockPanels * kBlockDepth * kPanelWidth];
   };
@@ -91,16 +95,29 @@ class Gemm {
       const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
       const bool last = input + kBlockDepth >= depth_;
       const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
+      if constexpr (kGrouped) read_scales(block, input, quads * kQuad, workspace.scales);
       constexpr int kFromRows = upcast_from_rows(std::is_same_v<Weight, Fp8>);
       if constexpr (!std::is_same_v<Weight, Operand> && kFromRows <= kMaxBlockRows) {
         if (block.rows >= kFromRows) {
           upcast(weights, stride, block.panels, quads, workspace.upcast_weights);
           multiply(block, input, workspace.upcast_weights, kBlockDepth * kPanelWidth, next,
-                   workspace.sums);
+                   workspace);
           continue;
         }
       }
-      multiply(block, input, weights, stride, next, workspace.sums);
+      multiply(block, input, weights, stride, next, workspace);
+    }
+  }
+
+  void read_scales(const Block& block, int64_t input, int64_t depth, float* to) const {
+    const Groups& groups = weight_.groups;
+    for (int64_t panel = 0; panel < block.panels; ++panel) {
+      const int64_t first =
+          groups.index((block.first_panel + panel) * kPanelWidth, groups.group_of(input));
+      for (int64_t group = 0; group <= groups.group_of(depth - 1); ++group) {
+        groups.read_scales(first + group * kPanelWidth, kPanelWidth,
+                           to + group * kBlockWidth + panel * kPanelWidth);
+      }
     }
   }
 
@@ -124,7 +141,7 @@ class Gemm {
   // Multiplies one block of inputs for all of the rows. Each tile prefetches its share of `next`.
   template <class Source>
   void multiply(const Block& block, int64_t input, const Source* weights, int64_t stride,
-                const Weight* next, float* sums) const {
+                const Weight* next, Workspace& workspace) const {
     constexpr int kQuadBytes = kQuadElements * sizeof(Weight);
     const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
     const int64_t next_stride = depth_ * kPanelWidth * sizeof(Weight);
@@ -141,9 +158,9 @@ class Gemm {
       const int64_t height = ceil_div(block.rows - row, tiles - t);
       const Operand* x = operands(block.first_row + row, input);
       // Sums that no later block resumes can all use the same few lines of L1.
-      float* own = depth_ > kBlockDepth ? sums + row * kBlockWidth : sums;
+      float* own = workspace.sums + (depth_ > kBlockDepth ? row * kBlockWidth : 0);
       if (next_input == 0) request_out(block, row, height);
-      with_rows(height, [&]<int Rows>(Count<Rows>) {
+      with_rows<kTileRows>(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
         for_each_tile<kWidest>(0, block.panels, [&]<int Width>(Count<Width>, int64_t panel) {
           const Lookahead ahead{next,
@@ -153,7 +170,7 @@ class Gemm {
                                 tiles == 1 ? 0 : skip,
                                 tiles == 1};
           run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
-                                own + panel * kPanelWidth);
+                                workspace.scales + panel * kPanelWidth, own + panel * kPanelWidth);
         });
       });
       if (next_input == 0) write(block, row, height, own);
@@ -170,28 +187,37 @@ class Gemm {
   };
 
   template <int Rows, int Width, class Source>
-  __attribute__((noinline)) static void run_tile(const Operand* x, const Source* weights,
-                                                 int64_t stride, int64_t quads, bool resume,
-                                                 const Lookahead ahead, float* sums) {
+  __attribute__((noinline)) void run_tile(const Operand* x, const Source* weights, int64_t stride,
+                                          int64_t quads, bool resume, const Lookahead ahead,
+                                          const float* scales, float* sums) const {
+    const auto prefetch = [=](int64_t quad) __attribute__((always_inline)) {
+      if (quad & ahead.skip) return;
+      MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
+        // A lone tile that spans the block is bound by memory, so it prefetches only for itself.
+        if (Width == kBlockPanels && ahead.alone) {
+          prefetch_quad<Weight, kL1>(weights + panel * stride + quad * kQuadElements, kNearBytes);
+        } else {
+          prefetch_quad<Weight, kL2>(ahead.base,
+                                     ahead.offset + panel * ahead.stride + quad * ahead.step);
+        }
+      }
+    };
+    const auto panel_at = [=](int panel) { return weights + panel * stride; };
     Tile<Rows, Width> tile;
-    tile.start(sums, kBlockWidth, resume);
-    tile.template accumulate<kOperandStride>(
-        x, [=](int panel) { return weights + panel * stride; }, quads,
-        [=](int64_t quad) {
-          if (quad & ahead.skip) return;
-          MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
-            // A lone tile that spans the block is bound by memory, so it prefetches only for
-            // itself.
-            if (Width == kBlockPanels && ahead.alone) {
-              prefetch_quad<Weight, kL1>(weights + panel * stride + quad * kQuadElements,
-                                         kNearBytes);
-            } else {
-              prefetch_quad<Weight, kL2>(ahead.base,
-                                         ahead.offset + panel * ahead.stride + quad * ahead.step);
-            }
-          }
-        });
-    tile.finish(sums, kBlockWidth);
+    if constexpr (kGrouped) {
+      const int64_t group_quads = weight_.groups.size() / kQuad;
+      for (int64_t first = 0; first < quads; first += group_quads, scales += kBlockWidth) {
+        tile.start(sums, kBlockWidth, false);
+        tile.template accumulate<kOperandStride>(
+            x + first * kQuad, [=](int panel) { return panel_at(panel) + first * kQuadElements; },
+            min_of(group_quads, quads - first), [=](int64_t quad) { prefetch(first + quad); });
+        tile.finish_scaled(sums, kBlockWidth, scales, resume || first > 0);
+      }
+    } else {
+      tile.start(sums, kBlockWidth, resume);
+      tile.template accumulate<kOperandStride>(x, panel_at, quads, prefetch);
+      tile.finish(sums, kBlockWidth);
+    }
   }
 
   // Rows of the output lie too far apart for the hardware's prefetcher.

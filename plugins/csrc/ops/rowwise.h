@@ -1,30 +1,10 @@
 // The ops that treat each row alone, and the sampler's reductions.
 #pragma once
 
-#include "ops/panels.h"
+#include "ops/vector.h"
 
 namespace mbuild {
 namespace {
-
-void look_up_tokens(ThreadPool& pool, const Operands& in, Matrix images, Matrix out) {
-  const int32_t* tokens = in.step().tokens;
-  const Panels<Bf16> table(in, in.step().vocabulary, out.columns);
-  for_each_row(pool, out, [&](int64_t row) {
-    if (tokens[row] >= kImageToken) {
-      std::memcpy(out.row(row), images.row(tokens[row] - kImageToken), out.columns * sizeof(float));
-      return;
-    }
-    for (int64_t i = 0; i < out.columns; ++i) out.row(row)[i] = to_float(table.at(tokens[row], i));
-  });
-}
-
-void embedding(ThreadPool& pool, const Operands& in) {
-  look_up_tokens(pool, in, {}, in.matrix(0, in.width(0), false));
-}
-
-void embedding_with_images(ThreadPool& pool, const Operands& in) {
-  look_up_tokens(pool, in, in.matrix(0, in.width(0), false), in.matrix(1, in.width(0)));
-}
 
 void rotary_table(ThreadPool& pool, const Operands& in) {
   const int32_t* positions = in.step().positions;
@@ -105,6 +85,15 @@ void residual_add(ThreadPool& pool, const Operands& in) {
   const Matrix residual = in.matrix(0, width), x = in.matrix(1, width), out = in.matrix(2, width);
   for_each_row(pool, x,
                [&](int64_t row) { add(residual.row(row), x.row(row), x.columns, out.row(row)); });
+}
+
+void concat(ThreadPool& pool, const Operands& in) {
+  const Matrix left = in.matrix(0, in.width(0)), right = in.matrix(1, in.width(1));
+  const Matrix out = in.matrix(2, left.columns + right.columns);
+  for_each_row(pool, out, [&](int64_t row) {
+    std::memcpy(out.row(row), left.row(row), left.columns * sizeof(float));
+    std::memcpy(out.row(row) + left.columns, right.row(row), right.columns * sizeof(float));
+  });
 }
 
 void gather_rows(ThreadPool& pool, const Operands& in) {

@@ -63,7 +63,7 @@ class Softmax {
       const Cache* block[2 * kBlockPages];
       for (int64_t i = 0; i < 2 * pages; ++i) block[i] = page_at(min_of(page + i, end_page - 1));
       for (int64_t q = 0; q < count; q += kTileRows) {
-        with_rows(min_of(kTileRows, count - q), [&]<int Rows>(Count<Rows>) {
+        with_rows<kTileRows>(min_of(kTileRows, count - q), [&]<int Rows>(Count<Rows>) {
           attend_block<Rows>(queries + q, block, pages, page * kPageTokens);
         });
       }

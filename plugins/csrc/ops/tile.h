@@ -15,8 +15,6 @@
 //   upcast_from_rows             the rows from which weights are converted once, not in each tile
 #pragma once
 
-#include <type_traits>
-
 #include "ops/vector.h"
 
 namespace mbuild {
@@ -25,9 +23,6 @@ namespace {
 constexpr int kPanelParts = kPanelWidth / kLanes;
 constexpr int kQuadSlices = kQuad / kSliceDepth;
 constexpr int kQuadElements = kQuad * kPanelWidth;
-constexpr int kCacheLine = 64;
-
-#define MBUILD_UNROLLED _Pragma("GCC unroll 16") for
 
 template <int Rows, int PanelCount>
 struct Tile {
@@ -45,6 +40,18 @@ struct Tile {
   MBUILD_INLINE void finish(float* to, int64_t stride) const {
     MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
       MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
+    }
+  }
+
+  // to = sums * scales, added to what `to` holds if `resume` is set.
+  MBUILD_INLINE void finish_scaled(float* to, int64_t stride, const float* scales,
+                                   bool resume) const {
+    MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
+      MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
+        float* at = to + r * stride + v * kLanes;
+        store(at,
+              multiply_add(sums[r][v], load(scales + v * kLanes), resume ? load(at) : Floats{}));
+      }
     }
   }
 
@@ -76,16 +83,6 @@ struct Tile {
   }
 };
 
-template <int N>
-using Count = std::integral_constant<int, N>;
-
-// Calls body(Count<rows>), for 1 <= rows <= kTileRows.
-template <int Rows = kTileRows, class Body>
-MBUILD_INLINE void with_rows(int64_t rows, const Body& body) {
-  if (rows == Rows) return body(Count<Rows>{});
-  if constexpr (Rows > 1) with_rows<Rows - 1>(rows, body);
-}
-
 // Covers [first, end) with calls of body(Count<width>, panel), in the widest tiles that fit.
 template <int Width, class Body>
 MBUILD_INLINE void for_each_tile(int64_t first, int64_t end, const Body& body) {
@@ -93,18 +90,10 @@ MBUILD_INLINE void for_each_tile(int64_t first, int64_t end, const Body& body) {
   if constexpr (Width > 1) for_each_tile<Width / 2>(first, end, body);
 }
 
-constexpr int kL1 = 3, kL2 = 2;
-
 // Prefetches the quad of a panel that starts `offset` bytes past `base`.
 template <class Weight, int Level>
 MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
-  // Integer arithmetic, since the address may lie past the allocation. Prefetches never fault.
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-  MBUILD_UNROLLED(size_t line = 0; line < kQuadElements * sizeof(Weight); line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
-  }
-  // Without this, GCC takes a lambda that only prefetches for dead code, and drops its calls.
-  asm volatile("");
+  prefetch_bytes<Level>(base, offset, kQuadElements * sizeof(Weight));
 }
 
 MBUILD_INLINE void request_floats(const float* first, int64_t count) {

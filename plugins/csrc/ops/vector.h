@@ -6,16 +6,22 @@
 
 #include <cmath>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #include "kernels.h"
 
 #define MBUILD_INLINE inline __attribute__((always_inline))
+#define MBUILD_UNROLLED _Pragma("GCC unroll 16") for
 
 namespace mbuild {
 namespace {
 
 constexpr int kLanes = MBUILD_LANES;
+constexpr int kCacheLine = 64;
 using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 
 // a * b + c. Nothing else is fused (-ffp-contract=off), so every instantiation rounds alike.
@@ -58,23 +64,45 @@ MBUILD_INLINE void for_each_vector(int64_t size, const Body& body) {
   if (i < size) body(i, static_cast<int>(size - i));
 }
 
-template <class Combine>
-MBUILD_INLINE float reduce_lanes(Floats v, const Combine& combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// Calls body(Count<rows>), for 1 <= rows <= MaxRows.
+template <int MaxRows, class Body>
+MBUILD_INLINE void with_rows(int64_t rows, const Body& body) {
+  if (rows == MaxRows) return body(Count<MaxRows>{});
+  if constexpr (MaxRows > 1) with_rows<MaxRows - 1>(rows, body);
+}
+
+constexpr int kL1 = 3, kL2 = 2;
+
+// The range may lie past the allocation, since prefetches never fault.
+template <int Level = kL1>
+MBUILD_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  for (int64_t line = 0; line < bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
   }
-  return lanes[0];
+  // Without this, GCC takes a lambda that only prefetches for dead code, and drops its calls.
+  asm volatile("");
+}
+
+// Returns a vector whose first lane combines all of the lanes of `v`.
+template <int Half = kLanes / 2, class Vector, class Combine>
+MBUILD_INLINE Vector across_lanes(Vector v, const Combine& combine) {
+  const Vector swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(v, v, (Lane ^ Half)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+  if constexpr (Half > 1) return across_lanes<Half / 2>(combine(v, swapped), combine);
+  return combine(v, swapped);
 }
 
 MBUILD_INLINE float sum_lanes(Floats v) {
-  return reduce_lanes(v, [](float a, float b) { return a + b; });
+  return across_lanes(v, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 MBUILD_INLINE float max_lanes(Floats v) {
-  return reduce_lanes(v, [](float a, float b) { return a > b ? a : b; });
+  return across_lanes(v, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
 // For x <= 0. Exactly 1 at 0 and exactly 0 below -87, which masked softmax relies on.

@@ -2,6 +2,7 @@
 // mbuild_plugins/weight_formats gives them, and says how a finished sum is dequantized.
 #pragma once
 
+#include "ops/groups.h"
 #include "ops/panels.h"
 
 namespace mbuild {
@@ -33,6 +34,23 @@ struct Fp8Format {
 
   Panels<Weight> panels;
   const float* scales;
+};
+
+// FP8 with a scale for each group of inputs. The GEMM applies a format's `groups` as it sums.
+struct BlockFp8Format {
+  using Weight = Fp8;
+
+  BlockFp8Format(const Operands& in, int64_t outputs, int64_t inputs)
+      : panels(in, outputs, inputs), groups(in, outputs, inputs, false) {
+    in.require(groups.size() <= kMaxGroupSize, "the group size is 0");
+  }
+
+  MBUILD_INLINE Floats dequantize(Floats sums, int64_t output, int count) const {
+    return sums * (load(groups.output_scales() + output, count) * kFp8Gain);
+  }
+
+  Panels<Weight> panels;
+  Groups groups;
 };
 
 }  // namespace

@@ -1,0 +1,125 @@
+"""The CPU kernels of the grouped weight formats, in each instruction set."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from mbuild_plugins import panels
+from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_runtime import _core
+from support.tensors import noise
+
+FORMATS = [
+    "int4_g32_u8_asym",
+    "int4_g32_e4m3_asym",
+    "int4_g16_f32",
+    "int4_g128_f16_asym",
+    "int4_channel_bf16",
+    "int8_g32_f16",
+    "int8_g16_f16_asym",
+    "int8_g256_bf16_asym",
+    "int8_channel_f32",
+    "nvfp4",
+    "fp8_g128_f32",
+    "fp8_g16_bf16",
+]
+# Every tile height, partial panels and groups, and past one chunk of inputs or one block of rows.
+SHAPES = [(rows, 37, 50) for rows in range(1, 9)]
+SHAPES += [(1, 1, 1), (1, 130, 1101), (13, 64, 576), (41, 83, 1030), (200, 70, 66)]
+
+
+@pytest.fixture(params=_core.available_kernels())
+def kernels(request):
+    return request.param
+
+
+def random_tensors(weight_format, outputs, inputs):
+    random, tensors = torch.Generator().manual_seed(outputs + inputs), {}
+    for name, declared in weight_format.tensors.items():
+        shape = declared.shape([outputs], inputs)
+        if declared.dtype == "U8":
+            tensors[name] = torch.randint(256, shape, generator=random, dtype=torch.uint8)
+        else:  # from subnormal in FP8, to large, with either sign
+            values = torch.randn(shape, generator=random) ** 3
+            tensors[name] = values.to(to_torch(declared.dtype))
+    return tensors
+
+
+def as_stored(weight_format, tensors):
+    layouts = weight_format.gemm.in_panels
+    stored = (
+        panels.pack(t, layouts[name]) if name in layouts else t for name, t in tensors.items()
+    )
+    return [each.flatten().view(torch.uint8).numpy() for each in stored]
+
+
+def multiply(kernels, weight_format, tensors, x, threads=2):
+    core = _core.CpuExecutor(kernels, threads, 1, 1, 1, 16, False, [0], 50)
+    out = torch.full((len(x), len(tensors["weight"])), torch.nan)
+    weights = as_stored(weight_format, tensors)
+    core.call(weight_format.op_name, [x.numpy(), out.numpy()], weights, weight_format.attributes)
+    return out
+
+
+def rounded(x, weight_format):
+    """Returns the activations that the kernel multiplies by."""
+    if weight_format.codes == "fp8":
+        return x
+    size = 16 if weight_format.group_size == 16 else 32
+    blocks = functional.pad(x, (0, -x.shape[1] % size)).view(len(x), -1, size)
+    largest = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    codes = (blocks * (torch.tensor(127.0) / largest)).round()
+    return (codes * (largest / 127)).flatten(1)[:, : x.shape[1]]
+
+
+def assert_matches(kernels, weight_format, tensors, x):
+    weight = weight_format.dequantize(**tensors)[:, : x.shape[1]].double()
+    seen = rounded(x, weight_format).double()
+    # Only float32's rounding is left, which is relative to the terms and not to their sum.
+    error = (multiply(kernels, weight_format, tensors, x) - seen @ weight.T).abs()
+    assert (error <= 2e-6 * (seen.abs() @ weight.abs().T)).all(), (*x.shape, len(weight))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gemm(kernels, name):
+    weight_format = WEIGHT_FORMATS[name]
+    for rows, outputs, inputs in SHAPES:
+        x = (noise(rows, inputs) ** 3).bfloat16().float()  # exact in any instruction set's operands
+        assert_matches(kernels, weight_format, random_tensors(weight_format, outputs, inputs), x)
+
+
+@pytest.mark.parametrize("name", ["int4_g32_f16", "int8_g32_f16", "nvfp4"])
+@pytest.mark.parametrize("code", [0x00, 0x77, 0xFF])
+def test_the_largest_sums_do_not_overflow(kernels, name, code):
+    tensors = random_tensors(WEIGHT_FORMATS[name], 16, 64)
+    tensors["weight"].fill_(code)
+    for rows in (2, 8):
+        x = torch.tensor([[1.0], [-1.0]]).repeat(rows // 2, 64)
+        assert_matches(kernels, WEIGHT_FORMATS[name], tensors, x)
+
+
+@pytest.mark.parametrize("name", ["int4_g32_u8_asym", "int8_g32_f16", "nvfp4", "fp8_g128_f32"])
+def test_a_row_does_not_depend_on_its_batch(kernels, name):
+    weight_format, x = WEIGHT_FORMATS[name], noise(43, 1100)
+    tensors = random_tensors(weight_format, 70, 1100)
+    together = multiply(kernels, weight_format, tensors, x)
+    for rows in (1, 2, 4, 5, 16):
+        assert torch.equal(
+            multiply(kernels, weight_format, tensors, x[-rows:], 1), together[-rows:]
+        )
+
+
+def test_zeros_give_zeros_and_nan_is_not_lost(kernels):
+    weight_format, x = WEIGHT_FORMATS["int4_g32_f16_asym"], torch.zeros(2, 64)
+    x[1, 37] = torch.nan
+    out = multiply(kernels, weight_format, random_tensors(weight_format, 16, 64), x)
+    assert not out[0].any()
+    assert out[1].isnan().all()
+
+
+def test_a_wrong_group_size_is_refused():
+    weight_format = WEIGHT_FORMATS["int4_g32_f16"]
+    tensors = random_tensors(WEIGHT_FORMATS["int4_g64_f16"], 16, 128)
+    with pytest.raises(ValueError, match="wrong size"):
+        multiply("portable", weight_format, tensors, noise(1, 128))
