@@ -25,8 +25,15 @@ from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.program import Instruction, Program
 from mbuild_runtime.utils import host
+from processor import processor_name
 
-FLAGS = {"avx512_bf16": "-mavx512bf16", "avx512": "-mavx512f", "avx2": "-mavx2"}
+FLAGS = {
+    "avx512_bf16": ["-mavx512bf16", "-mavx512vnni"],
+    "avx512_vnni": ["-mavx512vnni"],
+    "avx512": ["-mavx512bw"],
+    "avx2_vnni": ["-mavxvnni"],
+    "avx2": ["-mavx2"],
+}
 # Sequences, the tokens that each has behind it, and its rows in the step.
 STEPS = {
     "decode_1": (1, 128, 1),
@@ -37,15 +44,16 @@ STEPS = {
 ATTENTION = "PagedWindowAttention"
 
 
-def peak_rates(kernels: str, threads: int) -> tuple[float, float]:
-    """Returns bytes and operations per second, each the best of several tries."""
+def peak_rates(kernels: str, threads: int) -> tuple[float, float, float]:
+    """Returns the best of a few rates of bytes, float operations and integer operations."""
     with tempfile.TemporaryDirectory() as work:
         source, library = Path(__file__).with_name("roofline.cpp"), f"{work}/roofline.so"
         compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-mfma"]
-        subprocess.run([*compiler, FLAGS[kernels], source, "-o", library], check=True)
+        subprocess.run([*compiler, *FLAGS[kernels], source, "-o", library], check=True)
         loops = ctypes.CDLL(library)
     loops.read_bytes.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
-    loops.multiply.argtypes, loops.multiply.restype = [ctypes.c_int64], ctypes.c_int64
+    for loop in (loops.multiply, loops.multiply_bytes):
+        loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
     memory, share = np.ones(2**30 + 64, np.uint8), 2**30 // threads // 64 * 64
     start = memory.ctypes.data + -memory.ctypes.data % 64
 
@@ -60,6 +68,7 @@ def peak_rates(kernels: str, threads: int) -> tuple[float, float]:
     return (
         max(rate(reading(streams)) for streams in (1, 2, 4, 8) * 3),
         max(rate(lambda _: loops.multiply(2 * 10**7)) for _ in range(5)),
+        max(rate(lambda _: loops.multiply_bytes(2 * 10**7)) for _ in range(5)),
     )
 
 
@@ -110,7 +119,14 @@ class TimedEngine:
         if not each.op.endswith("Gemm"):
             return 0, 0
         rows = 1 if self.program.buffers[each.buffers[0]].per_sample else rows
-        return self.weights[each.weights[0]].nbytes, self.program.gemm_flops(each, sequences * rows)
+        size = sum(self.weights[name].nbytes for name in each.weights)
+        return size, self.program.gemm_flops(each, sequences * rows)
+
+    def peak(self, each: Instruction, floats: float, integers: float) -> float:
+        """Without VNNI, a product with a whole byte takes two multiplications."""
+        if "Int8" in each.op and self.kernels in ("avx2", "avx512"):
+            return integers / 2
+        return integers if each.op.endswith(("Int4Gemm", "Int8Gemm", "Nvfp4Gemm")) else floats
 
     def label(self, each: Instruction) -> str:
         if each.op.endswith("Gemm"):
@@ -129,8 +145,9 @@ def main(folder: Path, executor: str | None) -> None:
     for shape in STEPS.values():
         steps[shape] = list(engine.steps(*shape))
         seen.append(peak_rates(kernels, threads))
-    bandwidth, flops = map(max, zip(*seen, strict=True))
-    print(f"{kernels}, {threads} threads: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s\n")
+    bandwidth, flops, integer_ops = map(max, zip(*seen, strict=True))
+    print(f"{processor_name()}: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s, ", end="")
+    print(f"{integer_ops / 1e9:.0f} billion integer operations a second\n")
     for shape in STEPS.values():
         taken: dict[str, float] = defaultdict(float)
         ideal: dict[str, float] = defaultdict(float)
@@ -138,7 +155,9 @@ def main(folder: Path, executor: str | None) -> None:
         for each, seconds in zip(engine.program.instructions, timings, strict=True):
             size, operations = engine.work(each, *shape)
             taken[engine.label(each)] += statistics.median(seconds)
-            ideal[engine.label(each)] += max(size / bandwidth, operations / flops)
+            ideal[engine.label(each)] += max(
+                size / bandwidth, operations / engine.peak(each, flops, integer_ops)
+            )
         taken["whole step"], ideal["whole step"] = sum(taken.values()), sum(ideal.values())
         for name in taken:
             share = f" ({ideal[name] / taken[name]:.0%})" if ideal[name] else ""

@@ -51,3 +51,26 @@ extern "C" int64_t multiply(int64_t rounds) {
   return rounds * kChains * sizeof(Vector) / 2;
 #endif
 }
+
+// Returns the operations that it did on bytes. Without VNNI, a product needs an addition of its
+// own.
+extern "C" int64_t multiply_bytes(int64_t rounds) {
+  constexpr int kChains = 12;
+  Vector sums[kChains] = {}, a = {}, b = {};
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (Vector& sum : sums) {
+#if defined(__AVX512VNNI__)
+      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+      Vector product;
+      asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                   : "+v"(sum), "=&v"(product)
+                   : "v"(a), "v"(b));
+#endif
+    }
+  }
+  return rounds * kChains * sizeof(Vector) * 2;
+}

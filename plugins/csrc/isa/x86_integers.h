@@ -32,18 +32,22 @@ MBUILD_INLINE Bytes look_up_nibbles(const uint8_t* table, Bytes nibbles) {
   return (Bytes)MBUILD_INTRINSIC(shuffle_epi8)((Register)in_each_quarter, (Register)nibbles);
 }
 
+// Without this, GCC 12 regroups a tile's additions, and then runs out of registers.
+MBUILD_INLINE Ints in_order(Ints x) {
+#if defined(__AVX512F__) || MBUILD_LANES == 8
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 #if MBUILD_VNNI
 MBUILD_INLINE Ints dot_bytes(Bytes weights, Bytes x, Ints sums) {
-  return (Ints)MBUILD_INTRINSIC(dpbusd_epi32)((Register)sums, (Register)weights, (Register)x);
+  return in_order(
+      (Ints)MBUILD_INTRINSIC(dpbusd_epi32)((Register)sums, (Register)weights, (Register)x));
 }
 MBUILD_INLINE Ints dot_bytes(Bytes weights, Bytes x) { return dot_bytes(weights, x, Ints{}); }
 MBUILD_INLINE Ints finish_dots(Ints sums, int factor) { return sums * factor; }
 #else
-// Without this, GCC 12 regroups a tile's additions, and then runs out of registers.
-MBUILD_INLINE Ints in_order(Ints x) {
-  asm volatile("" : "+v"(x));
-  return x;
-}
 MBUILD_INLINE Ints dot_bytes(Bytes weights, Bytes x) {
   return in_order((Ints)MBUILD_INTRINSIC(maddubs_epi16)((Register)weights, (Register)x));
 }

@@ -76,7 +76,7 @@ struct Chunk {
 // Adds to sums[row][SumStride]. A row of `x` has kChunkDepth / Size blocks.
 template <int Rows, int Vectors, int Planes, int SumStride, int Size, class Source>
 __attribute__((noinline)) void run_integer_tile(const Int8Block<Size>* x, Source weights,
-                                                const Chunk chunk, float* __restrict sums) {
+                                                const Chunk chunk, float* sums) {
   constexpr int kRowStride = kChunkDepth / Size;
 #pragma GCC unroll 1
   for (int64_t block = 0; block < chunk.blocks; ++block, ++x) {
@@ -110,6 +110,8 @@ __attribute__((noinline)) void run_integer_tile(const Int8Block<Size>* x, Source
         float* sum = sums + r * SumStride + v * kLanes;
         store(sum, multiply_add(exact, load(panel.scales + lane) * scale, load(sum)));
       }
+      // A full tile leaves no register to carry a load over to the next row: make it reload.
+      if constexpr (Rows > 2) asm volatile("" ::: "memory");
     }
   }
 }
