@@ -79,7 +79,7 @@ def test_the_older_rope_block(tmp_path):
         ("config.json", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("config.json", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("config.json", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("config.json", {"num_key_value_heads": 5}, "does not divide 32 heads"),
         ("config.json", {"hidden_size": "big"}, "hidden_size must be a whole number"),
         ("params.json", {"moe": {"num_experts": 8}}, "moe"),

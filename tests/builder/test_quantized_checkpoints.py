@@ -22,11 +22,10 @@ from support.parity import (
     FP8_GAP,
     GREEDY,
     assert_agrees,
-    load_reference,
     mean_gap,
     random_prompts,
 )
-from support.quantizers import save_compressed, scheme
+from support.quantizers import save_compressed, scheme, weights_only_reference
 
 PROMPTS = random_prompts(70, 33)
 
@@ -40,14 +39,6 @@ def streamed(folder, **options):
     """Returns the bytes that an engine's weights would hold, with no need to trace it."""
     stream = Checkpoint(locate(str(folder), weights=True), **options).stream()
     return [(name, rows.flatten().view(torch.uint8).tolist()) for name, rows in stream]
-
-
-def weights_only_reference(folder):
-    """The CPU never rounds activations to FP8, so this reference does not either."""
-    model = load_reference(folder)
-    for module in model.modules():
-        module.quantization_enabled = False
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -112,26 +103,6 @@ def test_modelopts_config_is_read(tmp_path):
     quantization = quantization_of(tmp_path, block | {"producer": {"name": "modelopt"}})
     formats = [quantization.format_of(f"layers.{n}.mlp.up_proj") for n in (0, 1)]
     assert formats == ["fp8_static", "bf16"]
-
-
-@pytest.mark.parametrize(
-    ("preset", "message"),
-    [
-        ("W4A16", "num_bits is 4"),
-        ("NVFP4", "num_bits is 4"),
-        ("W8A8", 'type is "int"'),
-        ("FP8_BLOCK", 'strategy is "block"'),
-    ],
-)
-def test_other_compressed_tensors_schemes_are_refused(preset, message, tmp_path):
-    config = transformers.CompressedTensorsConfig({"group_0": scheme(preset)})
-    with pytest.raises(MbuildError, match=message):
-        quantization_of(tmp_path, config)
-
-
-def test_block_scales_are_refused(tmp_path):
-    with pytest.raises(MbuildError, match=r"weight_block_size is \[128, 128\]"):
-        quantization_of(tmp_path, transformers.FineGrainedFP8Config())
 
 
 def test_a_rotated_checkpoint_is_refused(tmp_path):

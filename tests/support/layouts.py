@@ -48,7 +48,7 @@ def to_native(source, folder, params):
     """Writes a Hugging Face checkpoint's tensors in the native layout, with these `params`."""
     tower, tensors = params.get("vision_encoder"), {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        if re.search(r"[qk]_proj\.weight(_scale)?$", name) and tensor.numel() > 1:
+        if re.search(r"[qk]_proj\.(weight(_scale|_packed)?|bias)$", name) and tensor.numel() > 1:
             head_dim = params["head_dim"]
             if name.startswith("vision_tower"):
                 head_dim = tower["hidden_size"] // tower["num_attention_heads"]

@@ -10,12 +10,12 @@ from mbuild.checkpoints.config import Config
 from mbuild.checkpoints.inventory import (
     Inventory,
     StoredModule,
+    formats_in_config,
     is_quantizable,
     suggesting_text_only,
     take_inventory,
 )
 from mbuild.checkpoints.kv_scales import KvScales
-from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.checkpoints.locate import Location
 from mbuild.checkpoints.stream import stream_module
 from mbuild.checkpoints.tokenizer import end_tokens
@@ -78,17 +78,14 @@ class Checkpoint:
         if self._modules:
             stored = self._modules[module][0].engine_format.name
         elif config.quantization:
-            formats = set(map(config.quantization.format_of, HUGGING_FACE.stored_modules(module)))
+            formats = set(formats_in_config(config, self.location.layout, module))
             stored = formats.pop() if len(formats) == 1 else "bf16"
         return self.source.quantize if stored == "bf16" and self.source.quantize else stored
 
     @property
     def rounded_dtypes(self) -> list[str]:
         """The stored types of the weights that lose bits in becoming BF16."""
-        weights = (part.tensors["weight"] for parts in self._modules.values() for part in parts)
-        return sorted(
-            {weight.dtype for weight in weights if len(weight.shape) == 2} & {"F16", "F32"}
-        )
+        return Inventory(self._modules, {}).rounded_dtypes
 
     def stream(self, only: str | None = None) -> Iterator[tuple[str, Tensor]]:
         """Yields a declared weight's name with its next rows, for every module or only one."""

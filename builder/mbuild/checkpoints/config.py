@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mbuild.checkpoints.fields import Fields
-from mbuild.checkpoints.quantization import Quantization
+from mbuild.checkpoints.quantization.scheme import Quantization
 from mbuild_runtime import _core
 from mbuild_runtime.format.spec import Activation, DecoderSpec, LayerSpec, QueryScaling, VisionSpec
 

@@ -15,7 +15,7 @@ _OFF: tuple[Any, ...] = (None, False, [], {})
 
 class Fields:
     def __init__(self, content: dict[str, Any], path: Path, prefix: str = "") -> None:
-        self._content, self._path, self._prefix = content, path, prefix
+        self._content, self.path, self._prefix = content, path, prefix
         self._unread = dict.fromkeys(content)
         self._defaults: dict[str, Any] = {}
         """The default that stood in for each key that was read and is absent."""
@@ -23,6 +23,11 @@ class Fields:
     @classmethod
     def read(cls, path: Path) -> "Fields":
         return cls(read_json_object(path), path)
+
+    def completed_by(self, other: "Fields") -> "Fields":
+        """Returns this object with the keys that only `other` states."""
+        stated = {key: value for key, value in self._content.items() if value is not None}
+        return Fields(other._content | stated, self.path, self._prefix)
 
     def __contains__(self, key: str) -> bool:
         return key in self._content
@@ -34,7 +39,7 @@ class Fields:
         return list(self._content)
 
     def fail(self, key: str, problem: str) -> NoReturn:
-        raise MbuildError(f"{self._path}: {self._prefix}{key} {problem}")
+        raise MbuildError(f"{self.path}: {self._prefix}{key} {problem}")
 
     def get(self, key: str, default: Any = None) -> Any:
         """Returns the value and marks the key as read. Null counts as absent."""
@@ -74,7 +79,7 @@ class Fields:
             return None
         if not isinstance(value, dict):
             self.fail(key, f"must be an object, not {json.dumps(value)}")
-        return Fields(value, self._path, f"{self._prefix}{key}.")
+        return Fields(value, self.path, f"{self._prefix}{key}.")
 
     def choice(self, key: str, *implemented: Any) -> Any:
         """Returns the value, which must be one of `implemented`. The first is the default."""
@@ -100,7 +105,7 @@ class Fields:
                 self.fail(key, f"is {json.dumps(value)}, which mbuild doesn't implement")
             unused.append(self._prefix + key)
         if unused:
-            note(f"{self._path.name}: not using {', '.join(unused)}")
+            note(f"{self.path.name}: not using {', '.join(unused)}")
 
     def refuse_misspellings(self) -> None:
         """Refuses an unread key that was meant for one whose default has been used."""

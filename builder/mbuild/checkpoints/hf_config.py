@@ -93,8 +93,7 @@ def read_hf_config(path: Path) -> Config:
         kind = _model_type(text, *_FAMILIES) if text.states("model_type") else _WITH_VISION[kind]
     spec = _read_decoder(kind, text, outer)
     vision = partial(read_hf_vision, outer, spec.norm_epsilon, _HARMLESS) if has_vision else None
-    quantizations = [read_quantization(fields) for fields in dict.fromkeys((outer, text))]
-    config = Config(spec, next(filter(None, quantizations), None), vision)
+    config = Config(spec, read_quantization(outer, text, separate_files=True), vision)
     for fields in dict.fromkeys((outer, text)):
         fields.ignore(*_HARMLESS)
         fields.finish(strict=False)

@@ -1,45 +1,57 @@
-"""Matches a checkpoint's stored tensors to our modules, from their headers alone."""
+"""Matches a checkpoint's stored tensors to our modules, without reading any weight."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from mbuild.checkpoints.config import Config
+from mbuild.checkpoints.layouts import HUGGING_FACE, Layout
 from mbuild.checkpoints.locate import Location
+from mbuild.checkpoints.packings import WEIGHT_SUFFIXES, open_weight
+from mbuild.checkpoints.packings.base import StoredWeight
+from mbuild.checkpoints.packings.grouped import refuse_act_order
+from mbuild.checkpoints.packings.plain import PlainWeight
+from mbuild.checkpoints.quantization.scheme import Quantization
+from mbuild.checkpoints.tensors import FLOATS, SCALAR_SHAPES, ModuleTensors, Shape, read_tensor
 from mbuild.models.blocks import Norm
 from mbuild.models.declared import declared_modules
 from mbuild.models.encoder import PREFIX
 from mbuild.models.linear import Linear
 from mbuild.utils.progress import note
-from mbuild_plugins.weight_formats import WEIGHT_FORMATS
-from mbuild_plugins.weight_formats.base import WeightFormat, WeightTensor
+from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_plugins.weight_formats.bf16 import BF16
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.format.tensor_file import StoredTensor
 
-_Shape = tuple[int, ...]
-FLOATS = ("BF16", "F16", "F32")
-_SCALAR_SHAPES: list[_Shape] = [(), (1,), (1, 1)]
 # RoPE's frequencies are recomputed. The others are for an attention that computes in FP8.
 _NOT_NEEDED = re.compile(
     r".*\.(inv_freq|(q|k|v|kv)_fake_quantizer\.qscale_act|(q|k|v|kv|prob)_scale|[qkv]_zero_point)"
 )
-# Some versions of compressed-tensors store the zeros that a symmetric scheme has for zero points.
-_ZERO_POINT = re.compile(r".*\.(weight|input|output)_zero_point")
+_ACTIVATION_SCALE = re.compile(
+    r".*\.((input|output)_(scale|global_scale|zero_point)|activation_scale|qscale_act)"
+)
+# Some writers store zeros for a symmetric scheme's zero points, and for a bias that is absent.
+_HARMLESS_IF_ZERO = re.compile(r".*\.(weight_zero_point|bias)")
 
 
 @dataclass(frozen=True)
 class StoredModule:
     """One projection or norm, as the checkpoint stores it."""
 
-    tensors: dict[str, StoredTensor]
-    """The stored tensors, by their names in the weight format."""
-    format: WeightFormat = BF16
+    weight: StoredWeight
     bias: StoredTensor | None = None
     dequantize: bool = False
     """Whether the module is quantized, and the engine can hold it only in BF16."""
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.weight.format
+
+    @property
+    def quantized(self) -> bool:
+        return self.format is not BF16
 
     @property
     def engine_format(self) -> WeightFormat:
@@ -52,6 +64,13 @@ class Inventory:
     """The stored modules that are stacked into each of ours. A tied head is left out."""
     kv_scales: dict[str, tuple[StoredTensor | None, StoredTensor | None]]
     """The key and value scales of each layer that has any, by a name such as `layers.0`."""
+
+    @property
+    def rounded_dtypes(self) -> list[str]:
+        """The stored types of the weights that lose bits in becoming BF16."""
+        weights = (part.weight for parts in self.modules.values() for part in parts)
+        matrices = (each for each in weights if isinstance(each, PlainWeight) and each.inputs)
+        return sorted({each.tensors["weight"].dtype for each in matrices} & {"F16", "F32"})
 
 
 @contextmanager
@@ -83,17 +102,44 @@ def take_inventory(location: Location, config: Config, vision: VisionSpec | None
         layers = (f"layers.{n}" for n in range(len(config.spec.layers)))
         kv_scales = {name: pair for name in layers if any(pair := unclaimed.take_kv_scales(name))}
     unclaimed.check_empty(encoder_left_out=config.read_vision is not None and vision is None)
-    if wider := [p.tensors["weight"] for parts in modules.values() for p in parts if p.dequantize]:
+
+    for name, parts in modules.items():
+        parts[:] = [replace(p, dequantize=not _can_hold(name, p.format.name)) for p in parts]
+        if len({part.format.name for part in parts}) > 1:
+            parts[:] = [replace(part, dequantize=part.quantized) for part in parts]
+    if wider := [part.weight for parts in modules.values() for part in parts if part.dequantize]:
         note(
-            f"dequantizing {len(wider)} weights, such as {wider[0].name}: only a decoder layer's "
-            "can stay quantized, and only if those that run as one GEMM are quantized alike"
+            f"dequantizing {len(wider)} weights, such as {wider[0].name}: the engine holds an "
+            "image encoder only in BF16, and the embedding only in BF16 or symmetric int8"
         )
     return Inventory(modules, kv_scales)
+
+
+def formats_in_config(config: Config, layout: Layout, module: str) -> list[str]:
+    """Returns the engine's format for each projection of a module, from the config alone."""
+    formats = []
+    for names in _names_in_configs(layout, module):
+        if scheme := (config.quantization or Quantization()).scheme_of(*names):
+            refuse_act_order(scheme)
+        held = scheme and _can_hold(module, scheme.format.name)
+        formats.append(scheme.format.name if scheme and held else BF16.name)
+    return formats
 
 
 def is_quantizable(module: str) -> bool:
     """Only the decoder's layers may have another weight format than BF16."""
     return module.startswith("layers.")
+
+
+def _can_hold(module: str, format_name: str) -> bool:
+    return format_name == BF16.name or is_quantizable(module)
+
+
+def _names_in_configs(layout: Layout, module: str) -> list[tuple[str, str]]:
+    """Returns each projection's names. A native config's lists may use Hugging Face's names."""
+    return list(
+        zip(layout.stored_modules(module), HUGGING_FACE.stored_modules(module), strict=True)
+    )
 
 
 def _take_from_encoder(
@@ -103,7 +149,8 @@ def _take_from_encoder(
         return unclaimed.take(name, module)
     # A convolution whose stride is its size is a GEMM over patches.
     kernel = unclaimed.take_weight(name, (vision.hidden_size, 3, *[vision.patch_size] * 2))
-    return [StoredModule({"weight": replace(kernel, shape=tuple(module.weight.shape))})]
+    matrix = replace(kernel, shape=(vision.hidden_size, 3 * vision.patch_size**2))
+    return [StoredModule(PlainWeight.unquantized(matrix))]
 
 
 class _UnclaimedTensors:
@@ -117,105 +164,58 @@ class _UnclaimedTensors:
             if first is not tensor:
                 raise MbuildError(f"{self._model} holds both {first.name} and {name}")
 
-    def has(self, module: str) -> bool:
-        return self._find(self._layout.stored_modules(module)[0], ["weight"]) is not None
+    @contextmanager
+    def _claiming(self, stored_module: str) -> Iterator[ModuleTensors]:
+        stored = ModuleTensors(stored_module, self._tensors, self._model, self._layout.config_file)
+        yield stored
+        for name in stored.taken:
+            del self._tensors[name]
 
-    def take_weight(self, module: str, shape: _Shape) -> StoredTensor:
+    def has(self, module: str) -> bool:
         [stored] = self._layout.stored_modules(module)
-        return self._take(stored, ["weight"], [shape], FLOATS)
+        return any(f"{stored}.{suffix}" in self._tensors for suffix in WEIGHT_SUFFIXES)
+
+    def take_weight(self, module: str, shape: Shape) -> StoredTensor:
+        with self._claiming(*self._layout.stored_modules(module)) as stored:
+            return stored.take(["weight"], [shape], FLOATS)
 
     def take(self, name: str, module: Linear | Norm) -> list[StoredModule]:
         if isinstance(module, Norm):
-            return [StoredModule({"weight": self.take_weight(name, tuple(module.weight.shape))})]
-        parts = []
-        for stored, outputs in zip(self._layout.stored_modules(name), module.outputs, strict=True):
-            weight_format = self._format_of(stored)
-            tensors = {
-                role: self._take_tensor(stored, tensor, outputs, module.inputs)
-                for role, tensor in weight_format.tensors.items()
-            }
-            biased = module.bias is not None
-            bias = self._take(stored, ["bias"], [(outputs,)], FLOATS) if biased else None
-            parts.append(StoredModule(tensors, weight_format, bias))
-        if is_quantizable(name) and len({part.format.name for part in parts}) == 1:
-            return parts
-        return [replace(part, dequantize=part.format is not BF16) for part in parts]
+            vector = self.take_weight(name, tuple(module.weight.shape))
+            return [StoredModule(PlainWeight.unquantized(vector))]
+        parts, quantization = [], self._config.quantization or Quantization()
+        for names, outputs in zip(
+            _names_in_configs(self._layout, name), module.outputs, strict=True
+        ):
+            with self._claiming(names[0]) as stored:
+                weight = open_weight(
+                    stored, outputs, module.inputs, quantization.candidates(*names)
+                )
+                biased = module.bias is not None
+                bias = stored.take(["bias"], [(outputs,)], FLOATS) if biased else None
+            parts.append(StoredModule(weight, bias))
+        return parts
 
     def take_kv_scales(self, layer: str) -> tuple[StoredTensor | None, StoredTensor | None]:
-        names = [self._find(layer, self._layout.kv_scale_names(which)) for which in "kv"]
-        found = {}
-        for name in set(filter(None, names)):  # one tensor may serve both
-            shapes = [*_SCALAR_SHAPES, (self._config.spec.kv_heads, 1, 1)]
-            shapes += [(self._config.spec.kv_heads,)]
-            found[name] = self._take(layer, [name.removeprefix(f"{layer}.")], shapes, FLOATS)
-        key, value = (found[name] if name else None for name in names)
-        return key, value
-
-    def _format_of(self, stored: str) -> WeightFormat:
-        """The weight's type selects the candidates. The config, or else the tensors, decide."""
-        candidates = []
-        for weight_format in WEIGHT_FORMATS.values():
-            declared = weight_format.tensors["weight"]
-            weight = self._find(stored, declared.checkpoint_names)
-            if weight and self._tensors[weight].dtype in _stored_dtypes(declared):
-                candidates.append(weight_format)
-        if not candidates:
-            weights = (each.tensors["weight"] for each in WEIGHT_FORMATS.values())
-            weights = (each for each in weights if each.checkpoint_names)
-            dtypes = dict.fromkeys(dtype for each in weights for dtype in _stored_dtypes(each))
-            self._take(
-                stored, ["weight"], [], list(dtypes)
-            )  # raises the error that names the cause
-
-        quantization = self._config.quantization
-        declared_formats = quantization.format_names if quantization else ()
-        candidates = [each for each in candidates if each.name in declared_formats] or candidates
-        complete = [
-            each
-            for each in candidates
-            if all(self._find(stored, t.checkpoint_names) for t in each.tensors.values())
-        ]
-        return max(complete, key=lambda each: len(each.tensors), default=candidates[0])
-
-    def _take_tensor(
-        self, stored: str, tensor: WeightTensor, outputs: int, inputs: int
-    ) -> StoredTensor:
-        shapes = [tensor.shape([outputs], inputs)]
-        if tensor.axes == ("outputs",):  # one value may stand for every output
-            shapes = [*_SCALAR_SHAPES, (outputs, 1), (outputs,)]
-        elif tensor.axes == ("projections",):
-            shapes = _SCALAR_SHAPES
-        return self._take(stored, tensor.checkpoint_names, shapes, _stored_dtypes(tensor))
-
-    def _find(self, stored: str, suffixes: Sequence[str]) -> str | None:
-        names = (f"{stored}.{suffix}" for suffix in suffixes)
-        return next((name for name in names if name in self._tensors), None)
-
-    def _take(
-        self, stored: str, suffixes: Sequence[str], shapes: list[_Shape], dtypes: Sequence[str]
-    ) -> StoredTensor:
-        if (name := self._find(stored, suffixes)) is None:
-            wanted = " or ".join(f"{stored}.{suffix}" for suffix in suffixes)
-            raise MbuildError(f"the tensor {wanted} is missing from {self._model}")
-        tensor = self._tensors.pop(name)
-        where = f"the tensor {tensor.name} in {tensor.path}"
-        if tensor.dtype not in dtypes:
-            raise MbuildError(f"{where} is {tensor.dtype}, and must be one of {', '.join(dtypes)}")
-        if tensor.shape not in shapes:
-            raise MbuildError(
-                f"{where} has the shape {list(tensor.shape)}, where {self._layout.config_file} "
-                f"calls for {' or '.join(str(list(shape)) for shape in shapes)}"
+        heads = self._config.spec.kv_heads
+        shapes = [*SCALAR_SHAPES, (heads, 1, 1), (heads,)]
+        with self._claiming(layer) as stored:  # one tensor may serve both
+            key, value = (
+                stored.take(names, shapes, FLOATS) if stored.find(*names) else None
+                for names in map(self._layout.kv_scale_names, "kv")
             )
-        return tensor
+        return key, value
 
     def check_empty(self, *, encoder_left_out: bool) -> None:
         rest = [
             tensor.name
             for name, tensor in self._tensors.items()
             if not (encoder_left_out and self._layout.is_vision(name))
-            and not (_ZERO_POINT.fullmatch(name) and not tensor.read().any())
+            and not (_HARMLESS_IF_ZERO.fullmatch(name) and _is_zero(tensor))
         ]
-        if unused := [name for name in rest if not _NOT_NEEDED.fullmatch(name)]:
+        not_needed = [name for name in rest if _NOT_NEEDED.fullmatch(name)]
+        rest = [name for name in rest if not _NOT_NEEDED.fullmatch(name)]
+        if unused := [name for name in rest if not _ACTIVATION_SCALE.fullmatch(name)]:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise MbuildError(
                 f"{self._model} holds unused tensors, for which the model in "
@@ -223,10 +223,15 @@ class _UnclaimedTensors:
             )
         if rest:
             note(
-                f"leaving out {len(rest)} tensors that the engine has no use for, such as {rest[0]}"
+                f"not using {len(rest)} activation scales, such as {rest[0]}: where the engine "
+                "rounds these activations, it takes their scales from the activations themselves"
+            )
+        if not_needed:
+            note(
+                f"leaving out {len(not_needed)} tensors that the engine has no use for, "
+                f"such as {not_needed[0]}"
             )
 
 
-def _stored_dtypes(tensor: WeightTensor) -> Sequence[str]:
-    """A checkpoint may store a float tensor in any float type. Codes must have their own type."""
-    return FLOATS if tensor.dtype in FLOATS else [tensor.dtype]
+def _is_zero(tensor: StoredTensor) -> bool:
+    return not (read_tensor(tensor) if tensor.dtype in FLOATS else tensor.read()).any()

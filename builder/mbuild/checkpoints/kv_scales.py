@@ -11,7 +11,8 @@ FP8 is a floating-point type: a scale sets the range that the cache covers, and 
 import math
 from dataclasses import dataclass
 
-from mbuild.checkpoints.stream import Rescaling, read_tensor
+from mbuild.checkpoints.stream import Rescaling
+from mbuild.checkpoints.tensors import read_tensor
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.tensor_file import StoredTensor
 

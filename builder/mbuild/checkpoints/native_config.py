@@ -64,12 +64,14 @@ def read_native_config(path: Path) -> Config:
     if multimodal := fields.block("multimodal"):
         vision = vision or multimodal.block("vision_encoder_args")
         multimodal.finish()
-    config = Config(
-        spec, read_quantization(fields), partial(read_native_vision, vision) if vision else None
-    )
+    # Beside a config.json, the quantizers' own files describe the Hugging Face layout.
+    alone = not path.with_name("config.json").exists()
+    quantization = read_quantization(fields, separate_files=alone)
+    config = Config(spec, quantization, partial(read_native_vision, vision) if vision else None)
     fields.choice("model_type", "transformer", "mistral")
     fields.choice("causal", True)
-    fields.ignore("max_batch_size", "dtype")
+    # mistral-finetune leaves `lora` in a checkpoint that it has merged.
+    fields.ignore("max_batch_size", "dtype", "lora")
     fields.finish(strict=False)
     return config
 

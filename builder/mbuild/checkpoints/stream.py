@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from mbuild.checkpoints.inventory import FLOATS, StoredModule
-from mbuild_plugins.dtypes import to_torch
+from mbuild.checkpoints.inventory import StoredModule
+from mbuild.checkpoints.packings.base import Rows, StoredWeight
+from mbuild.checkpoints.tensors import FLOATS, read_tensor
 from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_plugins.weight_formats.bf16 import BF16
-from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.format.tensor_file import StoredTensor
 
 _SLAB_ELEMENTS = 2**22
 
@@ -36,85 +34,50 @@ def stream_module(
     `interleaved_head_dim` is set for a Q or K whose RoPE pairs adjacent channels. Its heads are
     reordered so that RoPE pairs their two halves.
     """
-    weight, head_dim = module.tensors["weight"], interleaved_head_dim
-    if len(weight.shape) == 1:  # a norm
-        yield "weight", read_tensor(weight).float()
+    weight, head_dim = module.weight, interleaved_head_dim
+    if not weight.inputs:  # a norm
+        yield "weight", weight.dequantized(0, weight.outputs).float()
         return
 
     gain = rescaling.outputs / rescaling.inputs
     if module.engine_format is BF16:
-        for slab in _dequantized(module, head_dim):
+        for slab in map(weight.dequantize, _slabs(weight, head_dim)):
             rows = slab if gain == 1 else slab.float() * gain
             if quantize_to and quantize_to.quantize:
                 yield from quantize_to.quantize(rows).items()
             else:
                 yield "weight", rows.bfloat16()
     else:
-        yield from _as_stored(module, head_dim, gain, rescaling.inputs)
+        yield from _as_stored(weight, head_dim, gain)
+        for name, input_scale in weight.constants().items():
+            yield name, input_scale * rescaling.inputs
     if module.bias:
         yield "bias", _deinterleave(read_tensor(module.bias).float(), head_dim) * rescaling.outputs
 
 
 def _as_stored(
-    module: StoredModule, head_dim: int | None, gain: float, input_gain: float
+    weight: StoredWeight, head_dim: int | None, gain: float
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields a quantized module's tensors. A gain goes into the scales, and never the codes."""
-    for name, stored in module.tensors.items():
-        declared = module.format.tensors[name]
-        if declared.axes == ("projections",):
-            yield name, _positive(stored) * input_gain
-            continue
-        for slab in _rows_of(module, name, head_dim):
-            rows = slab.to(to_torch(declared.dtype))
-            yield name, rows * gain if declared.dtype in FLOATS else rows
+    """Yields a quantized weight's tensors. A gain goes into a scale, and never the codes."""
+    tensors = weight.format.tensors
+    floats = (name for name, tensor in tensors.items() if tensor.dtype in FLOATS)
+    scaled = "output_scale" if "output_scale" in tensors else next(floats)
+    for slab in _slabs(weight, head_dim):
+        for name, rows in slab.items():
+            yield name, rows * gain if name == scaled else rows
 
 
-def _dequantized(module: StoredModule, head_dim: int | None) -> Iterator[Tensor]:
-    others = {
-        name: torch.cat(list(_rows_of(module, name, head_dim))).float()
-        for name in module.tensors
-        if name != "weight" and "outputs" in module.format.tensors[name].axes
-    }
-    first = 0
-    for slab in _slabs(module.tensors["weight"], head_dim):
-        own = {name: values[first : first + len(slab)] for name, values in others.items()}
-        yield slab if module.format is BF16 else module.format.dequantize(slab, **own)
-        first += len(slab)
-
-
-def _rows_of(module: StoredModule, name: str, head_dim: int | None) -> Iterator[Tensor]:
-    if module.format.tensors[name].axes == ("outputs",):  # one value may stand for every output
-        values = read_tensor(module.tensors[name]).flatten()
-        yield _deinterleave(values.expand(module.tensors["weight"].shape[0]), head_dim)
-    else:
-        yield from _slabs(module.tensors[name], head_dim)
-
-
-def _slabs(stored: StoredTensor, head_dim: int | None) -> Iterator[Tensor]:
-    rows, columns = stored.shape
+def _slabs(weight: StoredWeight, head_dim: int | None) -> Iterator[Rows]:
     multiple = head_dim or 16
-    slab_rows = max(1, _SLAB_ELEMENTS // columns // multiple) * multiple
-    for first in range(0, rows, slab_rows):
-        yield _deinterleave(read_tensor(stored, first, min(slab_rows, rows - first)), head_dim)
-
-
-def _positive(stored: StoredTensor) -> Tensor:
-    scale = read_tensor(stored).float().flatten()
-    if scale <= 0:
-        raise MbuildError(f"the scale {stored.name} is not positive")
-    return scale
-
-
-def read_tensor(stored: StoredTensor, first: int = 0, rows: int | None = None) -> Tensor:
-    data = torch.from_numpy(stored.read(first, rows))
-    values = data.view(to_torch(stored.dtype)).view(-1, *stored.shape[1:])
-    if stored.dtype == "F8_E4M3":  # torch cannot reduce this type
-        finite = bool((data & 0x7F).max() < 0x7F)
-    else:
-        finite = all(extreme.isfinite() for extreme in values.aminmax())
-    if not finite:
-        raise MbuildError(f"the tensor {stored.name} in {stored.path} holds NaN or infinity")
-    return values
+    slab_rows = max(1, _SLAB_ELEMENTS // weight.inputs // multiple) * multiple
+    read_rows = slab_rows * weight.slabs_per_read
+    for first in range(0, weight.outputs, read_rows):
+        tensors = weight.read(first, count := min(read_rows, weight.outputs - first))
+        for start in range(0, count, slab_rows):
+            yield {
+                name: _deinterleave(rows[start : start + slab_rows], head_dim)
+                for name, rows in tensors.items()
+            }
 
 
 def _deinterleave(rows: Tensor, head_dim: int | None) -> Tensor:

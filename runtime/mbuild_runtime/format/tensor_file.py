@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import mmap
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,19 @@ class StoredTensor(TensorType):
         row_bytes = self.nbytes // (self.shape[0] if self.shape else 1)
         count = self.nbytes if rows is None else rows * row_bytes
         return np.fromfile(self.path, np.uint8, count, offset=self.offset + first_row * row_bytes)
+
+    def read_columns(self, first: int, columns: int) -> NDArray[np.uint8]:
+        """Returns the bytes of some columns of a matrix, with a row for each of its rows."""
+        rows, size = self.shape[0], DTYPES[self.dtype].bytes
+        if columns == self.shape[1]:
+            return self.read().reshape(rows, -1)
+        data, row_bytes = np.empty((rows, columns * size), np.uint8), self.nbytes // rows
+        with self.path.open("rb", buffering=0) as file:
+            for n, row in enumerate(data):
+                offset = self.offset + n * row_bytes + first * size
+                if os.preadv(file.fileno(), [row.data], offset) != row.nbytes:
+                    raise MbuildError(f"{self.path} was cut off while it was being read")
+        return data
 
 
 class TensorFile:
