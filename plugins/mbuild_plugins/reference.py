@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mbuild_plugins.dtypes import from_onnx
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_plugins.weight_formats.bf16 import BF16
 from mbuild_plugins.weight_formats.fp8 import FP8, FP8_MAX, MIN_SCALE
 from mbuild_plugins.weight_formats.fp8 import to_fp8 as to_fp8
+from mbuild_plugins.weight_formats.grouped import grouped_format
 
 
 def embedding(table: Tensor, tokens: Tensor) -> Tensor:
@@ -17,6 +19,37 @@ def embedding(table: Tensor, tokens: Tensor) -> Tensor:
 def embedding_with_images(image_embeddings: Tensor, table: Tensor, tokens: Tensor) -> Tensor:
     rows = torch.where(tokens >= IMAGE_TOKEN, tokens - IMAGE_TOKEN + len(table), tokens)
     return torch.cat([table.float(), image_embeddings])[rows]
+
+
+def int8_embedding(
+    table: Tensor,
+    scale: Tensor,
+    output_scale: Tensor,
+    tokens: Tensor,
+    *,
+    group_size: int,
+    scale_type: int,
+) -> Tensor:
+    # ONNX Runtime cannot gather FP8 scales, so all are widened first.
+    rows = (functional.embedding(tokens, each) for each in (table, scale.float()))
+    weight_format = grouped_format("int8", int(group_size), from_onnx(int(scale_type)))
+    return weight_format.dequantize(*rows, output_scale[tokens])
+
+
+def int8_embedding_with_images(
+    image_embeddings: Tensor,
+    table: Tensor,
+    scale: Tensor,
+    output_scale: Tensor,
+    tokens: Tensor,
+    **attributes: int,
+) -> Tensor:
+    in_image = tokens >= IMAGE_TOKEN
+    text = int8_embedding(
+        table, scale, output_scale, torch.where(in_image, 0, tokens), **attributes
+    )
+    image = functional.embedding(torch.where(in_image, tokens - IMAGE_TOKEN, 0), image_embeddings)
+    return torch.where(in_image.unsqueeze(1), image, text)
 
 
 def grid_rotary_table(coordinates: Tensor, frequencies: Tensor) -> Tensor:
@@ -58,6 +91,10 @@ def w8a8_gemm(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor) -> Tens
 
 def bias_add(x: Tensor, bias: Tensor) -> Tensor:
     return x + bias
+
+
+def concat(left: Tensor, right: Tensor) -> Tensor:
+    return torch.cat([left, right], 1)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

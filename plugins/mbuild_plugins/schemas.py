@@ -12,6 +12,7 @@ from typing import Any
 from mbuild_plugins.panels import PAIRS
 from mbuild_plugins.schema import Schema
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_plugins.weight_formats.grouped import GROUPED_FORMATS, grouped_format
 
 DOMAIN = "mbuild"
 VERSION = 1
@@ -44,6 +45,26 @@ EMBEDDING_WITH_IMAGES = replace(
     activations=("image_embeddings",),
     reference=_reference("embedding_with_images"),
 )
+_INT8_GEMM = grouped_format("int8", 0, "F32").gemm
+INT8_EMBEDDING = Schema(
+    "Int8Embedding",
+    weights=("table", "scale", "output_scale"),
+    step=("tokens",),
+    attributes=_INT8_GEMM.attributes,
+    # A tied head multiplies by the same tensors.
+    in_panels={"table": _INT8_GEMM.in_panels["weight"], "scale": _INT8_GEMM.in_panels["scale"]},
+    reference=_reference("int8_embedding"),
+)
+INT8_EMBEDDING_WITH_IMAGES = replace(
+    INT8_EMBEDDING,
+    name="Int8EmbeddingWithImages",
+    activations=("image_embeddings",),
+    reference=_reference("int8_embedding_with_images"),
+)
+EMBEDDING_FORMATS = frozenset(
+    ["bf16", *(each.name for each in GROUPED_FORMATS.values() if each.op_name == _INT8_GEMM.name)]
+)
+"""The names of the weight formats that an embedding may have: BF16, and symmetric int8."""
 ROTARY_TABLE = Schema(
     "RotaryTable",
     weights=("frequencies",),
@@ -66,6 +87,8 @@ BF16_GEMM = WEIGHT_FORMATS["bf16"].gemm
 FP8_GEMM = WEIGHT_FORMATS["fp8"].gemm
 FP8_STATIC_GEMM = WEIGHT_FORMATS["fp8_static"].gemm
 BIAS_ADD = Schema("BiasAdd", ("x",), ("bias",), reference=_reference("bias_add"))
+CONCAT = Schema("Concat", ("left", "right"), reference=_reference("concat"))
+"""Puts side by side the results of stacked projections that differ in format."""
 SWIGLU = Schema("SwiGlu", ("gate_up",), reference=_reference("swiglu"))
 GLUS = {
     "silu": SWIGLU,
@@ -152,12 +175,15 @@ SCHEMAS = {
         ALL_GATHER,
         ALL_REDUCE,
         BIAS_ADD,
+        CONCAT,
         COPY,
         EMBEDDING,
         EMBEDDING_WITH_IMAGES,
         GATHER_ROWS,
         GRID_ROTARY_TABLE,
         IMAGE_ATTENTION,
+        INT8_EMBEDDING,
+        INT8_EMBEDDING_WITH_IMAGES,
         JOIN_SHARDS,
         MERGE_PATCHES,
         PAGED_WINDOW_ATTENTION,

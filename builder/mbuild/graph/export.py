@@ -10,7 +10,6 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from mbuild.graph.functions import add_function_bodies
 from mbuild.graph.nodes import shape_of
 from mbuild_plugins.schemas import SAMPLES, TOKENS
 
@@ -62,9 +61,8 @@ def export_module(
             dynamo=True,
             verbose=False,
         )
-        assert program is not None
-        model = program.model
-        add_function_bodies(model)
+    assert program is not None
+    model = program.model
     _name_row_axes(model.graph, [axis for axis, _ in inputs.values()], merged)
     # The exporter's metadata holds stack traces, with this machine's paths.
     ClearMetadataAndDocStringPass()(model)

@@ -1,6 +1,10 @@
-"""Gives each op that was exported as a single node its reference, as an ONNX function body."""
+"""Gives each op that was exported as a single node its reference, as an ONNX function body.
+
+Each body costs an export, and only `verify` needs any.
+"""
 
 import hashlib
+import warnings
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +26,8 @@ def add_function_bodies(model: ir.Model) -> None:
         signature = [(value.dtype, value.shape) for value in inputs_of(node)], attributes_of(node)
         node.overload = hashlib.sha256(repr(signature).encode()).hexdigest()[:12]
         if node.op_identifier() not in model.functions:
-            model.functions[node.op_identifier()] = _function(node, model.opset_imports[""])
+            with warnings.catch_warnings(action="ignore"):
+                model.functions[node.op_identifier()] = _function(node, model.opset_imports[""])
 
 
 class _Reference(nn.Module):

@@ -7,6 +7,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNod
 from onnxscript.rewriter.pattern import RewriteRule
 
 from mbuild.graph.patterns import decoder_rules, encoder_rules
+from mbuild.models.linear import gemms_of
 from mbuild_plugins import schemas
 from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.step_inputs import STEP_INPUTS, StepInput
@@ -15,16 +16,26 @@ from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.spec import DecoderSpec, VisionSpec
 
 _ENCODER_INPUTS = {"image_offsets": StepInput("I32", "image_bounds", from_scheduler=False)}
+# The key is whether the table is int8, and whether the model takes images.
+_EMBEDDINGS = {
+    (False, False): schemas.EMBEDDING,
+    (False, True): schemas.EMBEDDING_WITH_IMAGES,
+    (True, False): schemas.INT8_EMBEDDING,
+    (True, True): schemas.INT8_EMBEDDING_WITH_IMAGES,
+}
 
 
 def expected_plugins(spec: DecoderSpec) -> Counter[str]:
     """Counts the decoder's GEMMs, and the other nodes that the patterns must find in it."""
-    nodes = [schemas.EMBEDDING_WITH_IMAGES if spec.vision else schemas.EMBEDDING]
-    nodes += [schemas.ROTARY_TABLE, schemas.RMS_NORM, schemas.GATHER_ROWS, schemas.BF16_GEMM]
+    nodes = [_EMBEDDINGS[spec.embedding_format != "bf16", spec.vision is not None]]
+    nodes += [schemas.ROTARY_TABLE, schemas.RMS_NORM, schemas.GATHER_ROWS]
+    nodes.append(WEIGHT_FORMATS[spec.head_format].gemm)
     for layer in spec.layers:
         nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.GLUS[spec.activation]]
         nodes += [schemas.ADD_RMS_NORM] * 2
-        nodes += [WEIGHT_FORMATS[name].gemm for name in layer.weight_formats.values()]
+        for stacked in layer.weight_formats.values():
+            gemms = [gemm.format.gemm for gemm in gemms_of(stacked, projections=1)]
+            nodes += [*gemms, *[schemas.CONCAT] * (len(gemms) - 1)]
         if spec.qkv_bias:
             nodes.append(schemas.BIAS_ADD)
     return Counter(schema.name for schema in nodes)
@@ -78,11 +89,7 @@ def _add_inputs(graph: ir.Graph, inputs: dict[str, StepInput]) -> dict[str, ir.V
 
 
 def _apply(model: ir.Model, rules: list[RewriteRule], expected: Counter[str]) -> None:
-    # A node that was exported as a plugin has a kernel, and so needs its function body no longer.
     exported = [node for node in model.graph if node.domain == schemas.DOMAIN]
-    for node in exported:
-        node.overload = ""
-    model.functions.clear()
     expected = expected | Counter(node.op_type for node in exported)
 
     model.opset_imports[schemas.DOMAIN] = schemas.VERSION
@@ -91,7 +98,11 @@ def _apply(model: ir.Model, rules: list[RewriteRule], expected: Counter[str]) ->
     RemoveUnusedNodesPass()(model)
     ClearMetadataAndDocStringPass()(model)
 
-    found = Counter(node.op_type for node in model.graph)
+    # Standard ONNX has a Concat too, which must not pass for the plugin.
+    found = Counter(
+        node.op_type if node.domain == schemas.DOMAIN else f"onnx::{node.op_type}"
+        for node in model.graph
+    )
     if found != expected:
         raise MbuildError(
             f"plugin injection missed {dict(expected - found)} and left {dict(found - expected)}. "

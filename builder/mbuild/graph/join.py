@@ -10,13 +10,12 @@ from mbuild.graph.trace import Part
 def join(parts: list[Part], name: str = "decoder") -> ir.Model:
     """A part's input is the value of the same name from an earlier part, or else a new input."""
     whole = ir.Graph([], [], nodes=[], name=name)
-    functions, known = {}, dict[str | None, ir.Value]()
+    known: dict[str | None, ir.Value] = {}
     for part in parts:
         # Renaming an initializer changes the proto behind it, which other parts share.
         model = ir.serde.deserialize_model(copy.deepcopy(part.model))
         graph = model.graph
         whole.opset_imports.update(graph.opset_imports)
-        functions.update(model.functions)
         nodes, inputs, outputs = list(graph), list(graph.inputs), list(graph.outputs)
         initializers = list(graph.initializers.values())
         for collection in (graph.inputs, graph.outputs, graph.initializers):
@@ -38,9 +37,4 @@ def join(parts: list[Part], name: str = "decoder") -> ir.Model:
         whole.extend(nodes)
         known |= {value.name: value for value in outputs}
     whole.outputs.extend(outputs)
-    return ir.Model(
-        whole,
-        ir_version=model.ir_version,
-        producer_name="mbuild",
-        functions=list(functions.values()),
-    )
+    return ir.Model(whole, ir_version=model.ir_version, producer_name="mbuild")

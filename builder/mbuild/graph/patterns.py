@@ -40,6 +40,7 @@ def decoder_rules(step: Mapping[str, ir.Value]) -> list[pattern.RewriteRule]:
         _rule(schemas.FP8_STATIC_GEMM, _fp8_static_gemm),
         _rule(schemas.FP8_GEMM, _fp8_gemm),
         *_block_rules(),
+        _rule(schemas.CONCAT, lambda op, left, right: op.Concat(left, right, axis=1)),
         _rule(schemas.GATHER_ROWS, _gather_rows),
     ]
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from mbuild.graph.nodes import attributes_of, inputs_of, name_of, plugin_node, producer_of, shape_of
-from mbuild.models.declared import declared_weights
+from mbuild.graph.nodes import inputs_of, name_of, plugin_node, producer_of, shape_of
+from mbuild.models.declared import declared_gemms, declared_weights
+from mbuild.models.linear import gemms_of
 from mbuild_plugins import schemas
-from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_plugins.weight_formats.base import Axis
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.format.spec import DecoderSpec
@@ -45,7 +45,8 @@ class Split:
 class _ParallelBlock:
     """An attention or a SwiGLU, with the nodes around it that are split with it."""
 
-    column_gemm: ir.Node
+    column_nodes: list[ir.Node]
+    """The GEMMs of its projections, and any Concats that join them, in the order that they run."""
     bias: ir.Node | None
     middle: ir.Node
     row_gemm: ir.Node
@@ -54,35 +55,70 @@ class _ParallelBlock:
 
 def degrees(spec: DecoderSpec) -> list[int]:
     """Returns the values of `--tp` that divide the model."""
+    return [
+        ranks
+        for ranks in range(1, spec.heads + 1)
+        if _divides_heads_and_channels(spec, ranks) and _cut_group(spec, ranks) is None
+    ]
 
-    def divides(ranks: int) -> bool:
-        row_inputs = {"out": spec.heads * spec.head_dim, "down": spec.mlp_size}
-        whole_groups = all(
-            inputs % (ranks * WEIGHT_FORMATS[layer.weight_formats[name]].input_multiple) == 0
-            for layer in spec.layers
-            for name, inputs in row_inputs.items()
-        )
-        whole_kv_heads = spec.kv_heads % ranks == 0 or ranks % spec.kv_heads == 0
-        return spec.heads % ranks == 0 and whole_kv_heads and whole_groups
 
-    return [1, *filter(divides, range(2, spec.heads + 1))]
+def _divides_heads_and_channels(spec: DecoderSpec, ranks: int) -> bool:
+    whole_kv_heads = spec.kv_heads % ranks == 0 or ranks % spec.kv_heads == 0
+    return spec.heads % ranks == 0 and spec.mlp_size % ranks == 0 and whole_kv_heads
+
+
+def _cut_group(spec: DecoderSpec, ranks: int) -> str | None:
+    """Describes the first row-parallel layer in which two ranks would share a group of inputs."""
+    row_inputs = {"out": spec.heads * spec.head_dim, "down": spec.mlp_size}
+    for n, layer in enumerate(spec.layers if ranks > 1 else ()):
+        for name, inputs in row_inputs.items():
+            [gemm] = gemms_of(layer.weight_formats[name], projections=1)
+            if inputs // ranks % (group := gemm.format.input_multiple):
+                return (
+                    f"each rank would take {inputs // ranks:,} of the {inputs:,} inputs of "
+                    f"layers.{n}.{name}, which {gemm.format_name} stores in groups of {group}"
+                )
+    return None
 
 
 def check_degree(spec: DecoderSpec) -> None:
-    if spec.tp not in degrees(spec):
+    if spec.tp in (working := degrees(spec)):
+        return
+    listed = ", ".join(map(str, working))
+    if spec.tp > 0 and _divides_heads_and_channels(spec, spec.tp):
         raise InputError(
-            f"--tp {spec.tp} does not divide this model's {spec.heads} heads, {spec.kv_heads} KV "
-            f"heads and {spec.mlp_size} MLP channels. "
-            f"These do: {', '.join(map(str, degrees(spec)))}"
+            f"--tp {spec.tp} would cut a group of quantized weights in two: "
+            f"{_cut_group(spec, spec.tp)}. These values work: {listed}"
         )
+    raise InputError(
+        f"--tp {spec.tp} does not divide this model's {spec.heads} heads, {spec.kv_heads} KV "
+        f"heads and {spec.mlp_size} MLP channels. These do: {listed}"
+    )
 
 
 def weight_splits(graph: ir.Graph, spec: DecoderSpec) -> dict[str, Split]:
     """Returns how each split weight is divided. The graph may be from before or after `shard`."""
+    gemms = {
+        f"{module}.{gemm.tensor_names['weight']}": (module, gemm)
+        for module, _, gemm in declared_gemms(spec)
+    }
     splits: dict[str, Split] = {}
+
+    def split(node: ir.Node, axis: Axis, stack: _Stack) -> None:
+        """Splits each tensor of the GEMM's weight format that has this axis."""
+        module, gemm = gemms[name_of(inputs_of(node)[1])]
+        for role, tensor in gemm.format.tensors.items():
+            if axis in tensor.axes:
+                group_size = tensor.group_size if axis == "inputs" else 1
+                splits[f"{module}.{gemm.tensor_names[role]}"] = Split(
+                    tensor.axes.index(axis), stack[gemm.projections], group_size
+                )
+
     for block in _parallel_blocks(graph, spec):
-        splits |= _gemm_splits(block.column_gemm, "outputs", block.stack)
-        splits |= _gemm_splits(block.row_gemm, "inputs", block.stack[:1])
+        for node in block.column_nodes:
+            if node.op_type != schemas.CONCAT.name:
+                split(node, "outputs", block.stack)
+        split(block.row_gemm, "inputs", block.stack)
         if block.bias:
             splits[name_of(inputs_of(block.bias)[1])] = Split(0, block.stack)
     return splits
@@ -98,8 +134,13 @@ def shard(graph: ir.Graph, spec: DecoderSpec) -> None:
 
     for block in _parallel_blocks(graph, spec):
         widths = [max(count // spec.tp, 1) * size for count, size in block.stack]
-        for node in filter(None, (block.column_gemm, block.bias)):
-            _set_width(node.outputs[0], sum(widths))
+        for node in block.column_nodes:
+            if node.op_type == schemas.CONCAT.name:
+                _set_width(node.outputs[0], sum(shape_of(each)[1] for each in inputs_of(node)))
+            else:
+                _set_width(node.outputs[0], shape_of(inputs_of(node)[1])[0])
+        if block.bias:
+            _set_width(block.bias.outputs[0], sum(widths))
         _set_width(block.middle.outputs[0], widths[0])
         for name in block.middle.attributes.keys() & {"heads", "kv_heads"}:
             block.middle.attributes[name] = ir.AttrInt64(name, getattr(one_rank, name))
@@ -116,27 +157,20 @@ def _parallel_blocks(graph: ir.Graph, spec: DecoderSpec) -> list[_ParallelBlock]
     for node in graph:
         if spec.tp == 1 or node.op_type not in stacks:
             continue
-        gemm, bias = producer_of(inputs_of(node)[0]), None
-        if gemm.op_type == schemas.BIAS_ADD.name:
-            gemm, bias = producer_of(inputs_of(gemm)[0]), gemm
+        last, bias = producer_of(inputs_of(node)[0]), None
+        if last.op_type == schemas.BIAS_ADD.name:
+            last, bias = producer_of(inputs_of(last)[0]), last
         [row_gemm] = node.outputs[0].consumers()
-        blocks.append(_ParallelBlock(gemm, bias, node, row_gemm, stacks[node.op_type]))
+        blocks.append(
+            _ParallelBlock(_with_joined(last), bias, node, row_gemm, stacks[node.op_type])
+        )
     return blocks
 
 
-def _gemm_splits(gemm: ir.Node, axis: Axis, stack: _Stack) -> dict[str, Split]:
-    """Splits each tensor of the GEMM's weight format that has this axis."""
-    [weight_format] = (
-        each
-        for each in WEIGHT_FORMATS.values()
-        if (each.op_name, each.attributes) == (gemm.op_type, attributes_of(gemm))
-    )
-    splits = {}
-    for tensor, value in zip(weight_format.tensors.values(), inputs_of(gemm)[1:], strict=True):
-        if axis in tensor.axes:
-            group_size = tensor.group_size if axis == "inputs" else 1
-            splits[name_of(value)] = Split(tensor.axes.index(axis), stack, group_size)
-    return splits
+def _with_joined(node: ir.Node) -> list[ir.Node]:
+    """Returns a GEMM alone, or a Concat after all of the nodes whose results it joins."""
+    joined = inputs_of(node) if node.op_type == schemas.CONCAT.name else []
+    return [*(each for value in joined for each in _with_joined(producer_of(value))), node]
 
 
 def _set_width(activation: ir.Value, width: int) -> None:

@@ -1,7 +1,7 @@
 """Exports the decoder and the encoder to standard ONNX, with no weights and no GPU.
 
-Both graphs compute in float32, with no cache, and take each weight as models/ declares it. Any op
-that is not standard has an ONNX function body. The decoder computes one sequence:
+Both graphs compute in float32, with no cache, and take each weight as models/ declares it. An op
+that is not standard gets its function body from functions.py. The decoder computes one sequence:
 
     tokens            int32   [tokens]              IMAGE_TOKEN + i takes image embedding i
     image_embeddings  float32 [tokens, hidden]      only where there is an encoder
@@ -25,10 +25,12 @@ import torch
 from torch import nn
 
 from mbuild.graph.export import example_input, export_module
+from mbuild.graph.retype import retype
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
+from mbuild.models.linear import IN_STANDARD_OPS
 from mbuild_plugins.schemas import SAMPLES, TOKENS
-from mbuild_runtime.format.spec import DecoderSpec, VisionSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
 
 
 def hidden_name(layer: int) -> str:
@@ -49,7 +51,8 @@ def trace_parts(spec: DecoderSpec) -> list[Part]:
     """Traces the decoder. An export takes seconds, so each kind of layer is exported only once."""
     with torch.device("meta"):
         stem, head = Stem(spec), Head(spec)
-        kinds = {kind: Layer(spec, kind) for kind in spec.layers}
+        kinds = {kind: Layer(spec, kind) for kind in dict.fromkeys(spec.layers)}
+        exported = {kind: Layer(spec, kind) for kind in dict.fromkeys(map(_as_exported, kinds))}
         tokens, positions = example_input(TOKENS), example_input(TOKENS)
         hidden, rotary = (
             example_input(TOKENS, spec.hidden_size),
@@ -64,13 +67,25 @@ def trace_parts(spec: DecoderSpec) -> list[Part]:
     parts = [_part("stem", model, {"output": hidden_name(0)})]
 
     inputs = {"hidden": hidden, "rotary": rotary, "positions": positions}
-    models = {kind: export_module(layer, inputs, ["output"]) for kind, layer in kinds.items()}
+    models = {kind: export_module(layer, inputs, ["output"]) for kind, layer in exported.items()}
+    for kind in kinds.keys() - models.keys():
+        models[kind] = retype(models[_as_exported(kind)], kinds[kind])
     for n, kind in enumerate(spec.layers):
         parts.append(_layer_part(n, models[kind], _prefixed(f"layers.{n}.", kinds[kind])))
 
     model = export_module(head, {"hidden": hidden, "sample_rows": sample_rows}, ["logits"])
-    tied = {"head.weight": "embedding.weight"} if spec.tied_head else {}
-    return [*parts, _part("head", model, {"hidden": hidden_name(len(spec.layers)), **tied})]
+    names = {"hidden": hidden_name(len(spec.layers))}
+    if spec.tied_head:
+        names |= {f"head.{name}": f"embedding.{name}" for name, _ in head.head.named_buffers()}
+    return [*parts, _part("head", model, names)]
+
+
+def _as_exported(layer: LayerSpec) -> LayerSpec:
+    """A layer is exported in BF16 and then retyped, unless it is all in one standard format."""
+    first, *others = set(layer.weight_formats.values())
+    return (
+        layer if first in IN_STANDARD_OPS and not others else layer.with_formats(lambda _: "bf16")
+    )
 
 
 def trace_encoder_parts(vision: VisionSpec, outputs: int) -> list[Part]:

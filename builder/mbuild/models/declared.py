@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from mbuild.models.blocks import Norm
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
-from mbuild.models.linear import Linear
+from mbuild.models.linear import Gemm, Linear
 from mbuild_plugins.panels import Layout
 from mbuild_runtime.format.spec import DecoderSpec
 
@@ -19,7 +19,7 @@ def declared_weights(spec: DecoderSpec) -> dict[str, Tensor]:
         for name, weight in part.named_buffers()
     }
     if spec.tied_head:
-        del weights["head.weight"]
+        return {name: weight for name, weight in weights.items() if not name.startswith("head.")}
     return weights
 
 
@@ -33,13 +33,22 @@ def declared_modules(spec: DecoderSpec) -> dict[str, Linear | Norm]:
     }
 
 
+def declared_gemms(spec: DecoderSpec) -> list[tuple[str, Linear, Gemm]]:
+    """Returns each weight matrix's GEMM, after its module's name and that module."""
+    return [
+        (name, module, gemm)
+        for name, module in declared_modules(spec).items()
+        if isinstance(module, Linear) and not (spec.tied_head and name == "head")
+        for gemm in module.gemms
+    ]
+
+
 def weights_in_panels(spec: DecoderSpec) -> dict[str, Layout]:
     """Returns the layout of each weight that is stored in panels, by its name."""
     return {
-        f"{name}.{tensor}": layout
-        for name, module in declared_modules(spec).items()
-        if isinstance(module, Linear)
-        for tensor, layout in module.format.gemm.in_panels.items()
+        f"{name}.{gemm.tensor_names[role]}": layout
+        for name, _, gemm in declared_gemms(spec)
+        for role, layout in gemm.format.gemm.in_panels.items()
     }
 
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from mbuild.models.blocks import Block, Norm
 from mbuild.models.linear import Linear
-from mbuild_plugins.schemas import IMAGE_TOKEN
+from mbuild.models.single_node import as_single_node
+from mbuild_plugins.schemas import IMAGE_TOKEN, INT8_EMBEDDING, INT8_EMBEDDING_WITH_IMAGES
 from mbuild_runtime.format.spec import DecoderSpec, Interpolation, LayerSpec
 
 
@@ -47,7 +48,7 @@ class Stem(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         self.amplitude = spec.yarn.amplitude if spec.yarn else 1.0
-        self.embedding = Linear(spec.hidden_size, [spec.vocab_size])
+        self.embedding = Linear(spec.hidden_size, [spec.vocab_size], spec.embedding_format)
         self.frequencies = nn.Buffer(torch.empty(spec.head_dim // 2))
 
     def forward(
@@ -57,6 +58,8 @@ class Stem(nn.Module):
         rotary = torch.cat([angles.cos(), angles.sin()], -1)
         if self.amplitude != 1:
             rotary = rotary * self.amplitude
+        if self.embedding.format_name != "bf16":
+            return self._int8_embedding(tokens, image_embeddings), rotary
         if image_embeddings is None:
             return functional.embedding(tokens, self.embedding.weight).float(), rotary
         in_image = tokens >= IMAGE_TOKEN
@@ -65,6 +68,15 @@ class Stem(nn.Module):
             torch.where(in_image, tokens - IMAGE_TOKEN, 0), image_embeddings
         )
         return torch.where(in_image.unsqueeze(1), image, text.float()), rotary
+
+    def _int8_embedding(self, tokens: Tensor, image_embeddings: Tensor | None) -> Tensor:
+        [table] = self.embedding.gemms
+        schema, inputs = INT8_EMBEDDING, [*self.embedding.tensors_of(table), tokens]
+        if image_embeddings is not None:
+            schema, inputs = INT8_EMBEDDING_WITH_IMAGES, [image_embeddings, *inputs]
+        return as_single_node(
+            schema, inputs, width=self.embedding.inputs, **table.format.attributes
+        )
 
 
 class Layer(Block):
@@ -94,7 +106,7 @@ class Head(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         self.norm = Norm(spec.hidden_size, spec.norm_epsilon)
-        self.head = Linear(spec.hidden_size, [spec.vocab_size])
+        self.head = Linear(spec.hidden_size, [spec.vocab_size], spec.head_format)
 
     def forward(self, hidden: Tensor, sample_rows: Tensor) -> Tensor:
         logits: Tensor = self.head(functional.embedding(sample_rows, self.norm(hidden)))

@@ -12,7 +12,9 @@ from mbuild_plugins.schemas import DOMAIN, VERSION
 def as_single_node(
     schema: Schema, inputs: Sequence[Tensor], *, width: int, **attributes: float
 ) -> Tensor:
-    """Exports the op as one node, whose output has `width` columns and the first input's rows.
+    """Exports the op as one node, whose output has `width` columns.
+
+    Its rows are those of the op's first activation, or with none, those of its last step input.
 
     graph/functions.py gives the node its reference as an ONNX function, so ONNX Runtime can run it.
     """
@@ -22,7 +24,7 @@ def as_single_node(
         inputs,
         dict(typed),
         dtype=torch.float32,
-        shape=(inputs[0].shape[0], width),
+        shape=(inputs[0 if schema.activations else -1].shape[0], width),
         version=VERSION,
     )
     return output.to(inputs[0].device)  # torch puts it on the CPU, and modules are on "meta"

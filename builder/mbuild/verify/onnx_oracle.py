@@ -11,6 +11,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mbuild.checkpoints.checkpoint import Checkpoint
+from mbuild.graph.functions import add_function_bodies
 from mbuild.graph.nodes import inputs_of, producer_of
 from mbuild.graph.trace import Part
 from mbuild_runtime.utils.arrays import Floats
@@ -27,7 +28,8 @@ class OnnxOracle:
         """Returns the part as a function of those of its inputs that are not in `step`."""
         if id(part.model) not in self._sessions:
             model = part.model if self._w8a8 else _weight_only_fp8(part.model)
-            self._sessions[id(part.model)] = _session(model)
+            add_function_bodies(with_bodies := ir.serde.deserialize_model(model))
+            self._sessions[id(part.model)] = _session(ir.serde.serialize_model(with_bodies))
         session = self._sessions[id(part.model)]
 
         fixed = {v.name: step[v.name] for v in part.model.graph.input if v.name in step}

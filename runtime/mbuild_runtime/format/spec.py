@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 """An activation function. `gelu` is exact, and `gelu_tanh` is its tanh approximation."""
@@ -40,9 +41,22 @@ class QueryScaling:
     length: int
 
 
+def stacked_format(formats: Sequence[str]) -> str:
+    """Returns the format of a linear layer whose stacked projections have these formats."""
+    return formats[0] if len(set(formats)) == 1 else "+".join(formats)
+
+
+def projection_formats(stacked: str, projections: int) -> list[str]:
+    """Returns the format of each projection. It is the inverse of `stacked_format`."""
+    return stacked.split("+") if "+" in stacked else [stacked] * projections
+
+
 @dataclass(frozen=True)
 class LayerSpec:
-    """What may differ between one decoder layer and the next."""
+    """What may differ between one decoder layer and the next.
+
+    A linear layer whose projections differ in format lists them all, as in "fp8+fp8+bf16".
+    """
 
     window: int
     """How many keys a query attends to, its own included. 0 is full attention."""
@@ -55,6 +69,11 @@ class LayerSpec:
     def weight_formats(self) -> dict[str, str]:
         """The name of each linear layer's weight format, by that layer's name."""
         return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
+
+    def with_formats(self, choose: Callable[[str], str]) -> Self:
+        """Returns the layer in the formats that `choose` gives for its linear layers' names."""
+        formats: dict[str, Any] = {name: choose(name) for name in self.weight_formats}
+        return replace(self, **formats)
 
 
 @dataclass(frozen=True)
@@ -140,6 +159,43 @@ class DecoderSpec:
     """Whether the checkpoint says that its FP8 layers take unquantized activations."""
     activation: Activation = "silu"
     interpolation: Interpolation | None = None
+    embedding_format: str = "bf16"
+    """BF16 or symmetric int8."""
+    head_format: str = "bf16"
+    """A tied head has the embedding's format."""
+
+    @property
+    def weight_formats(self) -> dict[str, str]:
+        """The format of each module that may be quantized, by name. A tied head is left out."""
+        formats = {"embedding": self.embedding_format}
+        for n, layer in enumerate(self.layers):
+            formats |= {f"layers.{n}.{name}": each for name, each in layer.weight_formats.items()}
+        return formats if self.tied_head else formats | {"head": self.head_format}
+
+    def format_of(self, module: str) -> str:
+        """Returns the format of a module such as `head` or `layers.3.qkv`."""
+        match module.split(".", 2):
+            case ["embedding"]:
+                return self.embedding_format
+            case ["head"]:
+                return self.head_format
+            case ["layers", n, name]:
+                return self.layers[int(n)].weight_formats.get(name, "bf16")
+        return "bf16"
+
+    def with_formats(self, choose: Callable[[str], str]) -> Self:
+        """Returns the decoder in the formats that `choose` gives for `weight_formats`' names."""
+
+        def layer(n: int) -> LayerSpec:
+            return self.layers[n].with_formats(lambda name: choose(f"layers.{n}.{name}"))
+
+        embedding = choose("embedding")
+        return replace(
+            self,
+            embedding_format=embedding,
+            layers=tuple(map(layer, range(len(self.layers)))),
+            head_format=embedding if self.tied_head else choose("head"),
+        )
 
     def one_rank(self) -> Self:
         """Returns the decoder that one rank runs: its share of the heads and MLP channels."""
