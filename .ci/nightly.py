@@ -22,6 +22,7 @@ def baseline_for(path: Path, folder: Path) -> Path:
     recipe = read_recipe(path)
     build = recipe.build
     model = [build.model, build.revision, build.draft, build.quantize, build.kv_dtype, build.tp]
+    model += [build.lora] if build.lora else []
     settings = [model, workload(recipe.bench), sorted(set(recipe.bench.concurrency))]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return folder / f"{path.stem}-{digest[:12]}.json"

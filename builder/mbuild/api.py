@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mbuild.config.blocks import read_block
 from mbuild.config.build import QUANTIZATIONS, TARGETS, BuildConfig
+from mbuild.config.gguf import refuse_gguf
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild.utils.install import require_builder
 from mbuild_runtime.errors import InputError, require_integer
@@ -40,12 +41,13 @@ def compile(
     tp: int | None = None,
     draft: _Path | None = None,
     prebuilt: _Path | None = None,
+    lora: _Path | None = None,
 ) -> Path:
     """Compiles `model` into the engine folder `output`, and returns that folder.
 
-    `model` is a hub name, a checkpoint folder or a recipe. The keyword arguments are the flags of
-    `mbuild compile`, and override a recipe's settings. If `model` is an engine folder, its targets
-    are rebuilt. Only a recipe or an engine folder may leave `output` out.
+    `model` is a hub name, a checkpoint folder, a LoRA adapter or a recipe. The keyword arguments
+    are the flags of `mbuild compile`, and override a recipe's settings. If `model` is an engine
+    folder, its targets are rebuilt. Only a recipe or an engine folder may leave `output` out.
 
     An expected failure raises `MbuildError`, and leaves an earlier engine at `output` whole.
     """
@@ -60,8 +62,9 @@ def compile(
     options: dict[str, Any] = read_block(_Options, checked)
     if tp is not None:
         options["tp"] = require_integer("tp", tp, 1)
-    if draft is not None:
-        options["draft"] = os.fspath(draft)
+    for name, other_model in (("draft", draft), ("lora", lora)):
+        if other_model is not None:
+            options[name] = os.fspath(other_model)
     for name, path in (("chat_template", chat_template), ("prebuilt", prebuilt)):
         if path is not None:
             options[name] = Path(path)
@@ -71,6 +74,7 @@ def compile(
     model, destination = os.fspath(model), None if output is None else Path(output)
     if is_engine(Path(model)):
         return _rebuild(Path(model), destination or Path(model), options)
+    refuse_gguf(model)  # before torch's slow import
     build = BuildConfig(model=model)
     if is_recipe(model):
         recipe = read_recipe(Path(model))

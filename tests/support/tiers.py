@@ -20,6 +20,7 @@ _PARTLY_QUICK = {
     "builder/test_engine_cache": ("a_mistake", "hosts_gpu", "new_weights"),
     "builder/test_extending": (),
     "builder/test_gpu_targets": (),
+    "builder/test_lora": ("agrees_with_peft", "refused_by_name", "gguf"),
     "builder/test_more_models": ("v0.1", "gelu_in_its_tower"),
     "builder/test_python_compile": ("keywords", "bad_argument", "loads_no"),
     "builder/test_quantized_checkpoints": ("params_json", "are_read", "refused", "each_name"),

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mbuild.cache.inputs import CHECKPOINT, DRAFT, current_inputs
+from mbuild.cache.inputs import ADAPTER, CHECKPOINT, DRAFT, current_inputs, model_fingerprints
 from mbuild.checkpoints import hub
 from mbuild.config.build import BuildConfig
 from mbuild.utils.locks import exclusive_lock
@@ -15,9 +16,11 @@ from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.executors.cpu import executor as cpu
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.launches import GPU_TARGET_VERSION, kernel_fingerprint
-from mbuild_runtime.format.manifest import is_engine
+from mbuild_runtime.format.manifest import Manifest, Source, is_engine
 from mbuild_runtime.utils.host import cache_folder
 from mbuild_runtime.utils.json_file import read_json_object
+
+_BASE = "the adapter's base"
 
 
 def cached_engine(build: BuildConfig, target: str) -> Path:
@@ -37,15 +40,24 @@ class _CacheEntry:
     def __init__(self, build: BuildConfig, target: str) -> None:
         self._build, self._target = build, target
         name = Path(build.model).name[:100]
-        self._folder = cache_folder() / "engines" / f"{name}-{digest(build)}"
+        key = digest((build, build.lora) if build.lora else build)
+        self._folder = cache_folder() / "engines" / f"{name}-{key}"
         self.engine = self._folder / name  # a server names its model after this folder
         self._record = self._folder / ".inputs.json"
         # These are read before compiling, so a file that changes meanwhile is compiled again.
         self._inputs, hub_errors = current_inputs(build)
+        with suppress(MbuildError):  # the engine may be missing or damaged
+            inputs, errors = model_fingerprints(self._found_base(Manifest.read(self.engine).source))
+            self._inputs, hub_errors = self._inputs | inputs, hub_errors + errors
         for error in hub_errors:
             if not (self.engine.exists() or hub.is_downloaded(error.model, error.revision)):
                 raise error
             note(f"cannot check {error.model} for a new revision: {error.cause}")
+
+    def _found_base(self, source: Source) -> dict[str, tuple[str, str | None]]:
+        """If an adapter was given as the model, only its engine says which base was found."""
+        found = source.lora and not self._build.lora
+        return {_BASE: (source.model, source.requested_revision)} if found else {}
 
     def reason_to_compile(self) -> str | None:
         if not self.engine.exists():
@@ -89,10 +101,15 @@ class _CacheEntry:
             shutil.rmtree(self.engine)  # a compile replaces only a folder that has a manifest
         compile_checkpoint(replace(self._build, targets=(self._target,)), self.engine)
         engine = EngineFolder(self.engine)
+        source, draft = engine.manifest.source, engine.draft()
+        read = {CHECKPOINT: source, ADAPTER: source.lora, DRAFT: draft and draft.manifest.source}
+        if self._found_base(source):
+            read |= {_BASE: source, CHECKPOINT: read.pop(ADAPTER)}
+            self._inputs |= model_fingerprints({_BASE: (source.model, source.revision)})[0]
         # The hub may have been out of reach or have moved on, so record the commits that were read.
-        for name, each in ((CHECKPOINT, engine), (DRAFT, engine.draft())):
-            if each and (commit := each.manifest.source.revision):
-                self._inputs[name] = commit
+        for name, each in read.items():
+            if each and each.revision:
+                self._inputs[name] = each.revision
         self._record.write_text(json.dumps(self._inputs, indent=1))
 
 
@@ -104,6 +121,7 @@ def _canonical(build: BuildConfig) -> BuildConfig:
         build,
         model=_hub_name_or_folder(build.model),
         draft=build.draft and _hub_name_or_folder(build.draft),
+        lora=build.lora and "@".join(filter(None, hub.split_adapter_name(build.lora))),
         chat_template=build.chat_template and build.chat_template.resolve(),
         kv_dtype=build.kv_dtype or "bf16",
         tp=build.tp or 1,

@@ -1,6 +1,7 @@
 """Describes what an engine is compiled from, so that a later start can tell whether it changed."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import mbuild_plugins
@@ -10,7 +11,7 @@ from mbuild.utils.install import PACKAGE
 from mbuild.utils.tool_environment import digest
 from mbuild_runtime.format.manifest import file_sha256
 
-CHECKPOINT, DRAFT = "the checkpoint", "the draft"
+CHECKPOINT, DRAFT, ADAPTER = "the checkpoint", "the draft", "the adapter"
 # Training often writes logs and optimizer states beside these files, and those change no engine.
 _CHECKPOINT_FILES = (
     "*.safetensors",
@@ -19,21 +20,32 @@ _CHECKPOINT_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
-_COMPILER_FOLDERS = ("checkpoints", "compiler", "graph", "models", "output", "targets")
+_COMPILER_FOLDERS = ("checkpoints", "compiler", "graph", "lora", "models", "output", "targets")
 
 
 def current_inputs(build: BuildConfig) -> tuple[dict[str, str], list[hub.HubError]]:
     """Returns a fingerprint of each input by its name, and errors for those the hub left out."""
-    inputs, errors = {"mbuild": _compiler_fingerprint()}, []
+    models = {CHECKPOINT: (build.model, build.revision)}
+    if build.draft:
+        models[DRAFT] = build.draft, None
+    if build.lora:
+        models[ADAPTER] = hub.split_adapter_name(build.lora)
+    inputs, errors = model_fingerprints(models)
+    inputs["mbuild"] = _compiler_fingerprint()
     if build.chat_template:
         inputs["the chat template"] = file_sha256(build.chat_template)
-    for name, model, revision in (
-        (CHECKPOINT, build.model, build.revision),
-        (DRAFT, build.draft, None),
-    ):
-        if model is not None and not hub.is_hub_name(model):
+    return inputs, errors
+
+
+def model_fingerprints(
+    models: Mapping[str, tuple[str, str | None]],
+) -> tuple[dict[str, str], list[hub.HubError]]:
+    """Each of `models` is a folder or a hub name, with its revision."""
+    inputs, errors = {}, []
+    for name, (model, revision) in models.items():
+        if not hub.is_hub_name(model):
             inputs[name] = _folder_fingerprint(Path(model))
-        elif model is not None:
+        else:
             try:
                 inputs[name] = hub.current_commit(model, revision)
             except hub.HubError as error:

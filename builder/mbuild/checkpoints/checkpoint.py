@@ -24,7 +24,7 @@ from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime.format.manifest import Source
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
 
 
 class Checkpoint:
@@ -44,11 +44,19 @@ class Checkpoint:
         if config.read_vision and not text_only:
             with suggesting_text_only():
                 vision = with_tekkens_image_size(config.read_vision(), location.folder)
-        stored = take_inventory(location, config, vision) if location.tensors else Inventory({}, {})
+        config, stored = self._take_inventory(config, vision)
         self._modules, self.has_kv_scales = stored.modules, bool(stored.kv_scales)
         used = stored.kv_scales if kv_dtype == "fp8" else {}
         self._kv_scales = {layer: KvScales.read(*pair) for layer, pair in used.items()}
         self.spec = replace(self._complete_spec(config), vision=vision, kv_dtype=kv_dtype)
+
+    def _take_inventory(
+        self, config: Config, vision: VisionSpec | None
+    ) -> tuple[Config, Inventory]:
+        """A subclass may change the modules here, and the config with them."""
+        if not self.location.tensors:
+            return config, Inventory({}, {})
+        return config, take_inventory(self.location, config, vision)
 
     def _complete_spec(self, config: Config) -> DecoderSpec:
         """Adds what the config alone does not decide: weight formats, tying and end tokens."""

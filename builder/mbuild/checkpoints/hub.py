@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from mbuild.config.build import CHECKPOINT_CONFIGS
+from mbuild.config.build import ADAPTER_FILES, CHECKPOINT_CONFIGS
+from mbuild.config.gguf import refuse_gguf
 from mbuild.utils.progress import library_bars_only_on_a_terminal
 from mbuild_runtime.errors import MbuildError
 
@@ -26,6 +27,25 @@ def is_hub_name(model: str) -> bool:
     return bool(_HUB_NAME.fullmatch(model)) and not Path(model).parent.is_dir()
 
 
+def split_adapter_name(name: str) -> tuple[str, str | None]:
+    """Returns an adapter's absolute folder or its hub name, and the REV of `owner/name@REV`."""
+    path, (model, _, revision) = Path(name).expanduser(), name.partition("@")
+    if name and path.is_dir():
+        return str(path.resolve()), None
+    if path.is_file() and path.name in ADAPTER_FILES:
+        return str(path.parent.resolve()), None
+    refuse_gguf(name, is_adapter=True)
+    if path.is_file():
+        raise MbuildError(
+            f"{name} is a file, and mbuild reads an adapter only from {', '.join(ADAPTER_FILES)}"
+        )
+    if not is_hub_name(model):
+        raise MbuildError(
+            f"there is no adapter at {name}, and it is not a hub name like owner/model"
+        )
+    return model, revision or None
+
+
 def current_commit(model: str, revision: str | None) -> str:
     """Returns the commit that a branch or a tag points to now."""
     if revision and _COMMIT.fullmatch(revision):
@@ -42,7 +62,8 @@ def is_downloaded(model: str, revision: str | None) -> bool:
     """Returns whether the hub's cache on this machine has the model's config."""
     from huggingface_hub import try_to_load_from_cache
 
-    found = (try_to_load_from_cache(model, name, revision=revision) for name in CHECKPOINT_CONFIGS)
+    names = (*CHECKPOINT_CONFIGS, *ADAPTER_FILES)
+    found = (try_to_load_from_cache(model, name, revision=revision) for name in names)
     return any(isinstance(path, str) for path in found)
 
 

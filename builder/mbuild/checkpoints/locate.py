@@ -2,18 +2,26 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from mbuild.checkpoints import hub
-from mbuild.checkpoints.layouts import LAYOUTS, Layout
+from mbuild.checkpoints.layouts import LAYOUTS, NATIVE, Layout
+from mbuild.config.build import ADAPTER_FILES, PEFT_CONFIG
+from mbuild.config.gguf import refuse_gguf
 from mbuild.utils.progress import note
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.tensor_file import StoredTensor, TensorFile
 from mbuild_runtime.utils.json_file import read_json_object
 
-_SMALL_FILES = [
+SMALL_FILES = [
     *(name for layout in LAYOUTS for name in (layout.config_file, layout.index_file)),
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    PEFT_CONFIG,
     "generation_config.json",
     "tekken.json",
     "tokenizer.json",
@@ -24,6 +32,10 @@ _SMALL_FILES = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
+
+
+class AdapterAsModelError(MbuildError):
+    """What was given as a checkpoint is a LoRA adapter."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +54,11 @@ class Location:
 def locate(
     model: str, *, weights: bool, revision: str | None = None, only: Layout | None = None
 ) -> Location:
+    refuse_gguf(model)
     folder = Path(model).expanduser()
     on_hub = hub.is_hub_name(model)
     if on_hub:
-        folder = hub.download(model, revision, _SMALL_FILES)
+        folder = hub.download(model, revision, SMALL_FILES)
         revision = folder.name
     elif folder.is_dir():
         if revision is not None:
@@ -58,6 +71,8 @@ def locate(
 
     candidates = [only] if only else LAYOUTS
     layouts = [layout for layout in candidates if (folder / layout.config_file).is_file()]
+    if not layouts or not weights or _has_adapter_config(folder):
+        _refuse_other_kinds(model, revision, folder)
     if not layouts:
         configs = " or ".join(layout.config_file for layout in candidates)
         raise MbuildError(f"{model} is not a checkpoint: it has no {configs}")
@@ -67,6 +82,7 @@ def locate(
         return Location(model, revision, folder, (with_weights or layouts)[0], None)
 
     if on_hub and not any(folder.glob("*.safetensors")):
+        _refuse_other_kinds(model, revision, folder)
         note(f"downloading the weights of {model}")
     errors: list[str] = []
     for layout in layouts:
@@ -79,10 +95,36 @@ def locate(
                 return Location(model, revision, folder, layout, tensors)
         except MbuildError as error:
             errors.append(str(error))
+    if not errors:
+        _refuse_other_kinds(model, revision, folder)
+        layouts[-1].read_config(folder / layouts[-1].config_file)  # it may name another format
     wanted = " or ".join(f"{layout.weights_stem}.safetensors" for layout in layouts)
     raise MbuildError(
         "; and ".join(errors) or f"{model} has no weights: it needs {wanted}, or shards"
     )
+
+
+def _has_adapter_config(folder: Path) -> bool:
+    params = folder / NATIVE.config_file
+    return (folder / PEFT_CONFIG).is_file() or (
+        params.is_file() and b'"lora"' in params.read_bytes()
+    )
+
+
+def _refuse_other_kinds(model: str, commit: str | None, folder: Path) -> None:
+    """Raises if the model is GGUF files, or an adapter without a checkpoint's weights beside it."""
+    names = _files(folder) if folder.is_dir() else []
+    if commit:
+        with suppress(hub.HubError):  # offline, the downloaded files must do
+            names = hub.list_files(model, commit)
+    if any(_weight_names(layout, names) for layout in LAYOUTS):
+        return
+    if any(name in names for name in ADAPTER_FILES):
+        raise AdapterAsModelError(
+            f"{model} is a LoRA adapter, and not a checkpoint. Only a main model can have an "
+            "adapter, and only one: `mbuild compile BASE --lora ADAPTER`"
+        )
+    refuse_gguf(model, names)
 
 
 def _files(folder: Path) -> list[str]:

@@ -135,7 +135,7 @@ def _from_model(path: Path, template: str, model: Path | None = None) -> Vocabul
     pieces, name = sentence_piece.read_pieces(model or path), None
     if path.name not in (SENTENCEPIECE, HUGGING_FACE):
         name = SENTENCEPIECE + path.suffix
-    elif _is_mistrals(template):
+    elif is_mistrals_template(template):
         name = sentence_piece.versioned_name(pieces, template)
     files = {name or SENTENCEPIECE: data}
     if not (path.parent / HUGGING_FACE).is_file():
@@ -147,7 +147,7 @@ def _from_model(path: Path, template: str, model: Path | None = None) -> Vocabul
 
 def _from_tokenizer_json(path: Path, template: str) -> Vocabulary:
     content = read_json_object(path)
-    if _is_mistrals(template):
+    if is_mistrals_template(template):
         if tekken := tekken_from(content, template):
             return _from_tekken(path, tekken)
         if model := sentence_piece.converted_from(content, template):
@@ -155,7 +155,7 @@ def _from_tokenizer_json(path: Path, template: str) -> Vocabulary:
     return Vocabulary(path, {HUGGING_FACE: _json(content)})
 
 
-def _is_mistrals(template: str) -> bool:
+def is_mistrals_template(template: str) -> bool:
     """Returns False if the template is a fine-tune's, whose turns are not marked as Mistral's."""
     return not template or ("[INST]" in template and "<<SYS>>" not in template)
 

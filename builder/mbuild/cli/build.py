@@ -37,8 +37,8 @@ _TARGET = click.Choice(TARGETS, case_sensitive=False)
 def compile_command(model: str, output: Path | None, **flags: Any) -> None:
     """Compile MODEL into an engine folder.
 
-    MODEL is a hub name, a checkpoint folder or a recipe. Flags override a recipe's settings. If
-    MODEL is an engine folder, its targets are rebuilt, which needs no checkpoint.
+    MODEL is a hub name, a checkpoint folder, a LoRA adapter or a recipe. Flags override a recipe's
+    settings. If MODEL is an engine folder, its targets are rebuilt, which needs no checkpoint.
     """
     start = time.monotonic()
     try:
@@ -90,6 +90,7 @@ def inspect_command(model: str, target: str | None, tp: int | None, quantize: st
 )
 @click.option("--checkpoint", metavar="MODEL", help="Where the checkpoint is, if it has moved.")
 @click.option("--draft", metavar="MODEL", help="Where the draft's checkpoint is, if it has moved.")
+@click.option("--lora", metavar="ADAPTER", help="Where the merged adapter is, if it has moved.")
 @click.option(
     "--tokens",
     type=click.IntRange(min=1),
@@ -103,6 +104,7 @@ def verify_command(
     against: str,
     checkpoint: str | None,
     draft: str | None,
+    lora: str | None,
     tokens: int | None,
     executor: str | None,
 ) -> None:
@@ -117,5 +119,6 @@ def verify_command(
         length=tokens,
         executor=executor,
         draft_model=draft,
+        lora=lora,
     ):
         click.echo(line)

@@ -17,6 +17,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "type": click.Choice(["bf16", "fp8"]),
         "help": "The data type of the KV cache.  [default: bf16]",
     },
+    "lora": {
+        "metavar": "ADAPTER",
+        "help": "A LoRA adapter from PEFT or mistral-finetune, to merge into the weights.",
+    },
     "revision": {"metavar": "REV", "help": "The branch, tag or commit of a model on the hub."},
     "chat_template": {
         "metavar": "FILE",

@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from mbuild.cli.build_options import flag_of
-from mbuild.config.build import CHECKPOINT_CONFIGS, BuildConfig, choices_of
+from mbuild.config.build import CHECKPOINT_CONFIGS, BuildConfig, choices_of, holds_adapter
+from mbuild.config.gguf import refuse_gguf
 from mbuild.config.recipe import Recipe, is_recipe, read_recipe
 from mbuild.utils.install import require_builder
 from mbuild.utils.locks import exclusive_lock
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
-from mbuild_runtime.format.manifest import file_sha256, is_engine
+from mbuild_runtime.format.manifest import Source, file_sha256, is_engine
 
 _DEFAULTS = {"kv_dtype": "bf16", "tp": 1, "text_only": False}
 
@@ -31,10 +32,12 @@ def find_engine(model: str, build_flags: dict[str, Any], options: dict[str, Any]
         )
     if is_recipe(model):
         return engine_for(read_recipe(folder))
+    refuse_gguf(model)
     if folder.is_file():
         raise MbuildError(f"{model} is a file: give the folder of an engine or a checkpoint")
     if folder.is_dir():
-        if is_engine(folder) or not any((folder / name).is_file() for name in CHECKPOINT_CONFIGS):
+        has_config = any((folder / name).is_file() for name in CHECKPOINT_CONFIGS)
+        if is_engine(folder) or not (has_config or holds_adapter(folder)):
             return folder  # opening it says what is wrong, if it is not an engine
         require_builder(f"{model} is a checkpoint, and compiling it")
     else:
@@ -62,17 +65,29 @@ def engine_for(recipe: Recipe) -> Path:
     template = recipe.build.chat_template
     if source.chat_template_sha256 != (file_sha256(template) if template else None):
         raise MbuildError(f"{recipe.engine} has another chat_template than the recipe: {advice}")
-    built = {"model": source.model, "revision": source.requested_revision, **choices_of(engine)}
+    built = _models_of(source, recipe.build) | choices_of(engine)
     for name, actual in built.items():
         wanted = getattr(recipe.build, name) or _DEFAULTS.get(name)
-        if (
-            isinstance(wanted, str)
-            and name in ("model", "draft")
-            and Path(wanted).expanduser().is_dir()
-        ):
-            wanted = str(Path(wanted).expanduser().resolve())
+        if isinstance(wanted, str) and name in ("model", "draft", "lora"):
+            wanted = _absolute(wanted)
         if actual != wanted:
             raise MbuildError(
                 f"{recipe.engine} has {name} {actual}, where the recipe has {wanted}: {advice}"
             )
     return recipe.engine
+
+
+def _models_of(source: Source, build: BuildConfig) -> dict[str, Any]:
+    """Returns the engine's checkpoint and adapter, in the way that `build` would name them."""
+    model, revision, name = source.model, source.requested_revision, None
+    if (lora := source.lora) and not build.lora and _absolute(build.model) == lora.model != model:
+        model, revision = lora.model, lora.requested_revision  # the adapter is given as the model
+    elif lora:
+        name = f"{lora.model}@{lora.requested_revision}" if lora.requested_revision else lora.model
+    return {"model": model, "revision": revision, "lora": name}
+
+
+def _absolute(model: str) -> str:
+    """Leaves a hub name as it is. An adapter's file stands for its folder."""
+    path = Path(model).expanduser()
+    return str((path.parent if path.is_file() else path).resolve()) if path.exists() else model

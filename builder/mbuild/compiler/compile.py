@@ -9,16 +9,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from mbuild.checkpoints.generation_config import describe_defaults, read_sampling_defaults
+from mbuild.checkpoints.generation_config import describe_defaults
 from mbuild.checkpoints.tokenizer import copy_tokenizer
 from mbuild.checkpoints.vocabulary import check_same_vocabulary
-from mbuild.compiler.open_checkpoint import open_checkpoint
+from mbuild.compiler.open_checkpoint import open_checkpoint, sampling_defaults_of
 from mbuild.compiler.prebuilt import check_same_graph, completed_by
 from mbuild.config.build import BuildConfig
 from mbuild.graph.inject import inject_encoder_plugins, inject_plugins
 from mbuild.graph.join import join
 from mbuild.graph.shard import shard, weight_splits
 from mbuild.graph.trace import trace_encoder_parts, trace_parts
+from mbuild.lora.merged_checkpoint import MergedCheckpoint
+from mbuild.lora.tokenizer import choose_tokenizer
 from mbuild.output.weights import write_weights
 from mbuild.targets import cpu, gpu
 from mbuild.utils.progress import note, progress
@@ -55,15 +57,18 @@ def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
     draft = None
     if build.draft:
         alone = replace(build, model=build.draft, draft=None, tp=1, text_only=True)
-        alone = replace(alone, revision=None, chat_template=None)
-        draft = _EngineWriter(alone, prebuilt.draft() if prebuilt else None)
+        alone = replace(alone, revision=None, chat_template=None, lora=None)
+        draft = _EngineWriter(alone, prebuilt.draft() if prebuilt else None, is_draft=True)
         check_same_vocabulary(model.checkpoint, draft.checkpoint)
-    checkpoint = model.checkpoint.location.folder
-    if sampling_defaults := read_sampling_defaults(checkpoint):
+    if sampling_defaults := sampling_defaults_of(model.checkpoint):
         note(f"requests will default to the checkpoint's {describe_defaults(sampling_defaults)}")
     with staged(destination) as folder:
         if build.weights:
-            copy_tokenizer(checkpoint, folder / TOKENIZER, build.chat_template)
+            tokenizer, template = model.checkpoint.location.folder, build.chat_template
+            if isinstance(model.checkpoint, MergedCheckpoint):
+                adapter = model.checkpoint.adapter.folder
+                tokenizer, template = choose_tokenizer(tokenizer, adapter, template)
+            copy_tokenizer(tokenizer, folder / TOKENIZER, template)
         elif build.chat_template:
             note("an engine with no weights has no tokenizer, so the chat template is left out")
         model.write(folder, sampling_defaults)
@@ -75,13 +80,16 @@ def compile_checkpoint(build: BuildConfig, destination: Path) -> None:
 class _EngineWriter:
     """Writes one engine folder, which is the model's or its draft's."""
 
-    def __init__(self, build: BuildConfig, prebuilt: EngineFolder | None) -> None:
+    def __init__(
+        self, build: BuildConfig, prebuilt: EngineFolder | None, *, is_draft: bool = False
+    ) -> None:
         self._build, self._prebuilt = build, prebuilt
-        self.checkpoint, self._spec = open_checkpoint(build)
+        self.checkpoint, self._spec = open_checkpoint(build, is_draft=is_draft)
+        model = self.checkpoint.source.model
         if prebuilt:
-            check_same_graph(build.model, self._spec, prebuilt)
+            check_same_graph(model, self._spec, prebuilt)
         layout = self.checkpoint.location.layout
-        note(f"reading the {layout.name} layout ({layout.config_file}) of {build.model}")
+        note(f"reading the {layout.name} layout ({layout.config_file}) of {model}")
         if self.checkpoint.has_kv_scales and self._spec.kv_dtype == "fp8":
             note("the FP8 KV cache will use the checkpoint's key and value scales")
         elif self.checkpoint.has_kv_scales:
@@ -118,7 +126,6 @@ class _EngineWriter:
         template = self._build.chat_template
         return replace(
             self.checkpoint.source,
-            requested_revision=self._build.revision,
             chat_template=str(template.resolve()) if template else None,
             chat_template_sha256=file_sha256(template) if template else None,
         )

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mbuild.checkpoints.generation_config import describe_defaults, read_sampling_defaults
-from mbuild.compiler.open_checkpoint import open_checkpoint
+from mbuild.checkpoints.generation_config import describe_defaults
+from mbuild.compiler.open_checkpoint import open_checkpoint, sampling_defaults_of
 from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild.graph.inject import expected_encoder_plugins, expected_plugins
@@ -49,7 +49,7 @@ def describe(model: str, target: str | None, tp: int | None, quantize: str | Non
         build = replace(build, tp=tp or build.tp, quantize=quantize or build.quantize)
         checkpoint, spec = open_checkpoint(replace(build, weights=False))
         rows = [("checkpoint", _source(checkpoint.source))]
-        defaults = read_sampling_defaults(checkpoint.location.folder)
+        defaults = sampling_defaults_of(checkpoint)
         targets = list(build.targets or ["cpu"])
     rows.append(("sampling", describe_defaults(defaults) or "the checkpoint sets no defaults"))
     rows += _model_rows(spec) + _vision_rows(spec) + _memory_rows(spec)
@@ -73,7 +73,8 @@ def _engine_rows(engine: EngineFolder) -> Rows:
 def _source(source: Source) -> str:
     revision = f" at {source.revision}" if source.revision else ""
     template = f", with the chat template {source.chat_template}" if source.chat_template else ""
-    return f"{source.model}{revision} ({source.layout} layout){template}"
+    lora = f", with the adapter {source.lora.pinned_name}" if source.lora else ""
+    return f"{source.model}{revision} ({source.layout} layout){lora}{template}"
 
 
 def _target(name: str, entry: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """The settings of one compilation, which come from flags or from a recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,10 @@ from mbuild_runtime.format.engine_folder import EngineFolder
 
 CHECKPOINT_CONFIGS = ("params.json", "config.json")
 """A checkpoint holds at least one of these files."""
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MISTRAL_LORA = "lora.safetensors"
+ADAPTER_FILES = (PEFT_CONFIG, PEFT_WEIGHTS, MISTRAL_LORA)
+"""A LoRA adapter holds at least one of these files."""
 TARGETS = ("cpu", *SKUS)
 QUANTIZATIONS = tuple(name for name, each in WEIGHT_FORMATS.items() if each.quantize)
 
@@ -29,6 +33,12 @@ class BuildConfig:
     text_only: bool | None = None
     weights: bool = True
     prebuilt: Path | None = None
+    # The engine cache names its folders by the repr, and adds the adapter only if there is one.
+    lora: str | None = field(default=None, repr=False)
+
+
+def holds_adapter(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ADAPTER_FILES)
 
 
 def choices_of(engine: EngineFolder) -> dict[str, Any]:

@@ -73,6 +73,7 @@ class _RecipeKeys(Struct):
     revision: str | None = None
     chat_template: str | None = None
     draft: str | None = None
+    lora: str | None = None
     quantize: Literal[QUANTIZATIONS] | None = None  # type: ignore[valid-type]
     kv_dtype: Literal["bf16", "fp8"] | None = None
     tp: _Positive | None = None
@@ -98,9 +99,9 @@ def read_recipe(path: Path) -> Recipe:
         commands = {str(name): _peer_command(name, command) for name, command in peers.items()}
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise MbuildError(f"{path}: {' '.join(str(error).split())}") from None
-    for key in build.keys() & {"model", "draft"}:
+    for key in build.keys() & {"model", "draft", "lora"}:
         beside_recipe = path.parent / build[key]
-        if beside_recipe.is_dir():  # otherwise it is a path or a hub name, as in a flag
+        if beside_recipe.exists():  # otherwise it is a path or a hub name, as in a flag
             build[key] = str(beside_recipe)
     if "chat_template" in build:
         build["chat_template"] = path.parent / Path(build["chat_template"]).expanduser()

@@ -15,6 +15,8 @@ from mbuild.checkpoints.layouts import LAYOUTS
 from mbuild.checkpoints.locate import locate
 from mbuild.compiler.prebuilt import check_same_graph
 from mbuild.graph.trace import Part, trace_encoder_parts, trace_parts
+from mbuild.lora.adapter import reopen_adapter
+from mbuild.lora.merged_checkpoint import MergedCheckpoint
 from mbuild.utils.progress import progress
 from mbuild.verify.engine_run import Activations, run_encoder, run_engine
 from mbuild.verify.onnx_oracle import OnnxOracle
@@ -54,6 +56,7 @@ def verify(
     length: int | None,
     executor: str | None,
     draft_model: str | None = None,
+    lora: str | None = None,
 ) -> Iterator[str]:
     """Yields a line for each check that passes, and raises at the first that fails."""
     engine = EngineFolder(folder)
@@ -63,7 +66,7 @@ def verify(
         engine.check(name, thorough=True)
     yield f"files: all {len(engine.manifest.files)} match their checksums"
 
-    checkpoint = _source(engine, model)
+    checkpoint = _source(engine, model, lora)
     image = embeddings = None
     samples = min(len(tokens), _MAX_SAMPLES)
     if vision := engine.spec.vision:
@@ -90,7 +93,7 @@ def verify(
 
     if against == "transformers":
         fp8 = rounds_to_fp8 or any("fp8" in str(layer) for layer in engine.spec.layers)
-        logits = transformers_logits(checkpoint.location, tokens, image, samples)
+        logits = transformers_logits(checkpoint, tokens, image, samples)
         yield _check_gap("transformers", ours.result, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
     if draft := engine.draft():
         options: dict[str, Any] = {"against": against, "length": length, "executor": executor}
@@ -134,7 +137,7 @@ def _prompt(engine: EngineFolder, length: int | None) -> list[int]:
     return list(map(int, np.random.default_rng(0).integers(spec.vocab_size, size=length)))
 
 
-def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
+def _source(engine: EngineFolder, model: str | None, lora: str | None) -> Checkpoint:
     source = engine.manifest.source
     try:
         if model is None:
@@ -147,7 +150,11 @@ def _source(engine: EngineFolder, model: str | None) -> Checkpoint:
         raise MbuildError(
             f"{error}. Say where the checkpoint is with --checkpoint, or --draft for a draft's"
         ) from None
-    checkpoint = Checkpoint(location, source.quantize, source.text_only, engine.spec.kv_dtype)
+    options = source.quantize, source.text_only, engine.spec.kv_dtype
+    if adapter := reopen_adapter(source.lora, lora):
+        checkpoint: Checkpoint = MergedCheckpoint(location, adapter, *options)
+    else:
+        checkpoint = Checkpoint(location, *options)
     spec = replace(checkpoint.spec, tp=engine.spec.tp)
     check_same_graph(location.model, spec, engine)
     return checkpoint

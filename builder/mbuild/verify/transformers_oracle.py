@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
+from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import HUGGING_FACE
-from mbuild.checkpoints.locate import Location, locate
+from mbuild.checkpoints.locate import locate
+from mbuild.lora.merged_checkpoint import MergedCheckpoint
 from mbuild.utils.progress import library_bars_only_on_a_terminal
+from mbuild.verify.peft_oracle import apply_adapter
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError
 from mbuild_runtime.utils.arrays import Floats
@@ -14,13 +17,14 @@ from mbuild_runtime.utils.arrays import Floats
 
 @library_bars_only_on_a_terminal()
 def transformers_logits(
-    location: Location, tokens: list[int], image: Floats | None, samples: int
+    checkpoint: Checkpoint, tokens: list[int], image: Floats | None, samples: int
 ) -> Floats:
     """Returns the last `samples` logits. `image` is [3, height, width], for the image tokens."""
     try:
         import transformers
     except ImportError:
         raise MbuildError("transformers is not installed: pip install '.[all]' adds it") from None
+    location = checkpoint.location
     if not (location.folder / HUGGING_FACE.config_file).is_file():
         raise MbuildError(
             f"transformers reads only the Hugging Face layout, which {location.model} lacks"
@@ -39,11 +43,15 @@ def transformers_logits(
         ).float()
     except (ImportError, ValueError, RuntimeError) as error:
         raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
+    if isinstance(checkpoint, MergedCheckpoint):
+        model = apply_adapter(model, checkpoint.adapter, checkpoint.spec.vocab_size)
     with torch.inference_mode():
         ids, pixels = torch.tensor([tokens]), {}
         if image is not None:
             ids[ids >= IMAGE_TOKEN] = config.image_token_id
             pixels["pixel_values"] = torch.from_numpy(image)[None]
             pixels["image_sizes"] = torch.tensor([image.shape[1:]])
-        logits: Floats = model(ids, **pixels, logits_to_keep=samples).logits[0].float().numpy()
+        logits: Floats = (
+            model(input_ids=ids, **pixels, logits_to_keep=samples).logits[0].float().numpy()
+        )
     return logits

@@ -90,6 +90,7 @@ class EngineFolder:
         """Returns the command that would compile this engine again from its checkpoint."""
         source = self.manifest.source
         flags = ["--revision", source.revision] if source.revision else []
+        flags += ["--lora", source.lora.pinned_name] if source.lora else []
         flags += ["--chat-template", source.chat_template] if source.chat_template else []
         flags += ["--quantize", source.quantize] if source.quantize else []
         flags += ["--kv-dtype", "fp8"] if self.spec.kv_dtype == "fp8" else []

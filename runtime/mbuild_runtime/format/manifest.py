@@ -54,6 +54,24 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class LoraSource:
+    """The adapter that was merged into the checkpoint's weights."""
+
+    model: str
+    """A hub name or an absolute path."""
+    revision: str | None
+    """The hub's commit that was read, or None for a folder."""
+    requested_revision: str | None
+    sha256: str
+    """The hash of the adapter's weights file."""
+
+    @property
+    def pinned_name(self) -> str:
+        """The argument of `--lora` that reads the same adapter again."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
+
+
+@dataclass(frozen=True)
 class Source:
     """The engine's checkpoint, for `verify` and for the command that rebuilds a damaged folder."""
 
@@ -68,6 +86,7 @@ class Source:
     chat_template: str | None = None
     """The absolute path of the file that `--chat-template` named."""
     chat_template_sha256: str | None = None
+    lora: LoraSource | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +103,13 @@ class Manifest:
     """The checkpoint's values for the fields of `SamplingParams` that a request leaves out."""
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        content: dict[str, Any] = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            **asdict(self),
+        }
+        if self.source.lora is None:
+            del content["source"]["lora"]
         content["checksum"] = _checksum(content)
         # `mbuild tune` rewrites a live engine's manifest, which must stay whole if that dies.
         new = folder / _NEW_MANIFEST
