@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from mbuild.checkpoints.checkpoint import Checkpoint
-from mbuild.checkpoints.hf_config import read_hf_config
 from mbuild.checkpoints.locate import locate
 from mbuild_runtime import Engine, MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
@@ -53,10 +52,9 @@ def test_each_group_and_a_quantized_head_agree_with_transformers(dense, tmp_path
         scheme("FP8_DYNAMIC", "re:.*down_proj", input_activations=None),
     ]
     folder = save_compressed(dense.model, tmp_path / "hf", *schemes, ignore=[])
-    said = mbuild("compile", folder, "-o", tmp_path / "engine").stderr
-    assert "dequantizing 3 weights" in said
-    spec = EngineFolder(tmp_path / "engine").spec
-    assert list(spec.layers[1].weight_formats.values()) == ["fp8", "fp8_static", "bf16", "fp8"]
+    spec = EngineFolder(compile_engine(folder, tmp_path / "engine")).spec
+    formats = [*spec.layers[1].weight_formats.values(), spec.head_format]
+    assert formats == ["fp8", "fp8_static", "fp8_static+bf16", "fp8", "fp8"]
     assert Checkpoint(locate(str(folder), weights=False)).spec == spec
     results = generate(tmp_path / "engine")
     assert_agrees(weights_only_reference(folder), results, 0.03)
@@ -87,29 +85,27 @@ FP8_CONFIGS = {
 }
 
 
-def quantization_of(folder, quantization):
+def spec_for(folder, quantization):
     transformers.MistralConfig(quantization_config=quantization).save_pretrained(folder)
-    return read_hf_config(folder / "config.json").quantization
+    return Checkpoint(locate(str(folder), weights=False)).spec
 
 
 @pytest.mark.parametrize("name", FP8_CONFIGS)
 def test_transformers_fp8_configs_are_read(name, tmp_path):
-    quantization = quantization_of(tmp_path, FP8_CONFIGS[name])
-    assert quantization.format_of("layers.0.mlp.up_proj") == name.strip()
+    assert spec_for(tmp_path, FP8_CONFIGS[name]).layers[0].gate_up == name.strip()
 
 
 def test_modelopts_config_is_read(tmp_path):
     block = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["model.layers.1.*"]}
-    quantization = quantization_of(tmp_path, block | {"producer": {"name": "modelopt"}})
-    formats = [quantization.format_of(f"layers.{n}.mlp.up_proj") for n in (0, 1)]
-    assert formats == ["fp8_static", "bf16"]
+    spec = spec_for(tmp_path, block | {"producer": {"name": "modelopt"}})
+    assert [layer.gate_up for layer in spec.layers[:2]] == ["fp8_static", "bf16"]
 
 
 def test_a_rotated_checkpoint_is_refused(tmp_path):
     block = published("small-3.1-fp8")["quantization_config"]
-    assert quantization_of(tmp_path, block | {"sparsity_config": {"format": "dense"}})
+    assert spec_for(tmp_path, block | {"sparsity_config": {"format": "dense"}})
     with pytest.raises(MbuildError, match="transform_config is"):
-        quantization_of(tmp_path, block | {"transform_config": {"config_groups": {"u": {}}}})
+        spec_for(tmp_path, block | {"transform_config": {"config_groups": {"u": {}}}})
 
 
 def test_a_zero_point_must_be_zero(dense, tmp_path):

@@ -44,11 +44,15 @@ def save_native(miniature, folder):
     return to_native(source, folder, miniature.params)
 
 
-def to_native(source, folder, params):
-    """Writes a Hugging Face checkpoint's tensors in the native layout, with these `params`."""
+def to_native(source, folder, params, *, reorder=True):
+    """Writes a Hugging Face checkpoint's tensors in the native layout, with these `params`.
+
+    Without `reorder`, the rows of Q and K stay as they are, which makes another model.
+    """
     tower, tensors = params.get("vision_encoder"), {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        if re.search(r"[qk]_proj\.(weight(_scale|_packed)?|bias)$", name) and tensor.numel() > 1:
+        by_row = re.search(r"[qk]_proj\.(weight(_scale)?|bias)$", name) and tensor.numel() > 1
+        if reorder and by_row:
             head_dim = params["head_dim"]
             if name.startswith("vision_tower"):
                 head_dim = tower["hidden_size"] // tower["num_attention_heads"]

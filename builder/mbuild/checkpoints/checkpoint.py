@@ -1,5 +1,6 @@
 """A checkpoint that has been opened and checked, with none of its weights read."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
@@ -11,7 +12,6 @@ from mbuild.checkpoints.inventory import (
     Inventory,
     StoredModule,
     formats_in_config,
-    is_quantizable,
     suggesting_text_only,
     take_inventory,
 )
@@ -22,9 +22,15 @@ from mbuild.checkpoints.tokenizer import end_tokens
 from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
-from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild.models.linear import projection_format, tensor_name
+from mbuild.utils.progress import note
 from mbuild_runtime.format.manifest import Source
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
+from mbuild_runtime.format.spec import (
+    DecoderSpec,
+    VisionSpec,
+    projection_formats,
+    stacked_format,
+)
 
 
 class Checkpoint:
@@ -49,6 +55,9 @@ class Checkpoint:
         used = stored.kv_scales if kv_dtype == "fp8" else {}
         self._kv_scales = {layer: KvScales.read(*pair) for layer, pair in used.items()}
         self.spec = replace(self._complete_spec(config), vision=vision, kv_dtype=kv_dtype)
+        if quantize:
+            as_stored, self.spec = self.spec, _quantized(self.spec, quantize)
+            _note_what_is_already_quantized(self.source, as_stored, self.spec)
 
     def _take_inventory(
         self, config: Config, vision: VisionSpec | None
@@ -61,34 +70,18 @@ class Checkpoint:
     def _complete_spec(self, config: Config) -> DecoderSpec:
         """Adds what the config alone does not decide: weight formats, tying and end tokens."""
         spec = config.spec
-        layers = tuple(
-            LayerSpec(
-                layer.window,
-                **{
-                    name: self._format(f"layers.{n}.{name}", config)
-                    for name in layer.weight_formats
-                },
-            )
-            for n, layer in enumerate(spec.layers)
-        )
         ends = {*spec.eos_token_ids, *end_tokens(self.location.folder)}
         return replace(
             spec,
-            layers=layers,
             weight_only=bool(config.quantization and config.quantization.weight_only),
             tied_head="head" not in self._modules if self._modules else spec.tied_head,
             eos_token_ids=tuple(sorted(token for token in ends if token < spec.vocab_size)),
-        )
+        ).with_formats(lambda module: stacked_format(self._stored_formats(module, config)))
 
-    def _format(self, module: str, config: Config) -> str:
-        """Returns the name of the weight format that the engine holds the module in."""
-        stored = "bf16"
+    def _stored_formats(self, module: str, config: Config) -> list[str]:
         if self._modules:
-            stored = self._modules[module][0].engine_format.name
-        elif config.quantization:
-            formats = set(formats_in_config(config, self.location.layout, module))
-            stored = formats.pop() if len(formats) == 1 else "bf16"
-        return self.source.quantize if stored == "bf16" and self.source.quantize else stored
+            return [part.engine_format.name for part in self._modules[module]]
+        return formats_in_config(config, self.location.layout, module)
 
     @property
     def rounded_dtypes(self) -> list[str]:
@@ -110,8 +103,9 @@ class Checkpoint:
         self, module: str, index: int, part: StoredModule
     ) -> Iterator[tuple[str, Tensor]]:
         vision = self.spec.vision if module.startswith(PREFIX) else None
-        quantize = self.source.quantize if is_quantizable(module) else None
-        target = WEIGHT_FORMATS[quantize] if quantize else None
+        stacked = self.spec.format_of(module)
+        held = projection_format(stacked, index)
+        target = None if held is part.engine_format else held
         reorder = module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours
         head_dim = (vision or self.spec).head_dim if reorder else None
         layer, _, own_name = module.rpartition(".")
@@ -122,4 +116,30 @@ class Checkpoint:
             if vision and module.endswith(".merger"):
                 # The merger's inputs are stored channel by channel, and ours come patch by patch.
                 rows = rows.view(len(rows), -1, vision.cell_patches).transpose(1, 2).flatten(1)
-            yield f"{module}.{name}", rows
+            yield f"{module}.{tensor_name(stacked, index, name)}", rows
+
+
+def _quantized(spec: DecoderSpec, quantize: str) -> DecoderSpec:
+    """Gives the format that `--quantize` names to the layers' unquantized projections."""
+
+    def choose(module: str) -> str:
+        if not module.startswith("layers."):
+            return spec.format_of(module)
+        stored = projection_formats(spec.format_of(module), 1)
+        return stacked_format([quantize if name == "bf16" else name for name in stored])
+
+    return spec.with_formats(choose)
+
+
+def _note_what_is_already_quantized(source: Source, stored: DecoderSpec, held: DecoderSpec) -> None:
+    """Says what `--quantize` does to a checkpoint that has quantized weights of its own."""
+    counts = Counter(stored.weight_formats.values())
+    if set(counts) == {"bf16"}:
+        return
+    own = dict.fromkeys(name for stacked in counts for name in projection_formats(stacked, 1))
+    changed = sum(held.format_of(module) != name for module, name in stored.weight_formats.items())
+    effect = f"changes {changed} of its {counts.total()} weights" if changed else "changes nothing"
+    note(
+        f"{source.model} is already quantized ({', '.join(name for name in own if name != 'bf16')})"
+        f", and --quantize {source.quantize} {effect}"
+    )

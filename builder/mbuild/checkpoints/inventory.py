@@ -19,6 +19,7 @@ from mbuild.models.declared import declared_modules
 from mbuild.models.encoder import PREFIX
 from mbuild.models.linear import Linear
 from mbuild.utils.progress import note
+from mbuild_plugins.schemas import EMBEDDING_FORMATS
 from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_plugins.weight_formats.bf16 import BF16
 from mbuild_runtime.errors import MbuildError
@@ -105,8 +106,6 @@ def take_inventory(location: Location, config: Config, vision: VisionSpec | None
 
     for name, parts in modules.items():
         parts[:] = [replace(p, dequantize=not _can_hold(name, p.format.name)) for p in parts]
-        if len({part.format.name for part in parts}) > 1:
-            parts[:] = [replace(part, dequantize=part.quantized) for part in parts]
     if wider := [part.weight for parts in modules.values() for part in parts if part.dequantize]:
         note(
             f"dequantizing {len(wider)} weights, such as {wider[0].name}: the engine holds an "
@@ -126,13 +125,10 @@ def formats_in_config(config: Config, layout: Layout, module: str) -> list[str]:
     return formats
 
 
-def is_quantizable(module: str) -> bool:
-    """Only the decoder's layers may have another weight format than BF16."""
-    return module.startswith("layers.")
-
-
 def _can_hold(module: str, format_name: str) -> bool:
-    return format_name == BF16.name or is_quantizable(module)
+    if module == "embedding":
+        return format_name in EMBEDDING_FORMATS
+    return format_name == BF16.name or not module.startswith(PREFIX)
 
 
 def _names_in_configs(layout: Layout, module: str) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Turns a checkpoint's tensors into the engine's weights, a slab of rows at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -68,7 +69,7 @@ def _as_stored(
 
 
 def _slabs(weight: StoredWeight, head_dim: int | None) -> Iterator[Rows]:
-    multiple = head_dim or 16
+    multiple = math.lcm(head_dim or 1, 16)
     slab_rows = max(1, _SLAB_ELEMENTS // weight.inputs // multiple) * multiple
     read_rows = slab_rows * weight.slabs_per_read
     for first in range(0, weight.outputs, read_rows):

@@ -25,6 +25,7 @@ _STORAGE = (
     "nvfp4-pack-quantized",
     "mixed-precision",
     "dense",
+    "fakequant",  # the default of a config that no compressor has filled in
 )
 _SPARSE = "weights that are stored sparse"
 _REFUSED_STORAGE = {"marlin": "weights that were serialized for Marlin", "sparse": _SPARSE}

@@ -118,10 +118,6 @@ class Quantization:
                 return scheme
         return None
 
-    def format_of(self, *names: str) -> str:
-        scheme = self.scheme_of(*names)
-        return scheme.format.name if scheme else "bf16"
-
     def candidates(self, *names: str) -> list[Scheme]:
         """Returns the module's scheme and then the others, since a config's lists may be stale."""
         schemes = (self.scheme_of(*names), *(scheme for _, scheme in self.rules))
