@@ -73,13 +73,8 @@ def test_each_compressed_tensors_format_verifies(miniature, name, tmp_path):
     mbuild("verify", engine, "--tokens", 8)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name == "gptq" else pytest.mark.clients)
-        for name in FIXTURE_NAMES
-    ],
-)
+@pytest.mark.clients
+@pytest.mark.parametrize("name", FIXTURE_NAMES)
 def test_auto_round_and_modelopt_verify(name, tmp_path):
     """test_published_weights.py shows that these dequantized weights are the writer's own."""
     folder = FIXTURES / name

@@ -1,6 +1,7 @@
 """Quantizes miniatures with compressed-tensors itself, as llm-compressor does."""
 
 import copy
+import json
 
 import torch
 from compressed_tensors import ModelCompressor
@@ -12,6 +13,7 @@ from compressed_tensors.quantization import (
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from torch.nn import functional
 
+from support.miniature import loader
 from support.parity import load_reference
 
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
@@ -61,7 +63,15 @@ def save_in_format(model, folder, name, **options):
 
 def weights_only_reference(folder):
     """Returns transformers' model with compressed-tensors' dequantized weights, in float32."""
-    model = load_reference(folder)
+    config = json.loads((folder / "config.json").read_text())
+    if len(config.get("quantization_config", {}).get("config_groups", ())) > 1:
+        # To dequantize as it loads, transformers would apply one group's scheme to every layer.
+        model = loader(config).from_pretrained(folder, dtype=torch.float32)
+        model.hf_quantizer.compressor.decompress_model(model)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.float()
+    else:
+        model = load_reference(folder)
     for module in model.modules():
         module.quantization_enabled = False
     return model
