@@ -132,7 +132,7 @@ def _attention_rows(name: str, op: Op, multiprocessors: int) -> Iterator[Row]:
 
 def _gemm_row(name: str, op: Op, rows: int, tactic: Tactic, multiprocessors: int) -> Row:
     weight = op.weights["weight"]
-    flops = 2 * rows * weight.shape[0] * weight.shape[1]
+    flops = 2 * rows * weight.shape[0] * op.buffers["x"].width
     enough = flops >= _FILLING_FLOPS or weight.nbytes >= _FILLING_BYTES
     return Row(name, f"{rows} rows", tactic.name, tactic.wave_use(multiprocessors), enough)
 

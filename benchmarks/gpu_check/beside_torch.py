@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from mbuild.tune import bench
 from mbuild.tune.attention_case import Span, attention_case
 from mbuild.tune.cases import Case
-from mbuild_plugins import reference
+from mbuild_plugins import reference, schemas
 from mbuild_runtime.executors.gpu.buckets import Bucket
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.format.launches import Op
@@ -60,8 +60,13 @@ def torch_timer(calls: Calls) -> Callable[[], float]:
 def gemm_settings(case: Case) -> dict[str, Calls]:
     """Returns torch's ways to run a GEMM.
 
-    They skip a gated GEMM's SwiGLU and write BF16 logits, which both favour torch.
+    They skip a gated GEMM's SwiGLU and write BF16 logits, which both favour torch. It has no kernel
+    for a grouped format, and so multiplies by BF16 weights of the same shape.
     """
+    if "output_scale" in case.inputs:
+        x, outputs = case.inputs["x"].bfloat16(), len(case.inputs["weight"])
+        wide = [torch.randn(outputs, x.shape[1], dtype=x.dtype) for _ in case.turns]
+        return {"BF16 matmul": [partial(torch.mm, x, weight.T) for weight in wide]}
     x, weights = case.inputs["x"], [(case.inputs | turn)["weight"].T for turn in case.turns]
     if "x_scale" not in case.inputs:
         wide = [weight.bfloat16() for weight in weights]
@@ -119,11 +124,11 @@ def gemm_figures(tester: bench.Bench, name: str, op: Op, rows: int) -> dict[str,
     with tester.trial(op, str(rows)) as trial:
         figures = compare(trial.timer(tactic), partial(gemm_settings, trial.case))
         figures["error"] = trial.error(tactic)
-        if "torch setting" in figures:
+        if "torch setting" in figures and op.kind not in schemas.QUANTIZED_GEMMS:
             theirs: Any = gemm_settings(trial.case)[figures["torch setting"]][0]()
             theirs = reference.swiglu(theirs.float()) if op.kind.startswith("Gated") else theirs
             figures["torch error"] = bench.worst_row(theirs, trial.case.expected["out"])
-    flops, micros = 2 * rows * weight.shape[0] * weight.shape[1], figures["us"]
+    flops, micros = 2 * rows * weight.shape[0] * op.buffers["x"].width, figures["us"]
     rates = {"TFLOP/s": flops / micros / 1e6, "GB/s of weights": weight.nbytes / micros / 1e3}
     return {"op": name, "rows": rows, "tactic": tactic.name, **figures, **rates}
 

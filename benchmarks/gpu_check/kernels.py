@@ -36,7 +36,7 @@ def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too:
 
         tester.device.launch = noting  # type: ignore[method-assign, assignment]
         for name, op in target.launches.ops.items():
-            for shape, tactics in _covering_shapes(op, largest_too).items():
+            for shape, tactics in covering_shapes(op, largest_too).items():
                 make = None
                 if "kv_heads" in op.attributes:
                     spans = _ragged_spans(shape, 2**14 if largest_too else 300)
@@ -51,7 +51,7 @@ def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too:
     assert not wrong, f"these give wrong results: {wrong}"
 
 
-def _covering_shapes(op: Op, largest_too: bool) -> dict[str, list[Tactic]]:
+def covering_shapes(op: Op, largest_too: bool) -> dict[str, list[Tactic]]:
     """Returns the smallest shape that launches each of the op's kernels, and the largest."""
     uses = defaultdict(list)
     for shape in sorted(op.tactics, key=lambda shape: int(shape.split()[0])):
@@ -81,8 +81,12 @@ def _download(device: Device, address: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def _check_unpacking(device: Device, target: GpuTarget) -> None:
+    """The unpacking of the other layouts is part of each trial."""
     helpers = target.launches.helpers
-    for _, dtype, inputs in (name.split() for name in helpers if name.startswith("unpack")):
+    for name, launch in helpers.items():
+        if launch.kernel.function != "unpack.panels_to_rows":
+            continue
+        _, dtype, inputs, *_ = name.split()
         weight = noise(dtype, 37, int(inputs))
         gemm = Instruction(BF16_GEMM.name, [], ["w"], {}, [])
         program = Program([], {"w": TensorType(dtype, tuple(weight.shape))}, [gemm], {}, {})

@@ -73,6 +73,13 @@ def speed(work: Path, small: bool, report: Report) -> None:
     report |= run(open_target(work), workload)
 
 
+def formats(work: Path, small: bool, report: Report) -> None:
+    from gpu_check.formats import check_formats
+
+    target = open_target(work)
+    check_formats(target.gpu, target.sku, report, small=small)
+
+
 def sanitizer(work: Path, small: bool, report: Report) -> None:
     """Repeats stage 1 under compute-sanitizer, at each cubin's smallest shape.
 
@@ -94,7 +101,9 @@ def sanitizer(work: Path, small: bool, report: Report) -> None:
     done.check_returncode()
 
 
-_STAGES = {stage.__name__: stage for stage in (gpu, kernels, main_job, tune, speed, sanitizer)}
+_STAGES = {
+    stage.__name__: stage for stage in (gpu, kernels, main_job, tune, speed, formats, sanitizer)
+}
 
 
 @click.command(help=__doc__)

@@ -139,6 +139,10 @@ ACTIVATIONS = {
 
 # The remaining ops are found only in GPU targets.
 W8A8_GEMM = Schema("W8A8Gemm", ("x", "x_scale"), ("weight", "scale"), in_panels={"weight": PAIRS})
+BLOCK_FP8_GEMM = grouped_format("fp8", 128, "F32").gemm
+BLOCK_W8A8_GEMM = replace(
+    BLOCK_FP8_GEMM, name="BlockW8A8Gemm", activations=W8A8_GEMM.activations, reference=None
+)
 COPY = Schema("Copy", ("x",), reference=lambda x: x)
 QUANTIZING = {
     (plain.name, static): replace(
@@ -155,13 +159,18 @@ QUANTIZING = {
 
 The key is the plain op's name, and whether the scale is static.
 """
+_PLAIN_GEMMS = (BF16_GEMM, FP8_GEMM, W8A8_GEMM)
+_GROUPED = {each.op_name: each for each in GROUPED_FORMATS.values()}.values()
 GATED = {
     plain.name: replace(plain, name=f"Gated{plain.name}", reference=None)
-    for plain in (BF16_GEMM, FP8_GEMM, W8A8_GEMM)
+    for plain in (*_PLAIN_GEMMS, BLOCK_W8A8_GEMM, *(each.gemm for each in _GROUPED))
 }
 """The variants of GEMMs that also apply SwiGLU, by the plain GEMM's name."""
-GEMMS = (BF16_GEMM, FP8_GEMM, FP8_STATIC_GEMM, W8A8_GEMM, *GATED.values())
+GEMMS = (*_PLAIN_GEMMS, FP8_STATIC_GEMM, *(GATED[each.name] for each in _PLAIN_GEMMS))
 """The ops that the GPU's BF16 and FP8 GEMM kernel runs."""
+QUANTIZED_GEMMS = {each.op_name: each.codes for each in _GROUPED} | {BLOCK_W8A8_GEMM.name: "fp8"}
+"""The ops that its kernel for grouped formats runs, each with its weight's key in `CODES`."""
+QUANTIZED_GEMMS |= {GATED[name].name: codes for name, codes in QUANTIZED_GEMMS.items()}
 # Under tensor parallelism each GPU computes a share of the logits, and these two join the shares.
 ALL_GATHER = Schema("AllGather", ("x",))
 JOIN_SHARDS = Schema(
@@ -175,6 +184,7 @@ SCHEMAS = {
         ALL_GATHER,
         ALL_REDUCE,
         BIAS_ADD,
+        BLOCK_W8A8_GEMM,
         CONCAT,
         COPY,
         EMBEDDING,

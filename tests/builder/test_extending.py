@@ -120,7 +120,7 @@ def test_tensorrt_gets_them_as_plugins(folder):
     spec, model = EngineFolder(folder).spec, ir.load(folder / "decoder.onnx")
     config = target_config(spec, "l40s")
     collector, step = LaunchCollector(config, spec.vocab_size), layout(spec, "decoder")
-    graph = plan_graph(model, collector, step, config.sku.architecture, w8a8=True).graph
+    graph = plan_graph(model, collector, step, w8a8=True).graph
     plugins = {node.op_type for node in graph if node.domain == DOMAIN}
     assert plugins == {"Int8GroupsGemm", "PagedWindowAttention", "SoftCap"}
 

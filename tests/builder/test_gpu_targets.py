@@ -12,6 +12,8 @@ import onnx
 import pytest
 
 import gpu_waves
+from gpu_check.formats import FORMATS, LAYERS, launches_for
+from mbuild.targets.cubins import compile_cubins
 from mbuild.targets.fit import working_bytes
 from mbuild_plugins.gpu.launch import Arena
 from mbuild_plugins.gpu.skus import SKUS
@@ -39,6 +41,14 @@ BUILDS = {
     "ministral-8b": (HELD, ["--kv-dtype", "fp8"]),
     "ministral-3": (("b200", "rtx5090", "a10"), []),
 }
+FORMAT_BUILDS = {
+    "int4": {"l40s": ["int4_g32_u8_asym"]},
+    # The last format has the most scales and zero points, and so needs the most shared memory.
+    **{
+        f"every format on {sku}": {sku: [*FORMATS, "int8_g16_f32_asym"]}
+        for sku in (*HELD, "a10", "b200", "rtx5090")
+    },
+}
 resources, hot_loop = functools.cache(sass.resources), functools.cache(sass.hot_loop)
 
 
@@ -59,9 +69,26 @@ def each_target(folder):
         yield SKUS[name], (files := folder / "targets" / name), StoredLaunches.read(files)
 
 
-@pytest.fixture(scope="module")
-def kernels(builds):
+def kernels_of_formats(build, folder, layers):
+    for name, formats in FORMAT_BUILDS[build].items():
+        sku, launches = SKUS[name], launches_for(SKUS[name], formats, layers)
+        (files := folder / name).mkdir()
+        for kernel, cubin in compile_cubins(launches.kernels(), sku.architecture, files).items():
+            yield kernel, sku, cubin, files / f"{kernel.key}.cubin"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.clients] * name.startswith("every"))
+        for name in ("models", *FORMAT_BUILDS)
+    ],
+)
+def kernels(request, builds, tmp_path_factory):
     """Every different one, with its architecture, its facts and its cubin's path."""
+    if (build := request.param) in FORMAT_BUILDS:
+        layers = LAYERS if build.startswith("every") else {"down": LAYERS["down"]}
+        return list(kernels_of_formats(build, tmp_path_factory.mktemp("formats"), layers))
     found = {}
     for family in BUILDS:
         for sku, files, launches in each_target(builds(family)[0]):
@@ -115,6 +142,15 @@ def test_no_launch_with_enough_work_uses_under_70_percent_of_its_waves(builds, f
             "1 rows",
         }
         assert steps <= {row.step for row in rows}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.clients] * (name != "rtx4090")) for name in SKUS]
+)
+def test_no_format_uses_under_70_percent_of_its_waves(name):
+    launches = launches_for(SKUS[name], FORMATS)
+    rows = gpu_waves.table(launches, SKUS[name].multiprocessors)
+    assert min(row.use for row in rows if row.has_enough_work) >= 0.7
 
 
 def test_a_decode_step_takes_at_most_ten_launches_a_layer(builds):
@@ -180,7 +216,8 @@ def test_matrix_kernels_use_tensor_cores(kernels):
                 instruction = (FP8_INSTRUCTIONS if w8a8 else BF16_INSTRUCTIONS)[sm]
                 assert re.search(instruction, " ".join(hot_loop(path))), path
                 seen.add(kind)
-    assert all((sm, sm >= 89, "gemm.gemm") in seen for sm in BF16_INSTRUCTIONS)
+    if not any(function == "quantized_gemm.gemm" for *_, function in seen):
+        assert all((sm, sm >= 89, "gemm.gemm") in seen for sm in BF16_INSTRUCTIONS)
 
 
 def instruction_budget(kernel, loop):
@@ -191,6 +228,13 @@ def instruction_budget(kernel, loop):
         converted = facts["BLOCK_OUTPUTS"] * facts["BLOCK_INPUTS"] * (types["x"] != types["weight"])
         converted *= 1 if facts["BLOCK_ROWS"] == 16 else 2  # then two warps share each weight
         return 70 + 1.5 * multiplies + 5 * loads + 3 * converted / threads
+    if kernel.function == "quantized_gemm.gemm":
+        if "x_scale" in types:  # each group's sums are scaled
+            values = facts["BLOCK_OUTPUTS"] * facts["BLOCK_ROWS"]
+        else:
+            each = 4 if facts["CODES"] == "fp8" or facts["GROUP"] == 16 else 3.25
+            values = each * facts["BLOCK_OUTPUTS"] * facts["BLOCK_INPUTS"]
+        return 70 + 2 * multiplies + 5 * loads + values / threads
     scores = facts["BLOCK_QUERIES"] * facts["BLOCK_KEYS"] / threads
     # Without wgmma, the warps of each 16 queries convert the keys and values for themselves.
     conversions = 1 if "GMMA" in loop else min(facts["BLOCK_QUERIES"] // 16, kernel.warps)
@@ -215,6 +259,11 @@ def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
         # Attention waits for its scores, and before it converts an FP8 cache's next values into
         # shared memory. Any other full wait for wgmma was injected by ptxas.
         waits = ("attend" in kernel.function) + (("CACHE", "fp8e4nv") in kernel.constants)
+        if kernel.function == "quantized_gemm.gemm":
+            # W8A8 waits for a group's sums to scale them. Otherwise weights stay in registers.
+            waits = "x_scale" in dict(kernel.parameters)
+            assert waits or not re.search(r"\b(STS|SHFL)", text), context
+            assert not re.search(r"\bLDG\b", text), context  # scales are prefetched too
         assert text.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") <= waits, context
         assert len(loop) <= instruction_budget(kernel, text), context
 

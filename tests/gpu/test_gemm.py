@@ -5,6 +5,7 @@ import torch
 
 from mbuild_plugins import panels, reference
 from mbuild_plugins.gpu.launchers import gemm
+from mbuild_plugins.gpu.launchers.unpack import unpack
 from support.tensors import assert_bf16_close, noise
 
 # Sizes that no tile divides. The last has two bands of rows.
@@ -60,6 +61,6 @@ def test_panels_become_rows(rig, dtype):
     weight = noise(37, 301).to(dtype)
     stored = rig.put(panels.pack(weight))
     out = rig.empty(stored.dtype, *weight.shape)
-    launch = gemm.unpack_panels(rig.config, out.dtype, 301)
+    launch = unpack(rig.config, panels.PAIRS, out.dtype, 301)
     [rows] = rig.run([launch], {"panels": stored, "out": out}, out, panel_count=3, outputs=37)
     assert torch.equal(rows.float(), weight.float())

@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from mbuild.targets.cubins import kernel_constants, kernel_function
-from support import replay
+from support import ptx, replay
 
 _FLOATS = {
     "fp32": np.float32,
@@ -191,6 +191,7 @@ def _install():
         self
     )(*positional, **named)
     tl.tensor.__bool__, tl.tensor.__index__ = _tensor_bool, _tensor_index
+    tl.inline_asm_elementwise = ptx.inline_asm_elementwise
     tl.tensor.T = property(tl.trans)
     tl.reduce = tl.core.reduce = partial(_reduce, tl.core.reduce)
 

@@ -34,12 +34,11 @@ def simulate_plans(monkeypatch, driver, folder, target):
     """Replaces TensorRT's runtime. Returns a list that collects each execution context."""
     spec, engines, contexts = EngineFolder(folder).spec, {}, []
     config = target_config(spec, target)
-    architecture, collector = config.sku.architecture, LaunchCollector(config, spec.vocab_size)
+    collector = LaunchCollector(config, spec.vocab_size)
+    w8a8 = config.sku.architecture.fp8 and not spec.weight_only
     for path in folder.glob("*.onnx"):
         step = layout(spec, path.stem)
-        graph = ir.to_proto(
-            plan_graph(ir.load(path), collector, step, architecture, w8a8=architecture.fp8)
-        )
+        graph = ir.to_proto(plan_graph(ir.load(path), collector, step, w8a8=w8a8))
         plan = (folder / "targets" / target / f"{path.stem}.plan").read_bytes()
         engines[plan] = partial(_Engine, graph, driver, contexts)
 

@@ -48,6 +48,8 @@ _PARTLY_QUICK = {
     "gpu/test_gpu_ranks": (),
     "gpu/test_late_masks": (),
     "gpu/test_prompt_logprobs": (),
+    "gpu/test_quantized_engines": (),
+    "gpu/test_quantized_kernels": ("exact", "embedding", "concat"),
     "gpu/test_sampler": ("penalties", "masks", "ties"),
     "gpu/test_tune": ("winner",),
     "grammar/test_fuzz": (),

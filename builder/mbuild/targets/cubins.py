@@ -9,6 +9,7 @@ from typing import Any
 
 from mbuild.targets.worker import in_worker
 from mbuild.utils.progress import progress
+from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Kernel
 from mbuild_plugins.gpu.tiles import Architecture
 from mbuild_runtime.errors import MbuildError
@@ -70,8 +71,9 @@ def kernel_function(kernel: Kernel) -> Any:
 def kernel_constants(kernel: Kernel) -> dict[str, Any]:
     import triton.language as tl
 
+    types = {dtype.triton for dtype in DTYPES.values()}
     return {
-        name: tl.str_to_ty(value, None) if isinstance(value, str) else value
+        name: tl.str_to_ty(value, None) if value in types else value
         for name, value in kernel.constants
     }
 

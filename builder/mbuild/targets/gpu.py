@@ -45,7 +45,7 @@ def build(graphs: dict[str, ir.Model], spec: DecoderSpec, folder: Path) -> dict[
             step = layout(spec, name)
             collector.add_graph(name, program, step)
             if library:
-                planned = plan_graph(graph, collector, step, architecture, w8a8=w8a8)
+                planned = plan_graph(graph, collector, step, w8a8=w8a8)
                 arguments = planned, architecture.sm, _profile(spec, name, program)
                 plans[name] = pool.submit(build_plan, library, *arguments, folder / f"{name}.plan")
         launches = collector.launches

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from mbuild.graph.nodes import (
+    attributes_of,
     inputs_of,
     plugin_node,
     producer_of,
@@ -13,9 +14,10 @@ from mbuild.graph.nodes import (
 from mbuild.graph.trace import hidden_name
 from mbuild_plugins import panels, schemas
 from mbuild_plugins.gpu.launch import ceil_div
+from mbuild_plugins.gpu.launchers.quantized import MIN_W8A8_GROUP
 from mbuild_runtime.executors.gpu.weights import SHARD
 
-FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
+_FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
 _FLOAT32_OPS = (schemas.ROTARY_TABLE, schemas.GRID_ROTARY_TABLE, schemas.RESIDUAL_ADD)
 
 
@@ -26,7 +28,7 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
     if not w8a8:
         drop_input_scales(graph)
     for node in list(graph):
-        if node.op_type in FP8_GEMMS and w8a8:
+        if w8a8 and takes_fp8_input(node):
             _quantize_input(graph, node)
         elif node.op_type == schemas.SWIGLU.name:
             _fuse_swiglu(graph, node)
@@ -34,6 +36,13 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
         _shard_head(graph, head_shards)
     remove_unused_inputs(graph)
     return model
+
+
+def takes_fp8_input(node: ir.Node) -> bool:
+    """Whether the node is a GEMM that can run as W8A8."""
+    if node.op_type == schemas.BLOCK_FP8_GEMM.name:
+        return bool(attributes_of(node)["group_size"] >= MIN_W8A8_GROUP)
+    return node.op_type in _FP8_GEMMS
 
 
 def with_bf16_activations(model: ir.Model) -> ir.Model:
@@ -67,7 +76,9 @@ def _fuse_swiglu(graph: ir.Graph, swiglu: ir.Node) -> None:
 
 def _quantize_input(graph: ir.Graph, gemm: ir.Node) -> None:
     """Makes the GEMM W8A8. The node before it then writes FP8, or a new node does."""
-    x, weight, scale, *input_scale = inputs_of(gemm)
+    blocks = gemm.op_type == schemas.BLOCK_FP8_GEMM.name
+    w8a8, (x, *tensors) = schemas.BLOCK_W8A8_GEMM if blocks else schemas.W8A8_GEMM, inputs_of(gemm)
+    weights, input_scale = tensors[: len(w8a8.weights)], tensors[len(w8a8.weights) :]
     static, writer, codes = bool(input_scale), producer_of(x), x
     if (writer.op_type, static) not in schemas.QUANTIZING or x.index() != 0 or len(x.uses()) > 1:
         codes = ir.val(x.name, x.dtype, x.shape)
@@ -84,21 +95,21 @@ def _quantize_input(graph: ir.Graph, gemm: ir.Node) -> None:
     row_scale.shape = ir.Shape([shape_of(x)[0], 1])
     codes.name, codes.type = f"{x.name}.fp8", ir.TensorType(ir.DataType.FLOAT8E4M3FN)
 
-    gemm.op_type = schemas.W8A8_GEMM.name
-    set_inputs(gemm, [codes, row_scale, weight, scale])
+    gemm.op_type = w8a8.name
+    set_inputs(gemm, [codes, row_scale, *weights])
 
 
 def _shard_head(graph: ir.Graph, ranks: int) -> None:
     """Has each rank compute its share of the logits, and then join all of the shares."""
     share = graph.outputs[0]
     head = producer_of(share)
-    weight, float32 = inputs_of(head)[1], ir.DataType.FLOAT
-    vocabulary, hidden = shape_of(weight)
-    width = ceil_div(vocabulary, ranks * panels.WIDTH) * panels.WIDTH
+    float32, first_weight = ir.DataType.FLOAT, len(schemas.SCHEMAS[head.op_type].activations)
+    width = ceil_div(shape_of(share)[1], ranks * panels.WIDTH) * panels.WIDTH
 
-    own_weight = ir.val(f"{weight.name}{SHARD}", weight.dtype, [width, hidden])
-    graph.inputs.append(own_weight)
-    head.replace_input_with(1, own_weight)
+    for index, whole in list(enumerate(inputs_of(head)))[first_weight:]:
+        own = ir.val(f"{whole.name}{SHARD}", whole.dtype, [width, *shape_of(whole)[1:]])
+        graph.inputs.append(own)
+        head.replace_input_with(index, own)
     logits = ir.val(share.name, float32, share.shape)
     shares = ir.val(f"{share.name}.shards", float32, [schemas.SAMPLES, ranks * width])
     share.name, share.shape = f"{share.name}{SHARD}", ir.Shape([schemas.SAMPLES, width])

@@ -7,8 +7,8 @@ from importlib.resources import files
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor
-from mbuild_plugins.gpu.launchers.gemm import unpack_panels
 from mbuild_plugins.gpu.launchers.sampling import sampling_launches
+from mbuild_plugins.gpu.launchers.unpack import unpack
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu.buckets import Bucket, Layout
 from mbuild_runtime.executors.gpu.weights import unpacker_name
@@ -55,9 +55,10 @@ class LaunchCollector:
             else:
                 op_name = self.add_op(program, instruction, step)
                 uses.append(Use(op_name, _adds_splits_of(instruction, following)))
-        for weight in map(program.weights.__getitem__, program.weights_in_panels()):
-            kind = weight.dtype, weight.shape[1]
-            self.launches.helpers[unpacker_name(*kind)] = unpack_panels(self._config, *kind)
+        for weight, layout in program.weights_in_panels().items():
+            kind = program.weights[weight]
+            launch = unpack(self._config, layout, kind.dtype, kind.shape[1])
+            self.launches.helpers[unpacker_name(kind, layout)] = launch
 
     def add_op(self, program: Program, instruction: Instruction, step: Layout) -> str:
         """Returns the name under which the instruction's launches are stored."""

@@ -6,7 +6,7 @@ References run on the GPU if torch has CUDA, and otherwise on the CPU, which is 
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from mbuild.tune.attention_case import attention_case, usual_spans
 from mbuild.tune.cases import Case, gemm_case, image_attention_case, rowwise_case
-from mbuild_plugins import reference
+from mbuild_plugins import panels, reference
 from mbuild_plugins.dtypes import to_torch
-from mbuild_plugins.gpu.launch import Tactic
-from mbuild_runtime.executors.gpu.cuda import Device
+from mbuild_plugins.gpu.launch import Launch, Tactic
+from mbuild_plugins.schemas import SCHEMAS
+from mbuild_runtime.executors.gpu.cuda import Device, Gpu
 from mbuild_runtime.executors.gpu.target import GpuTarget
+from mbuild_runtime.executors.gpu.weights import device_bytes, unpacker_name, upload_panels
 from mbuild_runtime.executors.interface import MAX_PACKED_IMAGES
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.launches import Op
@@ -32,13 +34,17 @@ CACHED_TOKENS = 2**16
 MIN_RUNS, ROUNDS = 4, 5
 
 
+def torch_device(gpu: Gpu) -> torch.device:
+    return torch.device(f"cuda:{gpu.index}" if torch.cuda.is_available() else "cpu")
+
+
 class Bench:
     """A GPU with a target's kernels loaded, on which trials run."""
 
     def __init__(self, target: GpuTarget, *, overlap: bool = True) -> None:
         self.target, self.device = target, Device(target.gpu)
         self.device.load(target.launches.cubins, target.files, overlap=overlap)
-        self._torch_device = f"cuda:{target.gpu.index}" if torch.cuda.is_available() else "cpu"
+        self._torch_device = torch_device(target.gpu)
 
     def close(self) -> None:
         self.device.close()
@@ -59,17 +65,20 @@ class Bench:
     def trial(
         self, op: Op, shape: str, make: Callable[[], Case] | None = None
     ) -> Iterator["Trial"]:
-        with self.device.temporarily(), torch.device(self._torch_device):
+        with self.device.temporarily(), self._torch_device:
             case = make() if make else self.usual_case(op, shape)
-            yield Trial(self.device, op, case, max(t.workspace for t in op.tactics[shape]))
+            yield Trial(self.device, self.target.launches.helpers, op, shape, case)
 
 
 class Trial:
     """One test case of an op, with its operands in GPU memory."""
 
-    def __init__(self, device: Device, op: Op, case: Case, workspace: int) -> None:
+    def __init__(
+        self, device: Device, helpers: Mapping[str, Launch], op: Op, shape: str, case: Case
+    ) -> None:
         self._device, self.case, self._kept = device, case, list[Tensor]()
-        rows = len(case.expected["out"])
+        self._helpers, self._op = helpers, op
+        rows, workspace = len(case.expected["out"]), max(t.workspace for t in op.tactics[shape])
         self._outputs = {
             role: torch.empty(rows, buffer.width, dtype=to_torch(buffer.dtype))
             for role, buffer in op.buffers.items()
@@ -77,15 +86,29 @@ class Trial:
         }
         self._outputs["workspace"] = torch.empty(workspace + 1, dtype=torch.uint8)
         self._values = case.counts | {
-            name: self._upload(tensor) for name, tensor in (case.inputs | self._outputs).items()
+            role: self._place(role, each) for role, each in (case.inputs | self._outputs).items()
         }
         if case.pool is not None:
             self._values["kv_pool"] = self._upload(torch.tensor([self._upload(case.pool)]))
         self._variants = [
             self._values
-            | {k: self._upload(v) if torch.is_tensor(v) else v for k, v in variant.items()}
+            | {k: self._place(k, v) if torch.is_tensor(v) else v for k, v in variant.items()}
             for variant in case.turns
         ]
+
+    def _place(self, role: str, tensor: Tensor) -> int:
+        """Uploads an operand. A grouped format's tensors are unpacked as an engine's are."""
+        layout = SCHEMAS[self._op.kind].in_panels.get(role)
+        if layout is None or layout == panels.PAIRS:  # which become plain rows
+            return self._upload(tensor)
+        device, kind = self._device, self._op.weights[role]
+        stored = panels.pack(tensor, layout).flatten().view(torch.uint8).cpu().numpy()
+        address = device.allocate(device_bytes(kind, layout), "an op's operands")
+        with device.temporarily():
+            staging = device.allocate(stored.nbytes, "an op's operands")
+            unpacker = self._helpers[unpacker_name(kind, layout)]
+            upload_panels(device, unpacker, staging, stored, kind, layout, address)
+        return address
 
     def _upload(self, tensor: Tensor) -> int:
         self._kept.append(tensor := tensor.contiguous())

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from mbuild_plugins import reference, schemas
-from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins.dtypes import from_onnx, to_torch
+from mbuild_plugins.weight_formats.grouped import CODES, GroupedFormat, grouped_format
 from mbuild_runtime.format.launches import Op
 
 PLAIN_OPS = {fused.name: plain for (plain, _), fused in schemas.QUANTIZING.items()}
 _SPLITS = 3
+_DEQUANTIZED_ROWS = 4096  # at a time, since a whole head would take gigabytes
 
 
 @dataclass
@@ -50,11 +52,10 @@ def add_scales_and_splits(op: Op, case: Case, product: str | None) -> Case:
 
 
 def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
-    if schemas.SCHEMAS[op.kind] not in schemas.GEMMS:  # a weight format with a kernel of its own
+    codes = schemas.QUANTIZED_GEMMS.get(op.kind)
+    if not codes and schemas.SCHEMAS[op.kind] not in schemas.GEMMS:  # it has a kernel of its own
         return rowwise_case(op, rows)
-    weight, x = op.weights["weight"], op.buffers["x"]
-    outputs, inputs = weight.shape
-    given = {"x": noise(x.dtype, rows, inputs), "weight": noise(weight.dtype, outputs, inputs)}
+    given = {"x": noise(op.buffers["x"].dtype, rows, op.buffers["x"].width)}
     left = given["x"].float()
     if "x_scale" in op.buffers:
         given["x_scale"] = torch.rand(rows, 1) + 0.5
@@ -62,18 +63,54 @@ def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
     elif op.attributes.get("quantize_input"):
         if stored := op.weights.get("input_scale"):
             given["input_scale"] = torch.full(stored.shape, 0.0155)
-        codes, row_scales = reference.quantize(left, given.get("input_scale"))
-        left = codes.float() * row_scales
+        in_fp8, row_scales = reference.quantize(left, given.get("input_scale"))
+        left = in_fp8.float() * row_scales
+    weights, out = _grouped_product(op, codes, left) if codes else _plain_product(op, left)
+    gated = out.shape[1] != op.buffers["out"].width
+    copies = min(cold_bytes // weights["weight"].nbytes, 32)
+    turns = [{}, *({role: w.clone() for role, w in weights.items()} for _ in range(copies))]
+    return Case(given | weights, {"out": reference.swiglu(out) if gated else out}, turns=turns)
+
+
+def _plain_product(op: Op, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns a random BF16 or FP8 weight, and its product with `x`."""
+    outputs, inputs = op.weights["weight"].shape
+    weight = noise(op.weights["weight"].dtype, outputs, inputs)
     if "scale" in op.weights:
-        given["scale"] = (torch.rand(outputs) + 0.5) / inputs**0.5
-        out = reference.fp8_gemm(left, given["weight"], given["scale"])
-    else:
-        given["weight"] /= inputs**0.5
-        out = reference.bf16_gemm(left, given["weight"])
-    gated = outputs != op.buffers["out"].width
-    copies = min(cold_bytes // weight.nbytes, 32)
-    turns = [{}, *({"weight": given["weight"].clone()} for _ in range(copies))]
-    return Case(given, {"out": reference.swiglu(out) if gated else out}, turns=turns)
+        scale = (torch.rand(outputs) + 0.5) / inputs**0.5
+        return {"weight": weight, "scale": scale}, reference.fp8_gemm(x, weight, scale)
+    weight /= inputs**0.5
+    return {"weight": weight}, reference.bf16_gemm(x, weight)
+
+
+def _grouped_product(op: Op, codes: str, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    weight_format = _format_of(op, codes)
+    tensors = random_weight(weight_format, op.weights["weight"].shape[0], x.shape[1])
+    parts = zip(*(each.split(_DEQUANTIZED_ROWS) for each in tensors.values()), strict=True)
+    return tensors, torch.cat([weight_format.multiply(x, *part) for part in parts], 1)
+
+
+def _format_of(op: Op, codes: str) -> GroupedFormat:
+    group_size, scale_type = (int(op.attributes[key]) for key in ("group_size", "scale_type"))
+    return grouped_format(codes, group_size, from_onnx(scale_type), "zero_point" in op.weights)
+
+
+def random_weight(weight_format: GroupedFormat, outputs: int, inputs: int) -> dict[str, Tensor]:
+    """Returns the tensors of a weight whose products are about 1 in size."""
+    codes, declared = CODES[weight_format.codes], weight_format.tensors
+    shapes = {role: tensor.shape([outputs], inputs) for role, tensor in declared.items()}
+    typical_code = {"int4": 6, "int8": 100, "e2m1": 3, "fp8": 1}[weight_format.codes]
+    tensors = {
+        "weight": torch.randint(256, shapes["weight"], dtype=torch.uint8)
+        if codes.dtype == "U8"
+        else noise(codes.dtype, *shapes["weight"]),
+        "scale": (1 + torch.rand(shapes["scale"]) * 255).to(to_torch(weight_format.scale_dtype)),
+        "output_scale": (torch.rand(outputs) + 0.5) / (150 * typical_code * inputs**0.5),
+    }
+    if weight_format.asymmetric:
+        end = 2 * codes.middle * codes.zero_point_steps
+        tensors["zero_point"] = torch.randint(end, shapes["zero_point"], dtype=torch.uint8)
+    return tensors
 
 
 def image_attention_case(op: Op, rows: int, images: int) -> Case:
@@ -95,16 +132,18 @@ def rowwise_case(op: Op, rows: int) -> Case:
     plain, attributes = PLAIN_OPS.get(op.kind, op.kind), op.attributes
     schema, height = schemas.SCHEMAS[plain], rows * int(attributes.get("patches", 1))
     given = {r: noise(op.buffers[r].dtype, height, op.buffers[r].width) for r in schema.activations}
-    given |= {
-        role: noise(op.weights[role].dtype, *op.weights[role].shape) for role in schema.weights
-    }
+    if schema in (schemas.INT8_EMBEDDING, schemas.INT8_EMBEDDING_WITH_IMAGES):
+        table = random_weight(_format_of(op, "int8"), *op.weights["table"].shape)
+        given |= dict(zip(schema.weights, table.values(), strict=True))
+    else:
+        given |= {r: noise(op.weights[r].dtype, *op.weights[r].shape) for r in schema.weights}
     for role in schema.step:
         given[role] = torch.randint(
             len(given.get("table", given.get("x", range(2048)))), (rows,)
         ).int()
     if "image_embeddings" in given:
         given["tokens"][::2] = schemas.IMAGE_TOKEN + torch.arange(0, rows, 2)
-    wide = (x if x.dtype == torch.int32 else x.float() for x in given.values())
+    wide = (x.float() if x.is_floating_point() else x for x in given.values())
     assert schema.reference is not None, f"{plain} has no reference"
     results = schema.reference(*wide, **attributes)
     expected = dict(

@@ -72,7 +72,7 @@ class Kernel:
     parameters: tuple[tuple[str, str], ...]
     """Argument names and Triton types, in order. A type ends in :16 if 16 divides the value."""
     constants: tuple[tuple[str, int | str | None], ...]
-    """Compile-time arguments. A string value names a Triton type."""
+    """Compile-time arguments. A string that is the name of a Triton type becomes that type."""
     warps: int
     stages: int
     blocks_per_sm: int | None = None

@@ -28,7 +28,9 @@ class PluginConfig:
     cache_slot: dict[str, int]
     """The layer's group and slot in the KV cache, if the op uses that."""
     width: int
-    """The width of the op's output, which is BF16."""
+    """The width of the op's output."""
+    float32: bool
+    """Whether the output is float32, as logits and embeddings are. Otherwise it is BF16."""
     workspace: int
 
     def to_json(self) -> str:
@@ -91,6 +93,8 @@ def _plugin_class(trt: Any) -> Any:
             for base in bases:
                 base.__init__(self)
             self.schema, self.config, self.binding = schema, config, binding
+            # The output has a row for each token of an embedding, or each row of the first input.
+            self.rows_input = schema.inputs.index("tokens") if "tokens" in schema.step else 0
             self.plugin_name, self.plugin_namespace = schema.name, DOMAIN
             self.plugin_version, self.num_outputs = str(VERSION), len(schema.outputs)
 
@@ -108,11 +112,11 @@ def _plugin_class(trt: Any) -> Any:
             return self.fields
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
-            return [trt.DataType.BF16]
+            return [trt.DataType.FLOAT if self.config.float32 else trt.DataType.BF16]
 
         def get_output_shapes(self, inputs: list[Any], _: list[Any], builder: Any) -> list[Any]:
             shape = trt.DimsExprs(2)
-            shape[0], shape[1] = inputs[0][0], builder.constant(self.config.width)
+            shape[0], shape[1] = inputs[self.rows_input][0], builder.constant(self.config.width)
             return [shape]
 
         def supports_format_combination(self, position: int, tensors: list[Any], _: int) -> bool:
@@ -145,6 +149,6 @@ def _plugin_class(trt: Any) -> Any:
             values |= self.config.cache_slot | {"workspace": workspace}
             if "sequence_offsets" in names:
                 values["sequences"] = input_desc[names.index("sequence_offsets")].dims[0] - 1
-            self.binding(self.config.op, input_desc[0].dims[0], values, stream)
+            self.binding(self.config.op, input_desc[self.rows_input].dims[0], values, stream)
 
     return Plugin

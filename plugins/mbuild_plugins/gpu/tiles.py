@@ -48,6 +48,8 @@ class Architecture:
     gemm_tiles: tuple[GemmTile, ...]
     converting_gemm_tiles: tuple[GemmTile, ...]
     """Tiles for operands of two types, as in W8A16, which are converted in registers."""
+    quantized_gemm_tiles: tuple[GemmTile, ...]
+    """Tiles for weights with a scale for each group. A format may get fewer stages or inputs."""
     decode_tiles: tuple[AttentionTile, ...]
     verify_tiles: tuple[AttentionTile, ...]
     """Tiles for the short sequences of a step that is not all decodes, such as a speculative step.
@@ -62,6 +64,11 @@ class Architecture:
     def fp8(self) -> bool:
         """Whether it has FP8 tensor cores. If so FP8 layers run as W8A8, and otherwise as W8A16."""
         return self.sm >= 89
+
+    @property
+    def mma_sync(self) -> bool:
+        """Whether its tensor cores take both operands from registers."""
+        return self.sm not in (90, 100)
 
     @property
     def overlaps_launches(self) -> bool:
@@ -88,6 +95,13 @@ HOPPER = Architecture(
         GemmTile(64, 64, 128, 4, 4, 2),
         GemmTile(128, 128, 128, 8, 4, 1),
     ),
+    quantized_gemm_tiles=(
+        GemmTile(16, 64, 512, 4, 4, 3),
+        GemmTile(32, 64, 256, 4, 5, 3),
+        GemmTile(64, 64, 256, 4, 4, 2),
+        GemmTile(128, 128, 256, 8, 4, 1),
+        GemmTile(256, 128, 128, 8, 5, 1),
+    ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 3)),
     verify_tiles=(AttentionTile(64, 64, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 64, 4, 5, 2)),
@@ -110,6 +124,12 @@ AMPERE = Architecture(
         GemmTile(64, 64, 256, 4, 4, 2),
         GemmTile(128, 128, 128, 4, 4, 2),
     ),
+    quantized_gemm_tiles=(
+        GemmTile(16, 64, 512, 4, 4, 3),
+        GemmTile(32, 64, 256, 4, 5, 3),
+        GemmTile(64, 64, 256, 4, 4, 2),
+        GemmTile(64, 128, 256, 4, 4, 2),
+    ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 4)),
     verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 32, 4, 5, 2)),
@@ -130,6 +150,12 @@ ADA = Architecture(
         GemmTile(32, 64, 256, 4, 3, 2),
         GemmTile(64, 64, 128, 4, 4, 2),
         GemmTile(128, 128, 128, 8, 4, 1),
+    ),
+    quantized_gemm_tiles=(
+        GemmTile(16, 64, 512, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 256, 4, 3, 2),
+        GemmTile(64, 128, 256, 4, 3, 2),
     ),
     decode_tiles=(AttentionTile(16, 32, 4, 5, 2), AttentionTile(16, 64, 4, 5, 1)),
     verify_tiles=(AttentionTile(32, 32, 4, 5, 2),),
@@ -152,6 +178,12 @@ BLACKWELL = replace(
         GemmTile(16, 64, 256, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 4, 2),
         GemmTile(64, 64, 128, 4, 4, 2),
+        GemmTile(128, 128, 128, 8, 4, 1),
+    ),
+    quantized_gemm_tiles=(
+        GemmTile(16, 64, 512, 4, 4, 2),
+        GemmTile(32, 64, 256, 4, 4, 2),
+        GemmTile(64, 64, 256, 4, 4, 2),
         GemmTile(128, 128, 128, 8, 4, 1),
     ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2),),

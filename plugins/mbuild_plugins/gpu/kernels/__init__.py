@@ -9,4 +9,4 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-"""True under Triton's interpreter, which needs a plain version of any inline PTX."""
+"""True under Triton's interpreter, where a plain version of some inline PTX is faster."""

@@ -5,14 +5,12 @@ import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import dequantize
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
-from mbuild_plugins.panels import INPUT_MULTIPLE, WIDTH
 
-_PANEL_WIDTH, _INPUT_MULTIPLE = tl.constexpr(WIDTH), tl.constexpr(INPUT_MULTIPLE)
 _BAND_ROWS = tl.constexpr(1024)
 
 
 @triton.jit
-def _tile_origin(
+def tile_origin(
     rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """Returns the first row and first output of this program's tile.
@@ -24,6 +22,44 @@ def _tile_origin(
     band, within = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     height = tl.minimum(BAND, tl.cdiv(rows, ROWS) - band * BAND)
     return (band * BAND + within % height) * ROWS, within // height * OUTPUTS
+
+
+@triton.jit
+def weight_rows(
+    first_output: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """A gated tile has its gate rows and then its up rows. Rows past the end repeat the last."""
+    lane = tl.arange(0, BLOCK_OUTPUTS)
+    return lane // OUTPUTS * outputs + tl.minimum(first_output + lane % OUTPUTS, outputs - 1)
+
+
+@triton.jit
+def store_product(
+    product: tl.tensor,
+    x_scale: tl.tensor,
+    out: tl.tensor,
+    partial_sums: tl.tensor,
+    keep_float32: tl.tensor,
+    row: tl.tensor,
+    first_output: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    """Scales a tile's rows, and writes it, its SwiGLU or its partial sums."""
+    OUTPUTS: tl.constexpr = product.shape[1] // 2 if GATED else product.shape[1]
+    if x_scale is not None:
+        product *= tl.load(x_scale + row, row < rows, 0.0)[:, None]
+    output = first_output + tl.arange(0, OUTPUTS)
+    index = row.to(tl.int64)[:, None] * outputs + output[None, :]
+    inside = (row < rows)[:, None] & (output < outputs)[None, :]
+    if GATED:
+        gate, up = product.reshape(product.shape[0], 2, OUTPUTS).permute(0, 2, 1).split()
+        tl.store(out + index, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), inside)
+    elif keep_float32:
+        tl.store(partial_sums + tl.program_id(1) * rows * outputs + index, product, inside)
+    else:
+        tl.store(out + index, product.to(tl.bfloat16), inside)
 
 
 @triton.jit
@@ -56,11 +92,9 @@ def gemm(
     let_next_kernel_start(OVERLAP)
     OUTPUTS: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
     blocks, split, splits = tl.cdiv(inputs, BLOCK_INPUTS), tl.program_id(1), tl.num_programs(1)
-    first_row, first_output = _tile_origin(rows, outputs, BLOCK_ROWS, OUTPUTS)
+    first_row, first_output = tile_origin(rows, outputs, BLOCK_ROWS, OUTPUTS)
     row, depth = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_INPUTS)[None, :]
-    # A gated tile has its gate rows and then its up rows. Rows past the end repeat the last.
-    lane = tl.arange(0, BLOCK_OUTPUTS)
-    weight_row = lane // OUTPUTS * outputs + tl.minimum(first_output + lane % OUTPUTS, outputs - 1)
+    weight_row = weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
     xs = x + row.to(tl.int64)[:, None] * inputs + depth
     weights = weight + weight_row.to(tl.int64)[:, None] * inputs + depth
 
@@ -84,18 +118,9 @@ def gemm(
 
     if scale is not None:
         product *= tl.load(scale + weight_row)[None, :]
-    if x_scale is not None:
-        product *= tl.load(x_scale + row, row < rows, 0.0)[:, None]
-    output = first_output + tl.arange(0, OUTPUTS)
-    index = row.to(tl.int64)[:, None] * outputs + output[None, :]
-    inside = (row < rows)[:, None] & (output < outputs)[None, :]
-    if GATED:
-        gate, up = product.reshape(BLOCK_ROWS, 2, OUTPUTS).permute(0, 2, 1).split()
-        tl.store(out + index, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), inside)
-    elif keep_float32:
-        tl.store(partial_sums + split * rows * outputs + index, product, inside)
-    else:
-        tl.store(out + index, product.to(tl.bfloat16), inside)
+    store_product(
+        product, x_scale, out, partial_sums, keep_float32, row, first_output, rows, outputs, GATED
+    )
 
 
 @triton.jit
@@ -141,17 +166,3 @@ def sum_splits(
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = _add_splits(partial_sums, splits, size, index, index < size)
     tl.store(out + index, total.to(out.dtype.element_ty), index < size)
-
-
-@triton.jit
-def unpack_panels(
-    panels: tl.tensor, out: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """Converts a weight from panels (see panels.py) to rows. The grid is (panels, input blocks)."""
-    lane = tl.arange(0, _PANEL_WIDTH)[:, None]
-    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    first = tl.program_id(0).to(tl.int64) * _PANEL_WIDTH
-    inside = (first + lane < outputs) & (column < inputs)
-    panel = panels + first * (tl.cdiv(inputs, _INPUT_MULTIPLE) * _INPUT_MULTIPLE)
-    values = tl.load(panel + (column // 2 * _PANEL_WIDTH + lane) * 2 + column % 2, inside)
-    tl.store(out + (first + lane) * inputs + column, values, inside)

@@ -93,6 +93,22 @@ def bias_add(
 
 
 @triton.jit
+def concat(
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    LEFT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_left, inside = column < LEFT, column < WIDTH
+    first = tl.load(left + row * LEFT + column, in_left)
+    second = tl.load(right + row * (WIDTH - LEFT) + column - LEFT, inside & (column >= LEFT))
+    tl.store(out + row * WIDTH + column, tl.where(in_left, first, second), inside)
+
+
+@triton.jit
 def gather(
     table: tl.tensor, indices: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launch import Tactic
-from mbuild_plugins.gpu.launchers import attention, gemm, images, rowwise
+from mbuild_plugins.gpu.launchers import attention, gemm, images, quantized, rowwise
 from mbuild_plugins.gpu.launchers.call import OpCall
 
 LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
@@ -17,12 +17,16 @@ LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
     schemas.RMS_NORM.name: rowwise.rms_norm,
     schemas.ADD_RMS_NORM.name: rowwise.rms_norm,
     schemas.BIAS_ADD.name: rowwise.bias_add,
+    schemas.CONCAT.name: rowwise.concat,
     schemas.COPY.name: rowwise.copy,
     schemas.GATHER_ROWS.name: rowwise.gather_rows,
     schemas.JOIN_SHARDS.name: rowwise.join_shards,
     **{schema.name: gemm.gemm for schema in schemas.GEMMS},
+    **{name: partial(quantized.gemm, codes) for name, codes in schemas.QUANTIZED_GEMMS.items()},
     schemas.PAGED_WINDOW_ATTENTION.name: attention.attention,
     schemas.EMBEDDING_WITH_IMAGES.name: rowwise.embedding_with_images,
+    schemas.INT8_EMBEDDING.name: quantized.int8_embedding,
+    schemas.INT8_EMBEDDING_WITH_IMAGES.name: quantized.int8_embedding,
     schemas.GRID_ROTARY_TABLE.name: images.grid_rotary_table,
     schemas.IMAGE_ATTENTION.name: images.attention,
     schemas.MERGE_PATCHES.name: rowwise.copy,  # a cell's patches are adjacent

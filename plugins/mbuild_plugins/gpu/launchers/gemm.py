@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mbuild_plugins.dtypes import DTYPES
-from mbuild_plugins.gpu.launch import Launch, Symbol, Tactic, ceil_div
+from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div
 from mbuild_plugins.gpu.launchers import rowwise
-from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor, Width, Workspace
+from mbuild_plugins.gpu.launchers.call import OpCall, Tensor, Width, Workspace
 from mbuild_plugins.gpu.tiles import UNALIGNED_TILE, GemmTile
 
 MIN_WAVE_USE = 0.7
@@ -24,17 +25,7 @@ _TILE_START_SECONDS = 2e-6
 
 
 def gemm(call: OpCall) -> list[Tactic]:
-    problem, multiprocessors = _Gemm(call), call.config.sku.multiprocessors
-    usual = [tile for tile in problem.tiles() if problem.rows in tile.useful_rows]
-    options = problem.options(usual or problem.tiles())
-    if not _filling_the_gpu(options, multiprocessors):
-        # Shorter tiles make more thread blocks.
-        shorter = problem.options(tile for tile in problem.tiles() if tile.rows < problem.rows)
-        options |= {
-            tactic: shorter[tactic] for tactic in _filling_the_gpu(shorter, multiprocessors)
-        }
-    kept = best_few(list(options), multiprocessors, problem.weight_bytes)
-    return [problem.with_launches(tactic, options[tactic]) for tactic in kept]
+    return Gemm(call).tactics()
 
 
 def best_few(tactics: list[Tactic], multiprocessors: int, weight_bytes: int) -> list[Tactic]:
@@ -48,7 +39,9 @@ def _filling_the_gpu(tactics: Iterable[Tactic], multiprocessors: int) -> list[Ta
     return [tactic for tactic in tactics if tactic.wave_use(multiprocessors) >= MIN_WAVE_USE]
 
 
-class _Gemm:
+class Gemm:
+    """A GEMM with BF16 or FP8 weights. Another kernel's launcher can derive from it."""
+
     def __init__(self, call: OpCall) -> None:
         self.call, self.sku = call, call.config.sku
         self.x, self.weight, self.out = (call.tensors[name] for name in ("x", "weight", "out"))
@@ -56,13 +49,27 @@ class _Gemm:
         self.gated = self.weight.shape[0] != self.out.shape[1]
         self.quantizes = bool(call.attributes.get("quantize_input"))
         self.x_item = 1 if self.quantizes else DTYPES[self.x.dtype].bytes
-        self.weight_item = DTYPES[self.weight.dtype].bytes
-        self.weight_bytes = self.weight.shape[0] * self.inputs * self.weight_item
+        self.weight_item: float = DTYPES[self.weight.dtype].bytes
+        self.unaligned = self.inputs % 16 != 0 or self.x.dtype == "F32"
         self.converts = self.x_item != self.weight_item
+
+    def tactics(self) -> list[Tactic]:
+        multiprocessors = self.sku.multiprocessors
+        options = self.options(self.usual_tiles())
+        if not _filling_the_gpu(options, multiprocessors):
+            # Shorter tiles make more thread blocks.
+            shorter = self.options(tile for tile in self.tiles() if tile.rows < self.rows)
+            options |= {each: shorter[each] for each in _filling_the_gpu(shorter, multiprocessors)}
+        weight_bytes = int(self.weight.shape[0] * self.inputs * self.weight_item)
+        kept = best_few(list(options), multiprocessors, weight_bytes)
+        return [self.with_launches(tactic, options[tactic]) for tactic in kept]
+
+    def usual_tiles(self) -> Sequence[GemmTile]:
+        return [tile for tile in self.tiles() if self.rows in tile.useful_rows] or self.tiles()
 
     def tiles(self) -> Sequence[GemmTile]:
         architecture = self.sku.architecture
-        if self.inputs % 16 or self.x.dtype == "F32":
+        if self.unaligned:
             return [UNALIGNED_TILE]
         return architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
 
@@ -73,16 +80,20 @@ class _Gemm:
         """SwiGLU needs whole sums, so a gated GEMM is never split."""
         max_splits = min(
             _MAX_SPLITS,
-            self.inputs // (self._depth(tile) * _STEPS_PER_SPLIT),
+            self.inputs // (self.depth(tile) * _STEPS_PER_SPLIT),
             _MAX_PARTIAL_BYTES // (4 * self.rows * self.out.shape[1]),
         )
         return range(1, 1 + (1 if self.gated else max(max_splits, 1)))
 
-    def _depth(self, tile: GemmTile) -> int:
+    def depth(self, tile: GemmTile) -> int:
         return tile.input_bytes // self.x_item
 
     def _tile_count(self, tile: GemmTile) -> int:
         return ceil_div(self.rows, tile.rows) * ceil_div(self.weight.shape[0], tile.outputs)
+
+    def converting_seconds(self, weights: float) -> float:
+        """Returns the time that one SM takes to convert so many weights, if that is significant."""
+        return 0
 
     def estimated(self, tile: GemmTile, splits: int) -> Tactic:
         """Returns a tactic with estimated times and no launches.
@@ -94,8 +105,9 @@ class _Gemm:
         bandwidth = sku.gigabytes_per_second * 1e9 / sku.multiprocessors
         weights = tile.outputs * inputs * self.weight_item
         loaded = weights + min(tile.rows, self.rows) * inputs * self.x_item
+        multiplying = 2 * tile.rows * tile.outputs * inputs / (flops * _SHARE_OF_PEAK_FLOPS)
         seconds = max(
-            2 * tile.rows * tile.outputs * inputs / (flops * _SHARE_OF_PEAK_FLOPS),
+            multiplying + self.converting_seconds(tile.outputs * inputs),
             loaded / _L2_BYTES_PER_SECOND,
             weights / ceil_div(self.rows, tile.rows) / bandwidth,
         )
@@ -119,7 +131,7 @@ class _Gemm:
             x, x_scale = workspace.take("F8_E4M3", *x.shape), workspace.take("F32", self.rows, 1)
             tensors = {**self.call.tensors, "out": x, "out_scale": x_scale}
             launches += rowwise.copy(replace(self.call, tensors=tensors))[0].launches
-        launches.append(self._multiply(tile, splits, x, x_scale, sums))
+        launches.append(self.multiply(tile, splits, x, x_scale, sums))
         if splits > 1:
             size = Width(self.rows * self.out.shape[1])
             add = config.launch(
@@ -135,20 +147,29 @@ class _Gemm:
             launches.append(add)
         return replace(tactic, launches=tuple(launches), workspace=workspace.used)
 
-    def _multiply(
+    def multiply(
         self, tile: GemmTile, splits: int, x: Tensor, x_scale: Tensor | None, sums: Tensor
     ) -> Launch:
-        depth = self._depth(tile)
+        operands = {
+            "x": x,
+            "x_scale": x_scale,
+            "weight": self.weight,
+            "scale": self.call.tensors.get("scale"),
+            "WEIGHT_FIRST": tile.rows < 128 or self.converts,
+        }
+        return self.launch("gemm.gemm", tile, splits, sums, operands)
+
+    def launch(
+        self, function: str, tile: GemmTile, splits: int, sums: Tensor, operands: dict[str, Any]
+    ) -> Launch:
+        """Adds to a kernel's own operands the arguments that all GEMM kernels take."""
         return self.call.config.launch(
-            "gemm.gemm",
+            function,
             (self._tile_count(tile), splits),
             warps=tile.warps,
             stages=tile.stages,
             blocks_per_sm=tile.blocks_per_sm,
-            x=x,
-            x_scale=x_scale,
-            weight=self.weight,
-            scale=self.call.tensors.get("scale"),
+            **operands,
             out=replace(self.out, dtype="BF16"),
             partial_sums=None if self.gated else replace(sums, dtype="F32"),
             keep_float32=int(sums.dtype == "F32"),
@@ -158,21 +179,7 @@ class _Gemm:
             GATED=self.gated,
             BLOCK_ROWS=tile.rows,
             BLOCK_OUTPUTS=tile.outputs,
-            BLOCK_INPUTS=depth,
-            WHOLE_BLOCKS=self.inputs % depth == 0,
-            WEIGHT_FIRST=tile.rows < 128 or self.converts,
+            BLOCK_INPUTS=self.depth(tile),
+            WHOLE_BLOCKS=self.inputs % self.depth(tile) == 0,
             OVERLAP=self.call.overlap,
         )
-
-
-def unpack_panels(config: TargetConfig, dtype: str, inputs: int) -> Launch:
-    """Returns the launch that converts a stored weight into the rows that the GEMM reads."""
-    return config.launch(
-        "gemm.unpack_panels",
-        (Symbol("panel_count"), ceil_div(inputs, 256)),
-        panels=Tensor.named("panels", dtype),
-        out=Tensor.named("out", dtype),
-        outputs=Symbol("outputs"),
-        inputs=Width(inputs),
-        BLOCK=256,
-    )

@@ -74,6 +74,11 @@ def bias_add(call: OpCall) -> list[Tactic]:
     return _by_blocks(call, "rowwise.bias_add", x=call.tensors["x"], bias=call.tensors["bias"])
 
 
+def concat(call: OpCall) -> list[Tactic]:
+    left, right = call.tensors["left"], call.tensors["right"]
+    return _by_blocks(call, "rowwise.concat", left=left, right=right, LEFT=left.shape[1])
+
+
 def embedding(call: OpCall) -> list[Tactic]:
     tokens = Tensor.named("tokens", "I32")
     return _by_blocks(call, "rowwise.gather", table=call.tensors["table"], indices=tokens)

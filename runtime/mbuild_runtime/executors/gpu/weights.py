@@ -1,4 +1,4 @@
-"""Copies the weights file to the GPU, where matrices are turned from panels into rows."""
+"""Copies the weights file to the GPU, where its panels are rearranged for the GEMMs."""
 
 import math
 from collections.abc import Mapping
@@ -8,21 +8,38 @@ from numpy.typing import NDArray
 
 from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Arena, Array, Launch, ceil_div
-from mbuild_plugins.panels import WIDTH, packed_shape
+from mbuild_plugins.panels import PAIRS, WIDTH, Layout, packed_shape
 from mbuild_runtime.executors.gpu.cuda import Device
 from mbuild_runtime.format.program import Program
+from mbuild_runtime.format.tensor_file import TensorType
 
 SHARD = ".shard"
-"""The suffix of the name of a rank's share of a matrix that the weights file holds whole."""
+"""The suffix of the name of a rank's share of a tensor that the weights file holds whole."""
 _STAGING_BYTES = 64 * 2**20
 
 
+def device_bytes(kind: TensorType, layout: Layout | None) -> int:
+    """Returns a weight's size in the layouts of kernels/unpack.py, where some are padded."""
+    if layout is None or layout == PAIRS:
+        return kind.nbytes
+    words = ceil_div(_panel_bytes(kind, layout), 4 * WIDTH)
+    return ceil_div(kind.shape[0], WIDTH) * WIDTH * 4 * words
+
+
+def _panel_bytes(kind: TensorType, layout: Layout) -> int:
+    return math.prod(packed_shape(WIDTH, kind.shape[1], layout)) * DTYPES[kind.dtype].bytes
+
+
 def place_weights(program: Program, arena: Arena) -> dict[str, Array]:
-    return {name: arena.take(kind.dtype, *kind.shape) for name, kind in program.weights.items()}
+    layouts, arrays = program.weights_in_panels(), {}
+    for name, kind in program.weights.items():
+        address = arena.take("U8", device_bytes(kind, layouts.get(name))).address
+        arrays[name] = Array(address, kind.dtype, kind.shape)
+    return arrays
 
 
-def unpacker_name(dtype: str, inputs: int) -> str:
-    return f"unpack_panels {dtype} {inputs}"
+def unpacker_name(kind: TensorType, layout: Layout) -> str:
+    return f"unpack {kind.dtype} {kind.shape[1]} {layout.run} {layout.column_multiple}"
 
 
 def upload_weights(
@@ -34,35 +51,38 @@ def upload_weights(
 ) -> dict[str, Array]:
     place_weights(program, measure := Arena())
     arrays = place_weights(program, Arena(device.allocate(measure.used, "the weights")))
-    in_panels = set(program.weights_in_panels())
+    layouts = program.weights_in_panels()
     with device.temporarily():
         staging = device.allocate(_STAGING_BYTES, "loading the weights")
-        for name, array in arrays.items():
-            if name in in_panels:
-                first_row = rank * array.shape[0] if name.endswith(SHARD) else 0
-                data = stored[name.removesuffix(SHARD)]
-                _upload_panels(device, helpers, staging, data, first_row, array)
-            else:
-                device.upload(array.address, stored[name])
+        for name, kind in program.weights.items():
+            data, layout = stored[name.removesuffix(SHARD)], layouts.get(name)
+            if name.endswith(SHARD):  # the last rank's share may be short
+                panel_count = kind.shape[0] // WIDTH
+                size = panel_count * _panel_bytes(kind, layout) if layout else kind.nbytes
+                data = data.reshape(-1)[rank * size :][:size]
+            if layout:
+                unpacker = helpers[unpacker_name(kind, layout)]
+                upload_panels(device, unpacker, staging, data, kind, layout, arrays[name].address)
+            elif data.size:
+                device.upload(arrays[name].address, data)
     return arrays
 
 
-def _upload_panels(
+def upload_panels(
     device: Device,
-    helpers: Mapping[str, Launch],
+    unpacker: Launch,
     staging: int,
     data: NDArray[np.uint8],
-    first_row: int,
-    matrix: Array,
+    kind: TensorType,
+    layout: Layout,
+    address: int,
 ) -> None:
-    """Fills `matrix` with the stored one's rows from `first_row` on, as far as there are any."""
-    outputs, inputs = matrix.shape
-    panel_bytes = math.prod(packed_shape(WIDTH, inputs)) * DTYPES[matrix.dtype].bytes
-    panels = data.reshape(-1, panel_bytes)[first_row // WIDTH :][: ceil_div(outputs, WIDTH)]
-    per_copy = _STAGING_BYTES // panel_bytes
+    """Unpacks stored panels to `address`. `staging` must hold them all, or else 64 MiB."""
+    panels = data.reshape(-1, _panel_bytes(kind, layout))
+    unpacked_bytes = device_bytes(TensorType(kind.dtype, (WIDTH, kind.shape[1])), layout)
+    per_copy = _STAGING_BYTES // panels.shape[1]
     for first in range(0, len(panels), per_copy):
-        part, row = panels[first : first + per_copy], first * WIDTH
-        device.upload(staging, part)
-        values = {"panels": staging, "panel_count": len(part), "outputs": outputs - row}
-        values["out"] = matrix.address + row * (matrix.nbytes // outputs)
-        device.launch(helpers[unpacker_name(matrix.dtype, inputs)], values)
+        device.upload(staging, part := panels[first : first + per_copy])
+        values = {"panels": staging, "out": address + first * unpacked_bytes}
+        values |= {"panel_count": len(part), "outputs": kind.shape[0] - first * WIDTH}
+        device.launch(unpacker, values)

@@ -1,0 +1,117 @@
+"""Checks and times the kernels of the grouped weight formats, which it compiles on the host."""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gpu_check.beside_torch import compare, gemm_settings
+from gpu_check.kernels import covering_shapes
+from mbuild.targets.cubins import compile_cubins
+from mbuild.targets.stored_launches import LaunchCollector
+from mbuild.tune import bench
+from mbuild.tune.cases import gemm_case, rowwise_case
+from mbuild_plugins import schemas
+from mbuild_plugins.gpu.launch import Arena
+from mbuild_plugins.gpu.launchers.call import TargetConfig
+from mbuild_plugins.gpu.skus import Sku
+from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
+from mbuild_runtime.executors.gpu.cuda import Device, Gpu
+from mbuild_runtime.executors.gpu.step_inputs import StepLayout
+from mbuild_runtime.format.launches import Op, StoredLaunches
+from mbuild_runtime.format.program import Buffer, Instruction, Program
+from mbuild_runtime.format.tensor_file import TensorType
+
+FORMATS = (
+    "int4_g32_u8_asym",  # --quantize int4
+    "int8_g32_u8",  # --quantize int8
+    "int4_g128_bf16",  # compressed-tensors' W4A16
+    "int4_g128_f16_asym",  # AWQ and GPTQ
+    "int8_channel_bf16",  # compressed-tensors' INT8
+    "nvfp4",
+    "fp8_g128_f32",
+)
+LAYERS = {
+    "qkv": (6144, 5120),
+    "out": (5120, 4096),
+    "gate_up": (65536, 5120),
+    "down": (5120, 32768),
+}
+"""The outputs and inputs of Small 3.1's linear layers."""
+Layers = Mapping[str, tuple[int, int]]
+_TIMED_ROWS = ("1", "16", "64", "512", "2048")
+
+
+def launches_for(
+    sku: Sku,
+    formats: Iterable[str],
+    layers: Layers = LAYERS,
+    largest: Bucket = LARGEST,
+    *,
+    weight_only: bool = False,
+) -> StoredLaunches:
+    """Returns what a target would store for these layers, and for an embedding, in each format."""
+    program = Program([], {}, [], {}, {})
+
+    def add(op: str, name: str, layer: str, buffers: list[Buffer]) -> None:
+        weight_format, (outputs, inputs) = WEIGHT_FORMATS[name], layers[layer]
+        weights = {
+            f"{name}.{layer}.{role}": TensorType(tensor.dtype, tensor.shape([outputs], inputs))
+            for role, tensor in weight_format.tensors.items()
+        }
+        numbers = [len(program.buffers) + n for n in range(len(buffers))]
+        program.buffers.extend(buffers)
+        program.weights.update(weights)
+        attributes: dict[str, int | float] = {**weight_format.attributes}
+        program.instructions.append(Instruction(op, numbers, [*weights], attributes, ["out"]))
+
+    for name in formats:
+        for layer, (outputs, inputs) in layers.items():
+            op, reads = WEIGHT_FORMATS[name].op_name, [Buffer("BF16", inputs, False)]
+            if layer == "qkv" and name in schemas.EMBEDDING_FORMATS:
+                add(schemas.INT8_EMBEDDING.name, name, layer, [Buffer("F32", inputs, False)])
+            if op == schemas.BLOCK_FP8_GEMM.name and sku.architecture.fp8 and not weight_only:
+                op = schemas.BLOCK_W8A8_GEMM.name
+                reads = [Buffer("F8_E4M3", inputs, False), Buffer("F32", 1, False)]
+            if layer == "gate_up":
+                op, outputs = schemas.GATED[op].name, outputs // 2
+            add(op, name, layer, [*reads, Buffer("BF16", outputs, False)])
+    collector = LaunchCollector(TargetConfig(sku, "BF16", 1), vocabulary=1)
+    collector.launches.helpers.clear()  # nothing is sampled
+    collector.add_graph("formats", program, StepLayout(Arena(), largest, 1, 1))
+    return collector.launches
+
+
+def check_formats(gpu: Gpu, sku: Sku, report: dict[str, Any], *, small: bool) -> None:
+    sizes: Any = (FORMATS[:1], {"down": (64, 256)}, Bucket(1, 1)) if small else (FORMATS,)
+    launches = launches_for(sku, *sizes)
+    errors, timings = report.setdefault("worst error", {}), report.setdefault("beside torch", [])
+    with tempfile.TemporaryDirectory() as work, closing(Device(gpu)) as device:
+        cubins = compile_cubins(launches.kernels(), sku.architecture, Path(work))
+        device.load(cubins, Path(work), overlap=False)
+        for name, op in launches.ops.items():
+            is_gemm, checked = op.kind.endswith("Gemm"), covering_shapes(op, largest_too=True)
+            timed = op.tactics.keys() & _TIMED_ROWS if is_gemm else set()
+            for shape in sorted(checked.keys() | timed, key=int):
+                with device.temporarily(), bench.torch_device(gpu):
+                    make = partial(gemm_case, cold_bytes=bench.COLD_BYTES * (not small))
+                    case = (make if is_gemm else rowwise_case)(op, int(shape))
+                    trial = bench.Trial(device, launches.helpers, op, shape, case)
+                    errors[name] = max(errors.get(name, 0), *map(trial.error, op.tactics[shape]))
+                    if shape in timed:
+                        timings.append({"op": name, "rows": shape} | _timing(trial, op, shape))
+    report["cubins"] = len(cubins)
+    wrong = [name for name, error in errors.items() if error > bench.ERROR_LIMIT]
+    assert not wrong, f"these give wrong results: {wrong}"
+
+
+def _timing(trial: bench.Trial, op: Op, shape: str) -> dict[str, Any]:
+    """Times the fastest tactic beside torch's BF16 matmul."""
+    timers = {tactic.name: trial.timer(tactic) for tactic in op.tactics[shape]}
+    _, best = min(zip(bench.median_seconds([*timers.values()]), timers, strict=True))
+    figures = compare(timers[best], partial(gemm_settings, trial.case))
+    size = sum(each.nbytes for each in op.weights.values())
+    return {"tactic": best, **figures, "GB/s of weights": size / figures["us"] / 1e3}
