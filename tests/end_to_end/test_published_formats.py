@@ -70,7 +70,7 @@ def test_each_compressed_tensors_format_verifies(miniature, name, tmp_path):
     folder = save_in_format(miniature.model, tmp_path / "hf", name)
     engine = compile_engine(folder, tmp_path / "engine")
     assert_agrees(weights_only_reference(folder), generate(engine), BF16_GAP)
-    mbuild("verify", engine, "--tokens", 8)
+    mbuild("verify", engine, "--tokens", 48, "--against", "transformers")
 
 
 @pytest.mark.clients
@@ -83,7 +83,7 @@ def test_auto_round_and_modelopt_verify(name, tmp_path):
     weights |= {f"{module}.weight": each for module, each in dequantized(opened(folder)).items()}
     reference.load_state_dict({key: weights[key] for key in reference.state_dict()})
     assert_agrees(reference, generate(compile_engine(folder, tmp_path)), BF16_GAP)
-    mbuild("verify", tmp_path, "--tokens", 8)
+    mbuild("verify", tmp_path, "--tokens", 48, "--against", "transformers")
 
 
 def test_kv_scales_fold_into_four_bit_weights(tmp_path):

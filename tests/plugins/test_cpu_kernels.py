@@ -102,6 +102,8 @@ def test_rowwise_ops(kernels, width):
     gate_up = torch.cat([x * 40, other], 1)  # far enough out that a naive sigmoid overflows
     [out] = OneOp(kernels, "SwiGlu", [2 * width], [width])(step, gate_up)
     assert_close(out, reference.swiglu(gate_up))
+    [out] = OneOp(kernels, "Concat", [2 * width, width], [3 * width])(step, gate_up, x)
+    assert torch.equal(out, reference.concat(gate_up, x))
     [out] = OneOp(kernels, "GatherRows", [width], [width])(step, x)
     assert torch.equal(out, reference.gather_rows(x, torch.tensor([2, 22])))
     table = noise(VOCABULARY, width).bfloat16()

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mbuild_plugins import panels
+from mbuild_plugins import panels, reference
 from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime import _core
 from support.tensors import noise
@@ -116,6 +117,35 @@ def test_zeros_give_zeros_and_nan_is_not_lost(kernels):
     out = multiply(kernels, weight_format, random_tensors(weight_format, 16, 64), x)
     assert not out[0].any()
     assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "name", ["int8_g32_u8", "int8_g16_e4m3", "int8_g128_f16", "int8_channel_bf16"]
+)
+@pytest.mark.parametrize("with_images", [False, True])
+def test_int8_embedding(kernels, name, with_images):
+    weight_format, width = WEIGHT_FORMATS[name], 150
+    tensors, attributes = random_tensors(weight_format, 50, width), weight_format.attributes
+    tokens = [49, 0, 17, 15, 16, 17, *[IMAGE_TOKEN, IMAGE_TOKEN + 1] * with_images]
+    scheduler = _core.Scheduler(4, [0], 16, 1, False)
+    scheduler.add(0, tokens, len(tokens) + 1)
+
+    core = _core.CpuExecutor(kernels, 2, 1, 1, 1, 16, False, [0], 50)
+    buffers, images = range(1 + with_images), noise(len(tokens), width)
+    for _ in buffers:
+        core.add_buffer(width, False)
+    core.append("Yield", [0], [], {})
+    op = "Int8EmbeddingWithImages" if with_images else "Int8Embedding"
+    stored = as_stored(weight_format, tensors)
+    core.append(op, buffers, stored, attributes)
+    core.buffer(core.run(step := scheduler.plan()))[:] = images
+    core.resume()
+
+    inputs = [*[images] * with_images, *tensors.values(), torch.tensor(step.tokens)]
+    look_up = reference.int8_embedding_with_images if with_images else reference.int8_embedding
+    out = torch.tensor(core.buffer(buffers[-1]))
+    torch.testing.assert_close(out, look_up(*inputs, **attributes), rtol=1e-6, atol=0)
+    assert torch.equal(look_up(*inputs, **attributes)[0], weight_format.dequantize(**tensors)[49])
 
 
 def test_a_wrong_group_size_is_refused():

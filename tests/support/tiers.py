@@ -38,6 +38,7 @@ _PARTLY_QUICK = {
     "end_to_end/test_parity": ("ministral-3-native", "each_kernel", "fp8_cache"),
     "end_to_end/test_published_formats": (),
     "end_to_end/test_smollm": (),
+    "end_to_end/test_weight_formats": ("int4-asym", "one_export", "whole_groups"),
     "gpu/test_attention": ("ragged_step[h100", "speculative"),
     "gpu/test_checkpoint_variants": ("each_activation",),
     "gpu/test_description": (),

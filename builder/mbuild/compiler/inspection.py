@@ -12,7 +12,7 @@ from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild.graph.inject import expected_encoder_plugins, expected_plugins
 from mbuild.graph.shard import check_degree
-from mbuild.models.declared import declared_weights, weight_bytes
+from mbuild.models.declared import declared_gemms, declared_weights, weight_bytes
 from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.errors import MbuildError
@@ -126,9 +126,10 @@ def _vision_rows(spec: DecoderSpec) -> Rows:
 
 
 def _memory_rows(spec: DecoderSpec) -> Rows:
-    weights = declared_weights(spec)
+    weights = declared_weights(spec.with_formats(lambda _: "bf16"))
     parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
     rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
+    rows += _format_rows(spec)
 
     each = " on each rank" if spec.tp > 1 else ""
     if spec.tp > 1:
@@ -141,6 +142,24 @@ def _memory_rows(spec: DecoderSpec) -> Rows:
         share = f"{geometry.share_of_full_attention(tokens):.0%} of what full attention would hold"
         rows.append(("KV cache", f"{cache}, {share}" if any(geometry.windows) else cache))
     return rows
+
+
+def _format_rows(spec: DecoderSpec) -> Rows:
+    """Describes the matrices in each weight format, the format with the most bytes first."""
+    matrices, parameters, sizes = Counter[str](), Counter[str](), Counter[str]()
+    for _, module, gemm in declared_gemms(spec):
+        outputs = module.outputs[gemm.projections]
+        matrices[gemm.format_name] += len(outputs)
+        parameters[gemm.format_name] += sum(outputs) * module.inputs
+        sizes[gemm.format_name] += sum(tensor.nbytes for tensor in module.tensors_of(gemm))
+    return [
+        (
+            "format",
+            f"{matrices[name]:,} x {name}: {format_bytes(size)}, "
+            f"at {8 * size / parameters[name]:.2f} bits a weight",
+        )
+        for name, size in sizes.most_common()
+    ]
 
 
 def _fit(spec: DecoderSpec, target: str, draft_bytes: int) -> str:

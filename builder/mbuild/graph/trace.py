@@ -47,12 +47,16 @@ class Part:
     """The whole graph's names for the model's inputs and outputs."""
 
 
-def trace_parts(spec: DecoderSpec) -> list[Part]:
-    """Traces the decoder. An export takes seconds, so each kind of layer is exported only once."""
+def trace_parts(spec: DecoderSpec, *, retyping: bool = True) -> list[Part]:
+    """Traces the decoder. An export takes seconds, so each kind of layer is exported only once.
+
+    With `retyping`, layers that differ only in their weight formats may share one export.
+    """
+    stand_ins = {kind: _as_exported(kind) if retyping else kind for kind in spec.layers}
     with torch.device("meta"):
         stem, head = Stem(spec), Head(spec)
-        kinds = {kind: Layer(spec, kind) for kind in dict.fromkeys(spec.layers)}
-        exported = {kind: Layer(spec, kind) for kind in dict.fromkeys(map(_as_exported, kinds))}
+        kinds = {kind: Layer(spec, kind) for kind in stand_ins}
+        exported = {kind: Layer(spec, kind) for kind in dict.fromkeys(stand_ins.values())}
         tokens, positions = example_input(TOKENS), example_input(TOKENS)
         hidden, rotary = (
             example_input(TOKENS, spec.hidden_size),
@@ -69,7 +73,7 @@ def trace_parts(spec: DecoderSpec) -> list[Part]:
     inputs = {"hidden": hidden, "rotary": rotary, "positions": positions}
     models = {kind: export_module(layer, inputs, ["output"]) for kind, layer in exported.items()}
     for kind in kinds.keys() - models.keys():
-        models[kind] = retype(models[_as_exported(kind)], kinds[kind])
+        models[kind] = retype(models[stand_ins[kind]], kinds[kind])
     for n, kind in enumerate(spec.layers):
         parts.append(_layer_part(n, models[kind], _prefixed(f"layers.{n}.", kinds[kind])))
 

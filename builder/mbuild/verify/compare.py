@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import LAYOUTS
 from mbuild.checkpoints.locate import locate
 from mbuild.compiler.prebuilt import check_same_graph
-from mbuild.graph.trace import Part, trace_encoder_parts, trace_parts
+from mbuild.graph.trace import Part, trace_encoder_parts
 from mbuild.lora.adapter import reopen_adapter
 from mbuild.lora.merged_checkpoint import MergedCheckpoint
 from mbuild.utils.progress import progress
 from mbuild.verify.engine_run import Activations, run_encoder, run_engine
 from mbuild.verify.onnx_oracle import OnnxOracle
-from mbuild.verify.transformers_oracle import transformers_logits
+from mbuild.verify.transformers_oracle import TransformersOracle
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError, require_integer
 from mbuild_runtime.format.engine_folder import EngineFolder
@@ -33,7 +33,7 @@ from mbuild_runtime.utils.arrays import Floats
 # These limits lie above the error of BF16 rounding, and below that of a wrong window or scale.
 _LAYER_LIMIT = 0.03
 _GAP_LIMIT = 0.08
-# An FP8 activation or key has three bits of mantissa, and transformers knows nothing of --quantize.
+# An FP8 activation or key has three bits of mantissa, and transformers ignores --quantize fp8.
 _FP8_LAYER_LIMIT = 0.1
 _FP8_GAP_LIMIT = 0.15
 _DEFAULT_TOKENS = _MAX_SAMPLES = 256
@@ -66,7 +66,10 @@ def verify(
         engine.check(name, thorough=True)
     yield f"files: all {len(engine.manifest.files)} match their checksums"
 
-    checkpoint = _source(engine, model, lora)
+    checkpoint = _source(engine, model, lora, engine.spec.kv_dtype)
+    # The references dequantize every weight, so a checkpoint in other formats can be compared too.
+    spec = replace(checkpoint.spec, tp=engine.spec.tp, weight_only=engine.spec.weight_only)
+    check_same_graph(checkpoint.location.model, spec.with_formats(engine.spec.format_of), engine)
     image = embeddings = None
     samples = min(len(tokens), _MAX_SAMPLES)
     if vision := engine.spec.vision:
@@ -74,27 +77,31 @@ def verify(
         ours = run_encoder(engine, patches, executor)
         parts = trace_encoder_parts(vision, engine.spec.hidden_size)
         inputs = {"pixels": patches.pixels, "coordinates": patches.coordinates}
-        errors, _ = _layer_errors(checkpoint, parts, inputs, ours, _ENCODER_NAMES)
+        errors, _ = _layer_errors(OnnxOracle(checkpoint, ours), parts, inputs, ours, _ENCODER_NAMES)
         yield f"encoder: {_check_layers(errors, _LAYER_LIMIT, f'{len(patches.pixels)} patches')}"
         embeddings = ours.result
         tokens = [*range(IMAGE_TOKEN, IMAGE_TOKEN + len(embeddings)), *tokens]
 
     ours = run_engine(engine, tokens, embeddings, samples, executor)
     inputs = _decoder_inputs(tokens, embeddings, samples)
-    errors, logits = _layer_errors(
-        checkpoint, trace_parts(checkpoint.spec), inputs, ours, _DECODER_NAMES
-    )
+    oracle = OnnxOracle(checkpoint, ours)
+    errors, logits = _layer_errors(oracle, oracle.decoder_parts(), inputs, ours, _DECODER_NAMES)
     rounds_to_fp8 = ours.w8a8 or engine.spec.kv_dtype == "fp8"
     limit = _FP8_LAYER_LIMIT if rounds_to_fp8 else _LAYER_LIMIT
     yield f"layers: {_check_layers(errors, limit, f'{len(tokens)} tokens')}"
-    yield _check_gap(
-        "ONNX Runtime", ours.result, logits, _FP8_GAP_LIMIT if rounds_to_fp8 else _GAP_LIMIT
-    )
+    limit = _FP8_GAP_LIMIT if rounds_to_fp8 else _GAP_LIMIT
+    yield _check_gap("ONNX Runtime", ours.result, logits, limit)
 
     if against == "transformers":
-        fp8 = rounds_to_fp8 or any("fp8" in str(layer) for layer in engine.spec.layers)
-        logits = transformers_logits(checkpoint, tokens, image, samples)
-        yield _check_gap("transformers", ours.result, logits, _FP8_GAP_LIMIT if fp8 else _GAP_LIMIT)
+        if checkpoint.has_kv_scales:  # they must not be folded into weights that transformers gets
+            checkpoint = _source(engine, model, lora, "bf16")
+        if {"fp8", "fp8_static"} & set(engine.spec.weight_formats.values()):
+            limit = _FP8_GAP_LIMIT
+        reference = TransformersOracle(checkpoint)
+        yield _check_gap(
+            reference.name, ours.result, reference.logits(tokens, image, samples), limit
+        )
+        del reference  # a draft's is loaded next
     if draft := engine.draft():
         options: dict[str, Any] = {"against": against, "length": length, "executor": executor}
         yield from (f"draft: {line}" for line in verify(draft.path, model=draft_model, **options))
@@ -137,7 +144,9 @@ def _prompt(engine: EngineFolder, length: int | None) -> list[int]:
     return list(map(int, np.random.default_rng(0).integers(spec.vocab_size, size=length)))
 
 
-def _source(engine: EngineFolder, model: str | None, lora: str | None) -> Checkpoint:
+def _source(
+    engine: EngineFolder, model: str | None, lora: str | None, kv_dtype: Literal["bf16", "fp8"]
+) -> Checkpoint:
     source = engine.manifest.source
     try:
         if model is None:
@@ -150,25 +159,20 @@ def _source(engine: EngineFolder, model: str | None, lora: str | None) -> Checkp
         raise MbuildError(
             f"{error}. Say where the checkpoint is with --checkpoint, or --draft for a draft's"
         ) from None
-    options = source.quantize, source.text_only, engine.spec.kv_dtype
+    options = source.quantize, source.text_only, kv_dtype
     if adapter := reopen_adapter(source.lora, lora):
-        checkpoint: Checkpoint = MergedCheckpoint(location, adapter, *options)
-    else:
-        checkpoint = Checkpoint(location, *options)
-    spec = replace(checkpoint.spec, tp=engine.spec.tp)
-    check_same_graph(location.model, spec, engine)
-    return checkpoint
+        return MergedCheckpoint(location, adapter, *options)
+    return Checkpoint(location, *options)
 
 
 def _layer_errors(
-    checkpoint: Checkpoint,
+    oracle: OnnxOracle,
     parts: list[Part],
     inputs: dict[str, Any],
     ours: Activations,
     names: tuple[str, str, str],
 ) -> tuple[dict[str, float], Floats]:
     """Returns each part's error on the engine's own input, and the reference's final result."""
-    oracle = OnnxOracle(checkpoint, w8a8=ours.w8a8)
     stem, *layers, head = parts
     hidden, rotary = oracle.load(stem, inputs)()
     step = inputs | {"rotary": rotary}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -12,8 +12,10 @@ import torch
 
 from mbuild.graph.lowering import lower
 from mbuild.graph.trace import hidden_name
+from mbuild.models.declared import declared_gemms
 from mbuild_plugins.gpu.launch import Array
 from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE
+from mbuild_plugins.weight_formats.grouped import GroupedFormat
 from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError, require_integer
 from mbuild_runtime.executors.choose import choose_gpu, open_executor
@@ -27,6 +29,7 @@ from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import DECODER
 from mbuild_runtime.format.program import Instruction
+from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.arrays import Floats
@@ -39,6 +42,8 @@ class Activations:
     result: Floats
     w8a8: bool = False
     """Whether the FP8 layers had their inputs quantized too."""
+    int8_blocks: dict[str, int] = field(default_factory=dict)
+    """For each module whose input was rounded to int8, how many values shared a scale."""
 
 
 _Rank = Generator[Floats, None, Activations]
@@ -151,7 +156,17 @@ def _on_cpu(
             yield values
         elif rank == 0:
             hidden.append(values.copy())
-    return Activations(hidden, executor.output("logits").copy())
+    logits = executor.output("logits").copy()
+    return Activations(hidden, logits, int8_blocks=_int8_blocks(engine.spec))
+
+
+def _int8_blocks(spec: DecoderSpec) -> dict[str, int]:
+    """Mirrors the CPU's integer GEMM, in plugins/csrc/ops/integer."""
+    return {
+        module: 16 if gemm.format.group_size == 16 else 32
+        for module, _, gemm in declared_gemms(spec)
+        if isinstance(gemm.format, GroupedFormat) and gemm.format.codes != "fp8"
+    }
 
 
 def _on_gpu(

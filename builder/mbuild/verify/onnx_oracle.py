@@ -1,76 +1,128 @@
-"""Runs the standard graph under ONNX Runtime in float32, with one part's weights at a time."""
+"""Runs the standard graph under ONNX Runtime in float32, with one part's weights at a time.
 
-from collections import defaultdict
+The graph takes dequantized weights, so it shares no GEMM with the engine. It rounds activations to
+FP8 or int8 where the engine's kernels do.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.graph.functions import add_function_bodies
-from mbuild.graph.nodes import inputs_of, producer_of
-from mbuild.graph.trace import Part
+from mbuild.graph.nodes import inputs_of, name_of, shape_of
+from mbuild.graph.trace import Part, trace_parts
+from mbuild.models.declared import declared_modules
+from mbuild.models.linear import IN_STANDARD_OPS, Linear
+from mbuild.verify.dequantize import dequantize, read_module
+from mbuild.verify.engine_run import Activations
 from mbuild_runtime.utils.arrays import Floats
 
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
 class OnnxOracle:
-    def __init__(self, checkpoint: Checkpoint, *, w8a8: bool) -> None:
-        self._checkpoint, self._w8a8 = checkpoint, w8a8
-        self._sessions: dict[int, Any] = {}
+    def __init__(self, checkpoint: Checkpoint, run: Activations) -> None:
+        """Of the engine's run, it uses only how the activations were rounded."""
+        self._checkpoint, self._int8_blocks = checkpoint, run.int8_blocks
+        self._modules = declared_modules(checkpoint.spec)
+        self._sessions: dict[object, Any] = {}
+
+        def traced_format(module: str) -> str:
+            stored = checkpoint.spec.format_of(module)
+            return stored if run.w8a8 and stored in IN_STANDARD_OPS else "bf16"
+
+        self._spec = checkpoint.spec.with_formats(traced_format)
+
+    def decoder_parts(self) -> list[Part]:
+        return trace_parts(self._spec, retyping=False)
 
     def load(self, part: Part, step: dict[str, Any]) -> Callable[..., list[Floats]]:
         """Returns the part as a function of those of its inputs that are not in `step`."""
-        if id(part.model) not in self._sessions:
-            model = part.model if self._w8a8 else _weight_only_fp8(part.model)
-            add_function_bodies(with_bodies := ir.serde.deserialize_model(model))
-            self._sessions[id(part.model)] = _session(ir.serde.serialize_model(with_bodies))
-        session = self._sessions[id(part.model)]
-
+        session = self._session(part)
         fixed = {v.name: step[v.name] for v in part.model.graph.input if v.name in step}
-        wanted = {part.names[v.name]: v for v in part.model.graph.input if v.name not in step}
-        for name, weight in self._weights(list(wanted)).items():
-            fixed[wanted[name].name] = _ort_value(weight, wanted[name].type.tensor_type.elem_type)
+        wanted = {part.names[v.name]: v.name for v in part.model.graph.input if v.name not in step}
+        for module in dict.fromkeys(map(_module_of, wanted)):
+            fixed |= {
+                wanted[name]: _ort_value(each) for name, each in self._weights(module).items()
+            }
         return lambda **inputs: list(session.run(None, fixed | inputs))
 
-    def _weights(self, names: list[str]) -> dict[str, torch.Tensor]:
-        slabs = defaultdict(list)
-        for module in dict.fromkeys(_module_of(name) for name in names):
-            for name, rows in self._checkpoint.stream(module):
-                slabs[name].append(rows)
-        return {name: torch.cat(slabs.pop(name)) for name in list(slabs)}
+    def _weights(self, module: str) -> dict[str, torch.Tensor]:
+        tensors, linear = read_module(self._checkpoint, module), self._modules.get(module)
+        if not isinstance(linear, Linear) or self._spec.format_of(module) != "bf16":
+            return tensors
+        bias = {name: each for name, each in tensors.items() if name.endswith(".bias")}
+        return {f"{module}.weight": dequantize(module, linear, tensors)} | bias
+
+    def _session(self, part: Part) -> Any:
+        blocks = {
+            own: size
+            for own, name in part.names.items()
+            if own.endswith(".weight") and (size := self._int8_blocks.get(_module_of(name)))
+        }
+        if (key := (id(part.model), *blocks.items())) not in self._sessions:
+            model = ir.serde.deserialize_model(part.model)
+            add_function_bodies(model)
+            for weight in model.graph.inputs:
+                if size := blocks.get(name_of(weight)):
+                    _round_inputs_of(weight, size)
+                if weight.dtype == ir.DataType.BFLOAT16:
+                    _widen(weight)
+            self._sessions[key] = _open_session(model)
+        return self._sessions[key]
 
 
 def _module_of(weight: str) -> str:
     return weight if weight.endswith("frequencies") else weight.rpartition(".")[0]
 
 
-def _session(model: onnx.ModelProto) -> Any:
+def _widen(value: ir.Value) -> None:
+    """Makes a BF16 value float32, and also those that are gathered from it."""
+    value.dtype = ir.DataType.FLOAT
+    for node in value.consumers():
+        if node.outputs[0].dtype == ir.DataType.BFLOAT16:
+            _widen(node.outputs[0])
+
+
+def _round_inputs_of(weight: ir.Value, block: int) -> None:
+    """Rounds what a BF16 weight multiplies to int8, in blocks along each row."""
+    [cast] = weight.consumers()
+    if cast.op_type != "Cast":  # an embedding multiplies nothing
+        return
+    [gemm] = cast.outputs[0].consumers()
+    width, tape = shape_of(weight)[1], ir.tape.Tape()
+
+    def constant(value: float | list[int]) -> ir.Value:
+        kind = "value_ints" if isinstance(value, list) else "value_float"
+        return tape.op("Constant", [], {kind: value})
+
+    padded = tape.op("Pad", [inputs_of(gemm)[0], constant([0, 0, 0, -width % block])])
+    blocks = tape.op("Reshape", [padded, constant([0, -1, block])])
+    largest = tape.op("ReduceMax", [tape.op("Abs", [blocks]), constant([2])])
+    scale = tape.op("Div", [tape.op("Max", [largest, constant(1e-30)]), constant(127.0)])
+    rounded = tape.op("Mul", [tape.op("Round", [tape.op("Div", [blocks, scale])]), scale])
+    rows = tape.op("Reshape", [rounded, constant([0, -1])])
+    x = tape.op("Slice", [rows, constant([0]), constant([width]), constant([1])])
+    gemm.prepend(tape.nodes)
+    gemm.replace_input_with(0, x)
+
+
+def _open_session(model: ir.Model) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.enable_cpu_mem_arena = False  # an arena would keep the head's weights to the end
     providers = [name for name in _PROVIDERS if name in onnxruntime.get_available_providers()]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+    serialized = ir.serde.serialize_model(model).SerializeToString()
+    return onnxruntime.InferenceSession(serialized, options, providers=providers)
 
 
-def _ort_value(weight: torch.Tensor, element_type: int) -> Any:
-    bits = {1: torch.uint8, 2: torch.uint16, 4: torch.float32}[weight.element_size()]
+def _ort_value(weight: torch.Tensor) -> Any:
+    if weight.dtype == torch.float32:
+        return weight.numpy()
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
-        weight.view(bits).numpy(), element_type
+        weight.view(torch.uint8).numpy(), int(ir.DataType.FLOAT8E4M3FN)
     )
-
-
-def _weight_only_fp8(traced: onnx.ModelProto) -> onnx.ModelProto:
-    """Returns the graph without the quantization of activations, as a W8A16 target runs it."""
-    model = ir.serde.deserialize_model(traced)
-    for node in model.graph:
-        if node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN:
-            unclipped = inputs_of(producer_of(inputs_of(node)[0]))[0]
-            node.outputs[0].replace_all_uses_with(unclipped)
-    RemoveUnusedNodesPass()(model)
-    return ir.serde.serialize_model(model)

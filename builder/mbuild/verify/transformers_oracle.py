@@ -1,4 +1,4 @@
-"""A float32 reference from transformers, which reads the checkpoint independently of mbuild."""
+"""A float32 reference from transformers, which reads the checkpoint itself wherever it can."""
 
 from typing import Any
 
@@ -6,52 +6,88 @@ import torch
 
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.layouts import HUGGING_FACE
-from mbuild.checkpoints.locate import locate
+from mbuild.checkpoints.locate import Location, locate
 from mbuild.lora.merged_checkpoint import MergedCheckpoint
 from mbuild.utils.progress import library_bars_only_on_a_terminal
 from mbuild.verify.peft_oracle import apply_adapter
+from mbuild.verify.transformers_weights import dequantized_state, round_as_the_engine
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError
+from mbuild_runtime.format.spec import VisionSpec
 from mbuild_runtime.utils.arrays import Floats
 
+# For the other methods, transformers needs a GPU or a package of kernels.
+_DEQUANTIZED_BY_TRANSFORMERS = ("compressed-tensors", "fp8")
+_WITH_OUR_WEIGHTS = "transformers with mbuild's dequantized weights"
 
-@library_bars_only_on_a_terminal()
-def transformers_logits(
-    checkpoint: Checkpoint, tokens: list[int], image: Floats | None, samples: int
-) -> Floats:
-    """Returns the last `samples` logits. `image` is [3, height, width], for the image tokens."""
-    try:
-        import transformers
-    except ImportError:
-        raise MbuildError("transformers is not installed: pip install '.[all]' adds it") from None
-    location = checkpoint.location
-    if not (location.folder / HUGGING_FACE.config_file).is_file():
-        raise MbuildError(
-            f"transformers reads only the Hugging Face layout, which {location.model} lacks"
-        )
-    location = locate(location.model, weights=True, revision=location.revision, only=HUGGING_FACE)
 
-    config = transformers.AutoConfig.from_pretrained(location.folder, trust_remote_code=False)
-    loader: Any = transformers.AutoModelForCausalLM
-    if hasattr(config, "text_config"):
-        loader = transformers.AutoModelForImageTextToText
-    if quantization := getattr(config, "quantization_config", None):
-        quantization["dequantize"] = True  # its FP8 layers need a GPU
-    try:
-        model = loader.from_pretrained(
-            location.folder, config=config, dtype=torch.float32, use_safetensors=True
-        ).float()
-    except (ImportError, ValueError, RuntimeError) as error:
-        raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
-    if isinstance(checkpoint, MergedCheckpoint):
-        model = apply_adapter(model, checkpoint.adapter, checkpoint.spec.vocab_size)
-    with torch.inference_mode():
-        ids, pixels = torch.tensor([tokens]), {}
-        if image is not None:
-            ids[ids >= IMAGE_TOKEN] = config.image_token_id
-            pixels["pixel_values"] = torch.from_numpy(image)[None]
-            pixels["image_sizes"] = torch.tensor([image.shape[1:]])
-        logits: Floats = (
-            model(input_ids=ids, **pixels, logits_to_keep=samples).logits[0].float().numpy()
+class TransformersOracle:
+    """Its weights are the engine's, dequantized, and it rounds no activation."""
+
+    @library_bars_only_on_a_terminal()
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name, location = "transformers", checkpoint.location
+        if not (location.folder / HUGGING_FACE.config_file).is_file():
+            raise MbuildError(
+                f"transformers reads only the Hugging Face layout, which {location.model} lacks"
+            )
+        location = locate(
+            location.model, weights=True, revision=location.revision, only=HUGGING_FACE
         )
-    return logits
+        try:
+            model = self._load(location, checkpoint.spec.vision)
+        except (ImportError, ValueError, RuntimeError) as error:
+            raise MbuildError(f"transformers cannot load {location.model}: {error}") from None
+        if isinstance(checkpoint, MergedCheckpoint):
+            model = apply_adapter(model, checkpoint.adapter, checkpoint.spec.vocab_size)
+        if checkpoint.source.quantize not in (None, "fp8"):
+            model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+            round_as_the_engine(model, checkpoint)
+            self.name = _WITH_OUR_WEIGHTS
+        self._model = model
+
+    def _load(self, location: Location, vision: VisionSpec | None) -> Any:
+        try:
+            import transformers
+        except ImportError:
+            raise MbuildError(
+                "transformers is not installed: pip install '.[all]' adds it"
+            ) from None
+        config = transformers.AutoConfig.from_pretrained(location.folder, trust_remote_code=False)
+        classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if hasattr(config, "text_config"):
+            classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if type(config) not in classes:
+            raise ValueError(f"it has no language model for {config.model_type}")
+        load, options = classes[type(config)].from_pretrained, {"dtype": torch.float32}
+
+        settings = getattr(config, "quantization_config", None) or {}
+        quantized = HUGGING_FACE.read_config(
+            location.folder / HUGGING_FACE.config_file
+        ).quantization
+        if quantized and settings.get("quant_method") not in _DEQUANTIZED_BY_TRANSFORMERS:
+            vars(config).pop("quantization_config", None)
+            self.name, state = _WITH_OUR_WEIGHTS, dequantized_state(location, vision)
+            return load(None, config=config, state_dict=state, **options).float()
+
+        # To dequantize as it loads, transformers would apply one group's scheme to every layer.
+        several_schemes = len(settings.get("config_groups", ())) > 1
+        settings["dequantize"] = not several_schemes
+        model = load(location.folder, config=config, use_safetensors=True, **options)
+        if several_schemes:
+            model.hf_quantizer.compressor.decompress_model(model)
+            for module in model.modules():
+                module.quantization_enabled = False
+        return torch.nn.Module.float(model)  # the model's own float() refuses if it was quantized
+
+    def logits(self, tokens: list[int], image: Floats | None, samples: int) -> Floats:
+        """Returns the last `samples` logits. `image` is [3, height, width]."""
+        with torch.inference_mode():
+            ids, pixels = torch.tensor([tokens]), {}
+            if image is not None:
+                ids[ids >= IMAGE_TOKEN] = self._model.config.image_token_id
+                pixels["pixel_values"] = torch.from_numpy(image)[None]
+                pixels["image_sizes"] = torch.tensor([image.shape[1:]])
+            output = self._model(input_ids=ids, **pixels, logits_to_keep=samples)
+        logits: Floats = output.logits[0].float().numpy()
+        return logits

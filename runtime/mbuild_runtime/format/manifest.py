@@ -28,7 +28,9 @@ _ENTRY = re.compile(
 )
 
 FORMAT = "mbuild-engine"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version. A folder has the oldest that holds it, so that older releases can open it."""
+_VERSION_1_LAYERS = ("bf16", "fp8", "fp8_static")
 
 
 def rank_weights(rank: int) -> str:
@@ -105,7 +107,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         content: dict[str, Any] = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": _format_version(self.spec),
             **asdict(self),
         }
         if self.source.lora is None:
@@ -131,9 +133,9 @@ class Manifest:
             raise MbuildError(f"{error}. The engine is damaged: {advice}") from None
         if content.get("format") != FORMAT:
             raise MbuildError(f"{folder / MANIFEST} is not an engine's manifest: {advice}")
-        if (version := content.get("format_version")) != FORMAT_VERSION:
+        if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise MbuildError(
-                f"{folder} has engine format {version}, and this mbuild reads format "
+                f"{folder} has engine format {version}, and this mbuild reads formats up to "
                 f"{FORMAT_VERSION}: upgrade mbuild, or {advice}"
             )
         if content.pop("checksum", None) != _checksum(content):
@@ -145,6 +147,12 @@ def is_engine(folder: Path) -> bool:
     """Also accepts a damaged engine or another format version, so that those can be replaced."""
     manifest = folder / MANIFEST
     return manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()
+
+
+def _format_version(spec: DecoderSpec) -> int:
+    layers = (name for layer in spec.layers for name in layer.weight_formats.values())
+    ends_in_bf16 = spec.embedding_format == spec.head_format == "bf16"
+    return 1 if ends_in_bf16 and all(name in _VERSION_1_LAYERS for name in layers) else 2
 
 
 def _checksum(content: dict[str, Any]) -> str:
