@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
@@ -17,13 +18,17 @@ from mbuild.checkpoints.inventory import (
 )
 from mbuild.checkpoints.kv_scales import KvScales
 from mbuild.checkpoints.locate import Location
-from mbuild.checkpoints.stream import stream_module
+from mbuild.checkpoints.stream import Conversion, Rescaling, stream_module
 from mbuild.checkpoints.tokenizer import end_tokens
 from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
 from mbuild.models.linear import projection_format, tensor_name
+from mbuild.quantize.formats import INT4, INT8, quantized_spec
+from mbuild.quantize.probe import Probe
+from mbuild.quantize.rounding import quantize_rows
 from mbuild.utils.progress import note
+from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_runtime.format.manifest import Source
 from mbuild_runtime.format.spec import (
     DecoderSpec,
@@ -56,8 +61,9 @@ class Checkpoint:
         self._kv_scales = {layer: KvScales.read(*pair) for layer, pair in used.items()}
         self.spec = replace(self._complete_spec(config), vision=vision, kv_dtype=kv_dtype)
         if quantize:
-            as_stored, self.spec = self.spec, _quantized(self.spec, quantize)
+            as_stored, self.spec = self.spec, quantized_spec(self.spec, quantize)
             _note_what_is_already_quantized(self.source, as_stored, self.spec)
+        self._probe = Probe(self.spec, self._unquantized)
 
     def _take_inventory(
         self, config: Config, vision: VisionSpec | None
@@ -105,30 +111,31 @@ class Checkpoint:
         vision = self.spec.vision if module.startswith(PREFIX) else None
         stacked = self.spec.format_of(module)
         held = projection_format(stacked, index)
-        target = None if held is part.engine_format else held
-        reorder = module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours
-        head_dim = (vision or self.spec).head_dim if reorder else None
         layer, _, own_name = module.rpartition(".")
         rescaling = self._kv_scales.get(layer, KvScales()).rescaling(own_name, index)
-        for name, rows in stream_module(
-            part, quantize_to=target, interleaved_head_dim=head_dim, rescaling=rescaling
-        ):
+        convert = None if held is part.engine_format else self._conversion(module, held)
+        for name, rows in stream_module(part, convert, self._head_dim(module, index), rescaling):
             if vision and module.endswith(".merger"):
                 # The merger's inputs are stored channel by channel, and ours come patch by patch.
                 rows = rows.view(len(rows), -1, vision.cell_patches).transpose(1, 2).flatten(1)
             yield f"{module}.{tensor_name(stacked, index, name)}", rows
 
+    def _head_dim(self, module: str, index: int) -> int | None:
+        """Returns the size of a head, if the projection's rows must be reordered for RoPE."""
+        if module.endswith(".qkv") and index < 2 and self.location.layout.rotates_neighbours:
+            vision = self.spec.vision if module.startswith(PREFIX) else None
+            return (vision or self.spec).head_dim
+        return None
 
-def _quantized(spec: DecoderSpec, quantize: str) -> DecoderSpec:
-    """Gives the format that `--quantize` names to the layers' unquantized projections."""
+    def _conversion(self, module: str, target: WeightFormat) -> Conversion | None:
+        if target is INT4 or target is INT8:
+            return partial(quantize_rows, target=target, importance=self._probe.importance(module))
+        return target.quantize
 
-    def choose(module: str) -> str:
-        if not module.startswith("layers."):
-            return spec.format_of(module)
-        stored = projection_formats(spec.format_of(module), 1)
-        return stacked_format([quantize if name == "bf16" else name for name in stored])
-
-    return spec.with_formats(choose)
+    def _unquantized(self, module: str) -> Iterator[tuple[str, Tensor]]:
+        for index, part in enumerate(self._modules[module]):
+            head_dim = self._head_dim(module, index)
+            yield from stream_module(part, lambda rows: {"weight": rows}, head_dim, Rescaling())
 
 
 def _note_what_is_already_quantized(source: Source, stored: DecoderSpec, held: DecoderSpec) -> None:
@@ -137,8 +144,10 @@ def _note_what_is_already_quantized(source: Source, stored: DecoderSpec, held: D
     if set(counts) == {"bf16"}:
         return
     own = dict.fromkeys(name for stacked in counts for name in projection_formats(stacked, 1))
-    changed = sum(held.format_of(module) != name for module, name in stored.weight_formats.items())
-    effect = f"changes {changed} of its {counts.total()} weights" if changed else "changes nothing"
+    changed = [name for each, name in stored.weight_formats.items() if held.format_of(each) != name]
+    effect = f"changes {len(changed)} of its {counts.total()} weights" if changed else "changes nothing"
+    if any("bf16" not in projection_formats(stacked, 1) for stacked in changed):
+        effect += ". Rounding twice loses more, so use the unquantized model if there is one"
     note(
         f"{source.model} is already quantized ({', '.join(name for name in own if name != 'bf16')})"
         f", and --quantize {source.quantize} {effect}"

@@ -1,7 +1,7 @@
 """Turns a checkpoint's tensors into the engine's weights, a slab of rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,10 +9,12 @@ from torch import Tensor
 from mbuild.checkpoints.inventory import StoredModule
 from mbuild.checkpoints.packings.base import Rows, StoredWeight
 from mbuild.checkpoints.tensors import FLOATS, read_tensor
-from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_plugins.weight_formats.bf16 import BF16
 
 _SLAB_ELEMENTS = 2**22
+
+Conversion = Callable[[Tensor], Rows]
+"""Given some of a weight's rows as floats, returns those rows of each tensor of a new format."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,7 @@ class Rescaling:
 
 def stream_module(
     module: StoredModule,
-    *,
-    quantize_to: WeightFormat | None,
+    convert: Conversion | None,
     interleaved_head_dim: int | None,
     rescaling: Rescaling,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -41,11 +42,11 @@ def stream_module(
         return
 
     gain = rescaling.outputs / rescaling.inputs
-    if module.engine_format is BF16:
+    if convert or module.engine_format is BF16:
         for slab in map(weight.dequantize, _slabs(weight, head_dim)):
             rows = slab if gain == 1 else slab.float() * gain
-            if quantize_to and quantize_to.quantize:
-                yield from quantize_to.quantize(rows).items()
+            if convert:
+                yield from convert(rows).items()
             else:
                 yield "weight", rows.bfloat16()
     else:

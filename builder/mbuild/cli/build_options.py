@@ -11,7 +11,7 @@ from mbuild.config.build import QUANTIZATIONS
 _FLAGS: dict[str, dict[str, Any]] = {
     "quantize": {
         "type": click.Choice(QUANTIZATIONS),
-        "help": "Quantize the decoder layers' weights.",
+        "help": "Quantize the decoder's weights. No data set is needed.",
     },
     "kv_dtype": {
         "type": click.Choice(["bf16", "fp8"]),

@@ -15,7 +15,7 @@ MISTRAL_LORA = "lora.safetensors"
 ADAPTER_FILES = (PEFT_CONFIG, PEFT_WEIGHTS, MISTRAL_LORA)
 """A LoRA adapter holds at least one of these files."""
 TARGETS = ("cpu", *SKUS)
-QUANTIZATIONS = tuple(name for name, each in WEIGHT_FORMATS.items() if each.quantize)
+QUANTIZATIONS = ("int4", "int8", *(name for name, each in WEIGHT_FORMATS.items() if each.quantize))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 GROUP_SIZES = (16, 32, 64, 128, 256, 0)
 FLOAT_SCALES = ("F16", "BF16", "F32")
-BYTE_SCALES = ("F8_E4M3", "U8")
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The magnitudes of NVFP4's codes. Bit 3 is the sign."""
 
@@ -136,9 +135,9 @@ def _declare(codes: str, group_size: int, scale_dtype: str, asymmetric: bool) ->
 GROUPED_FORMATS = {
     key: _declare(*key)
     for key in (
-        *itertools.product(
-            ("int4", "int8"), GROUP_SIZES, (*FLOAT_SCALES, *BYTE_SCALES), (False, True)
-        ),
+        *itertools.product(("int4", "int8"), GROUP_SIZES, FLOAT_SCALES, (False, True)),
+        ("int4", 32, "U8", True),  # these two are what `--quantize` makes
+        ("int8", 32, "U8", False),
         ("e2m1", 16, "F8_E4M3", False),
         *itertools.product(["fp8"], filter(None, GROUP_SIZES), FLOAT_SCALES, [False]),
     )

@@ -1,0 +1,1 @@
+"""`--quantize int4` and `--quantize int8`, which need no data set."""
