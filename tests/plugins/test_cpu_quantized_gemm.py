@@ -13,7 +13,7 @@ from support.tensors import noise
 
 FORMATS = [
     "int4_g32_u8_asym",
-    "int4_g32_e4m3_asym",
+    "int8_g32_u8",
     "int4_g16_f32",
     "int4_g128_f16_asym",
     "int4_channel_bf16",

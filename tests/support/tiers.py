@@ -23,6 +23,7 @@ _PARTLY_QUICK = {
     "builder/test_lora": ("agrees_with_peft", "refused_by_name", "gguf"),
     "builder/test_more_models": ("v0.1", "gelu_in_its_tower"),
     "builder/test_python_compile": ("keywords", "bad_argument", "loads_no"),
+    "builder/test_quantize": ("probe", "layouts", "formats", "fewer_bits"),
     "builder/test_quantized_checkpoints": ("params_json", "are_read", "refused", "each_name"),
     "builder/test_recipes": ("every_config", "a_bad_recipe", "editor", "every_option"),
     "builder/test_wide_image_heads": (),

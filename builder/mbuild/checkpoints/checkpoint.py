@@ -145,7 +145,9 @@ def _note_what_is_already_quantized(source: Source, stored: DecoderSpec, held: D
         return
     own = dict.fromkeys(name for stacked in counts for name in projection_formats(stacked, 1))
     changed = [name for each, name in stored.weight_formats.items() if held.format_of(each) != name]
-    effect = f"changes {len(changed)} of its {counts.total()} weights" if changed else "changes nothing"
+    effect = (
+        f"changes {len(changed)} of its {counts.total()} weights" if changed else "changes nothing"
+    )
     if any("bf16" not in projection_formats(stacked, 1) for stacked in changed):
         effect += ". Rounding twice loses more, so use the unquantized model if there is one"
     note(

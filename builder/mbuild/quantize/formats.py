@@ -21,8 +21,8 @@ def quantized_spec(spec: DecoderSpec, quantize: str) -> DecoderSpec:
         assert isinstance(linear, Linear)
         stored = projection_formats(spec.format_of(module), len(linear.outputs))
         target = _target(quantize, module)
-        narrows = (_code_bits(target) < _code_bits(WEIGHT_FORMATS[name]) for name in stored)
-        return stacked_format([target.name if n else name for n, name in zip(narrows, stored)])
+        narrowest = (min(WEIGHT_FORMATS[name], target, key=_code_bits) for name in stored)
+        return stacked_format([each.name for each in narrowest])
 
     return spec.with_formats(choose)
 

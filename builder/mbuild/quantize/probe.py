@@ -55,7 +55,7 @@ class Probe:
         angles = positions.double().unsqueeze(1) * rotary_frequencies(spec)
         rotary = torch.cat([angles.cos(), angles.sin()], -1)
         rotary = rotary * (spec.yarn.amplitude if spec.yarn else 1.0)
-        hidden = self._embed(_random_tokens(spec.vocab_size))
+        hidden = self._embed(random_tokens(spec.vocab_size).flatten())
         for n, layer_spec in enumerate(spec.layers):
             with torch.device("meta"):
                 layer = _PackedLayer(spec, layer_spec)
@@ -120,8 +120,11 @@ class _PackedLayer(Layer):
         return q, visible & (sequence.unsqueeze(1) == sequence)
 
 
-def _random_tokens(vocab_size: int) -> Tensor:
-    """Low ids are commoner in text, so they are here too. The lowest are mostly unused controls."""
+def random_tokens(vocab_size: int) -> Tensor:
+    """Returns [sequences, length] ids. Low ids are commoner in text, and so they are here too.
+
+    The lowest are left out, because most of them are control tokens that were never trained.
+    """
     draw = random.Random(0).random
     tokens = [int(vocab_size / 32 ** draw()) for _ in range(_SEQUENCES * _LENGTH - 1)]
-    return torch.tensor([_BOS, *tokens]).clamp(max=vocab_size - 1)
+    return torch.tensor([_BOS, *tokens]).clamp(max=vocab_size - 1).view(_SEQUENCES, _LENGTH)
