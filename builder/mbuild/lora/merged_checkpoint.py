@@ -75,7 +75,7 @@ class MergedCheckpoint(Checkpoint):
     ) -> None:
         """Merging would have to widen such a weight, or round it a second time."""
         for (module, index), edit in edits.items():
-            if parts := stored.modules.get(module):
+            if parts := stored.modules.get(module, stored.modules.get("embedding")):  # a tied head
                 name = parts[index].format.name
             else:
                 name = formats_in_config(config, self.location.layout, module)[index]
