@@ -74,8 +74,10 @@ def test_a_conversation_is_normalized_before_it_is_encoded(engine, reference, na
     assert ours(engine, sent) == theirs(reference, normalized)
 
 
-def test_a_raw_prompt_can_spell_the_prompt_of_a_chat(engine):
-    results = engine.generate(["<s>[INST]Hello[/INST]", "[INST]Hello[/INST]"], ONE_TOKEN)
+def test_a_raw_prompt_can_spell_the_prompt_of_a_chat(engine, version):
+    settings = '[MODEL_SETTINGS]{"reasoning_effort": "none"}[/MODEL_SETTINGS]' * (version == "v15")
+    text = f"{settings}[INST]Hello[/INST]"
+    results = engine.generate([f"<s>{text}", text], ONE_TOKEN)
     assert [r.prompt_token_ids for r in results] == [ours(engine, [user("Hello")])] * 2
 
 

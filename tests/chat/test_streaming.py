@@ -58,7 +58,7 @@ def test_the_stream_equals_the_whole_reply(tokenizer, reference, version, seed):
         return "".join(generator.choices(PIECES, k=generator.randrange(8)))
 
     for _ in range(50):
-        text, thought = words(), words() if version == "v13" else ""
+        text, thought = words(), words() if version in ("v13", "v15") else ""
         names = generator.choices(["fs_read", "f"], k=generator.randrange(4))
         arguments = [{words(): {"name": words(), "arguments": [words()]}} for _ in names]
         calls = [call("abcdefghi", n, json.dumps(a)) for n, a in zip(names, arguments, strict=True)]

@@ -72,7 +72,8 @@ def conversation(generator, version):
 
     def repeated(role, least):
         count = generator.randint(least, 2)
-        return [{"role": role, "content": content(role != "user")} for _ in range(count)]
+        thinks = role == "assistant" or (role == "system" and version < 15)
+        return [{"role": role, "content": content(thinks)} for _ in range(count)]
 
     def calls_and_results():
         count = generator.randint(1, 3 if version > 2 else 1)
@@ -113,7 +114,7 @@ def test_any_order_of_roles_and_parts_is_encoded_with_its_text_in_order(tokenize
             kinds = generator.choices([text, thinking], k=3)
             parts = [make(value) for make, value in zip(kinds, said, strict=True)]
             messages.append({"role": role, "content": parts})
-            drops_thinking = role == "assistant" and kind != "tekken-v13"
+            drops_thinking = role == "assistant" and kind not in ("tekken-v13", "tekken-v15")
             expected.append([p["text"] for p in parts if "text" in p] if drops_thinking else said)
         prompt = spelled(tokenizer, prompt_of(tokenizer, messages))
         for said in expected:
@@ -159,6 +160,10 @@ def test_a_raw_prompt_gives_the_ids_of_a_chat_with_one_start_token(tokenizer, re
         spellings = ["[INST] Hello [/INST] Hi</s>[INST] Bye [/INST]"]
     elif kind.startswith("sentencepiece"):
         spellings.append("[INST] Hello[/INST] Hi</s>[INST] Bye[/INST]")
+    elif kind == "tekken-v15":
+        spellings[0] = (
+            '[MODEL_SETTINGS]{"reasoning_effort": "none"}[/MODEL_SETTINGS]' + spellings[0]
+        )
     for raw in spellings:
         assert tokenizer.encode(raw) == tokenizer.encode(f"<s>{raw}") == expected
         assert tokenizer.encode(f"<s>{raw}", add_special_tokens=False) == expected

@@ -8,8 +8,11 @@ import re
 import pytest
 
 from mbuild_runtime import InputError, SamplingParams
-from support.tekken import EOS, TOOL_CALLS, byte_token
+from support.tekken import EOS, TOOL_CALLS, VERSIONS, byte_token
 from support.tools import QUESTION, TOOLS, WEATHER, assert_valid, assistant, record, result, tool
+
+# v15 writes calls as v13 does, so it is left out of the two slow tests.
+up_to_v13 = pytest.mark.parametrize("version", VERSIONS[:-1], indirect=True)
 
 
 def seeded(seed=0, **more):
@@ -26,6 +29,7 @@ def streams(engine, params, **options):
     return asyncio.run(read_all())
 
 
+@up_to_v13
 def test_200_seeded_calls_validate(engine):
     names, counts = set(), set()
     for deltas in streams(engine, map(seeded, range(200)), tools=TOOLS, tool_choice="required"):
@@ -57,6 +61,7 @@ def test_tool_choice_can_force_one_call_of_one_tool(engine, options):
         assert [call.name for call in deltas[-1].result.tool_calls] == ["files.write"]
 
 
+@up_to_v13
 def test_under_auto_text_is_free_and_a_call_is_constrained(engine):
     params = [seeded(seed, logit_bias={TOOL_CALLS: 6, EOS: 3}, temperature=1) for seed in range(20)]
     replies = [deltas[-1].result for deltas in streams(engine, params, tools=TOOLS)]

@@ -48,8 +48,10 @@ def prompt_of(tokenizer, messages, tools=None, **options):
     return tokenizer.encode_chat(conversation, listed, names, PromptOptions(**options))
 
 
-def reference_prompt(reference, messages, tools=None):
-    request = ChatCompletionRequest(messages=json.loads(json.dumps(messages)), tools=tools)
+def reference_prompt(reference, messages, tools=None, **fields):
+    request = ChatCompletionRequest(
+        messages=json.loads(json.dumps(messages)), tools=tools, **fields
+    )
     return reference.encode_chat_completion(request).tokens
 
 

@@ -6,14 +6,16 @@ from importlib.resources import files
 
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-VERSIONS = ["v3", "v7", "v11", "v13"]
+VERSIONS = ["v3", "v7", "v11", "v13", "v15"]
 TEKKEN_VOCABULARY = 2048
 EOS, TOOL_CALLS, THINK, END_THINK = 2, 9, 34, 35
 _LATER_CONTROLS = {
     "v7": [],
     "v11": ["[ARGS]", "[CALL_ID]"],
     "v13": ["[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
+    "v15": ["[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", "[MODEL_SETTINGS]", "[/MODEL_SETTINGS]"],
 }
+EFFORT = {"type": "enum", "accepts_none": True, "default": "none", "values": ["none", "high"]}
 
 
 @cache
@@ -21,7 +23,7 @@ def _published():
     return json.loads((files("mistral_common") / "data/tekken_240911.json").read_bytes())
 
 
-def write_tekken(folder, version, vocabulary=TEKKEN_VOCABULARY, image=None):
+def write_tekken(folder, version, vocabulary=TEKKEN_VOCABULARY, image=None, **settings):
     content = dict(_published())
     content["config"] = content["config"] | {"version": version, "default_vocab_size": vocabulary}
     content["vocab"] = content["vocab"][: vocabulary - 1000]
@@ -31,6 +33,8 @@ def write_tekken(folder, version, vocabulary=TEKKEN_VOCABULARY, image=None):
         content["special_tokens"] = [
             {"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)
         ]
+    if version == "v15":
+        content["model_settings_builder"] = {"reasoning_effort": EFFORT} | settings
     if image:
         content.pop("multimodal", None)
         content["image"] = image

@@ -29,6 +29,7 @@ _PARTLY_QUICK = {
     "builder/test_wide_image_heads": (),
     "chat/test_demo_model_tools": (),
     "chat/test_fill_in_the_middle": (),
+    "chat/test_reasoning_effort": ("nearest", "template"),
     "chat/test_sentencepiece_engines": (),
     "chat/test_tagged_calls": (),
     "chat/test_tokenize_and_batches": (),

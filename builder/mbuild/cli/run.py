@@ -13,8 +13,9 @@ from mbuild.cli.build_options import build_options, pop_build_flags
 from mbuild.cli.engine_options import engine_options, given
 from mbuild.cli.engines import find_engine
 from mbuild.config.recipe import is_recipe, read_recipe
-from mbuild_runtime import Delta, Engine, InputError, SamplingParams
+from mbuild_runtime import Delta, Engine, InputError, Result, SamplingParams
 from mbuild_runtime.format.manifest import Manifest
+from mbuild_runtime.protocol.prompt_options import EFFORTS
 
 
 @click.command("run")
@@ -29,6 +30,11 @@ from mbuild_runtime.format.manifest import Manifest
     help="An image to send with the first message. Repeat the flag for several.",
 )
 @click.option("--system", help="A system prompt.")
+@click.option(
+    "--reasoning-effort",
+    type=click.Choice(EFFORTS),
+    help="How much the model thinks before it answers.  [default: the model's]",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt as plain text, not as a chat.")
 @click.option("--max-tokens", type=int, help="The maximum length of a reply.  [default: no limit]")
 @click.option("--temperature", type=float, help="0 is greedy.  [default: the checkpoint's, or 0]")
@@ -46,6 +52,7 @@ def run_command(
     prompt: str | None,
     images: tuple[Path, ...],
     system: str | None,
+    reasoning_effort: str | None,
     raw: bool,
     **flags: Any,
 ) -> None:
@@ -55,7 +62,7 @@ def run_command(
     checkpoint is compiled once into a cache, and a recipe is compiled if its engine is missing.
 
     A PROMPT of - is read from standard input, as UTF-8. An engine with no tokenizer takes and
-    prints token ids.
+    prints token ids. A model's thinking goes to standard error.
     """
     names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
     sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
@@ -73,9 +80,10 @@ def run_command(
         prompt = _read_input(sys.stdin.read)
     with Engine(folder, **options) as engine:
         chatting = engine.takes_messages and not raw
-        if (system is not None or images) and not chatting:
+        if (system is not None or images or reasoning_effort) and not chatting:
             raise click.UsageError(
-                "--system and --image need a chat template, and cannot go with --raw"
+                "--reasoning-effort, --system and --image need a chat template, "
+                "and cannot go with --raw"
             )
         history: list[dict[str, Any]] = (
             [] if system is None else [{"role": "system", "content": system}]
@@ -91,10 +99,12 @@ def run_command(
                 )
                 return
             question = {"role": "user", "content": [*unsent_images, text]}
-            reply = asyncio.run(
-                _print_stream(engine.stream_chat([*history, question], params), True)
+            stream = engine.stream_chat(
+                [*history, question], params, reasoning_effort=reasoning_effort
             )
-            history.extend([question, {"role": "assistant", "content": reply}])
+            reply = asyncio.run(_print_stream(stream, True))
+            answer = {"content": reply.text, "reasoning_content": reply.reasoning_content}
+            history.extend([question, {"role": "assistant", **answer}])
             unsent_images.clear()
 
         if prompt is not None:
@@ -131,12 +141,19 @@ def _raw_prompt(engine: Engine, text: str) -> str | list[int]:
         raise InputError("this engine has no tokenizer: give token ids, such as '1 20 7'") from None
 
 
-async def _print_stream(stream: AsyncIterator[Delta], as_text: bool) -> str:
+async def _print_stream(stream: AsyncIterator[Delta], as_text: bool) -> Result:
+    thinking = False
     async for delta in stream:
+        if delta.reasoning_content:
+            thinking = True
+            click.secho(delta.reasoning_content, dim=True, nl=False, err=True)
+        if thinking and (delta.text or delta.result):
+            thinking = False
+            click.echo(err=True)
         ids = "".join(f"{token} " for token in delta.token_ids)
         print(delta.text if as_text else ids, end="", flush=True)
     print()
     assert delta.result is not None
     if delta.result.finish_reason == "length":
         click.echo(f"(cut off after {len(delta.result.token_ids)} tokens)", err=True)
-    return delta.result.text
+    return delta.result

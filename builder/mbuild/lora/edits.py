@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from mbuild.checkpoints.inventory import FLOATS
 from mbuild.checkpoints.layouts import LAYOUTS, Layout
+from mbuild.checkpoints.tensors import FLOATS
 from mbuild.lora.adapter import Adapter
 from mbuild.models.blocks import Norm
 from mbuild.models.declared import declared_modules

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from mbuild.checkpoints.fields import Fields
 from mbuild.utils.progress import note
@@ -42,6 +42,7 @@ _NOT_NEEDED = re.compile(
 _HUB_CACHE_PATH = re.compile(r".*/models--(.+?)--(.+?)/snapshots/([0-9a-f]{40})/?")
 
 _Patterns = Mapping[re.Pattern[str], float]
+_Default = TypeVar("_Default")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ class Settings:
         return any(name.endswith(saved) for saved in self.modules_to_save)
 
 
-def _first_match(patterns: _Patterns, name: str, default: Any) -> Any:
+def _first_match(patterns: _Patterns, name: str, default: _Default) -> float | _Default:
     return next((value for pattern, value in patterns.items() if pattern.match(name)), default)
 
 

@@ -48,7 +48,7 @@ def _with_mistrals(model: Any, adapter: Adapter) -> Any:
         a, b = (tensors.pop(found[0].replace("lora_A", name)) for name in ("lora_A", "lora_B"))
         if found[2] in ("wq", "wk"):  # Hugging Face's conversion separates RoPE's pairs
             pairs = decoder.get_submodule(f"{found[1]}.self_attn").head_dim // 2
-            b = b.unflatten(0, (-1, pairs, 2)).transpose(1, 2).flatten(0, 2)
+            b = b.view(-1, pairs, 2, b.shape[1]).transpose(1, 2).flatten(0, 2)
         with torch.no_grad():
             weight = decoder.get_submodule(f"{found[1]}.{_HUGGING_FACE_NAMES[found[2]]}").weight
             weight += adapter.settings.alpha * b.float() @ a.float()

@@ -34,6 +34,7 @@ class ChatOptions(TypedDict, total=False):
     add_generation_prompt: bool
     add_special_tokens: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
 
 
 class Engine:

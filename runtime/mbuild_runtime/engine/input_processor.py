@@ -22,6 +22,7 @@ from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest, Req
 from mbuild_runtime.protocol.sampling_params import SamplingParams, with_defaults, with_seed
 from mbuild_runtime.tokenizer.interface import Tokenizer
 from mbuild_runtime.utils.cancellation import raise_if_cancelled
+from mbuild_runtime.utils.log import warn_once
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # large and odd: seed 1's second reply is not seed 2's first
 
@@ -101,6 +102,7 @@ class InputProcessor:
         use, params = request.tool_use, request.params
         if use.tools and use.mode == "none" and (first := first_call_token(tokenizer)) is not None:
             params = replace(params, logit_bias={**params.logit_bias, first: -math.inf})
+        params = _with_effort(params, request, tokenizer)
         sampling = self._sampling(params, request.exact_bad_words)
         prompt = self._prompts.chat(request)
         starts_afresh = not request.messages[-1].unfinished and not params.structured_output_field
@@ -172,6 +174,19 @@ class InputProcessor:
         if tokenizer.adds_leading_space and not exact:
             sequences.append(tokenizer.encode_literal(bare))
         return [self.admission.token_ids("bad_words", tokens) for tokens in sequences if tokens]
+
+
+def _with_effort(
+    params: SamplingParams, request: ChatRequest, tokenizer: Tokenizer
+) -> SamplingParams:
+    """An effort of none allows no thinking, even where the prompt cannot say so."""
+    effort = request.options.reasoning_effort if tokenizer.can_think else None
+    if effort == "none" and params.thinking_token_budget is None:
+        return replace(params, thinking_token_budget=0)
+    is_constrained = params.structured_output_field or request.tool_use.mode == "required"
+    if is_constrained and effort not in (None, "none"):
+        warn_once("structured output and required calls have no thinking, at any reasoning_effort")
+    return params
 
 
 def _reseeded(job: Job, index: int) -> Job:

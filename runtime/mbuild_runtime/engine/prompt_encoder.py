@@ -12,10 +12,11 @@ from mbuild_runtime.errors import InputError, in_field, past_context, prompt_too
 from mbuild_runtime.images.placement import MAX_IMAGES, ImagePlacement, place
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.messages import ImagePart, Message
-from mbuild_runtime.protocol.prompt_options import ReplyForm
+from mbuild_runtime.protocol.prompt_options import PromptOptions, ReplyForm
 from mbuild_runtime.protocol.requests import ChatRequest, CompletionRequest
 from mbuild_runtime.protocol.sampling_params import SamplingParams
 from mbuild_runtime.tokenizer.interface import Tokenizer
+from mbuild_runtime.tokenizer.reasoning_effort import with_models_effort
 from mbuild_runtime.utils.cancellation import raise_if_cancelled
 
 if TYPE_CHECKING:
@@ -89,9 +90,20 @@ class PromptEncoder:
         tokens = self._admission.token_ids("the prompt", islice(values, kept.start, kept.stop))
         return Prompt(tokens, len(kept) < len(values))
 
-    @in_field("messages")
     def chat(self, request: ChatRequest) -> Prompt:
-        tokenizer = require_tokenizer(self._tokenizer, "messages")
+        with in_field("messages"):
+            tokenizer = require_tokenizer(self._tokenizer, "messages")
+        options = replace(
+            with_models_effort(request.options, tokenizer.reasoning_efforts),
+            reply_form=_reply_form(request),
+            json_schema=request.params.json_schema,
+        )
+        return self._conversation(tokenizer, request, options)
+
+    @in_field("messages")
+    def _conversation(
+        self, tokenizer: Tokenizer, request: ChatRequest, options: PromptOptions
+    ) -> Prompt:
         self._reject_huge_text(tokenizer, _texts(request.messages), request.params)
         messages, tools = normalize(request.messages), request.tool_use.tools
         if not request.tool_use.callable and first_call_token(tokenizer) is None:
@@ -100,7 +112,6 @@ class PromptEncoder:
         names = tool_names([tool.name for tool in tools] + called)
         images = self._load_images(tokenizer, [image for m in messages for image in m.images])
         raise_if_cancelled()
-        options = replace(request.options, reply_form=_reply_form(request))
         tokens = tokenizer.encode_chat(messages, tools, names, options)
         return replace(self._finish(tokenizer, tokens, images, request.params), tool_names=names)
 

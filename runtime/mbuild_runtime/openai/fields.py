@@ -101,7 +101,6 @@ class TemplateFields(Struct):
     """Fields that vLLM gives to the chat template, as if they were in `chat_template_kwargs`."""
 
     documents: list[Any] | None = None
-    reasoning_effort: str | None = None
 
 
 class PromptFields(Struct):

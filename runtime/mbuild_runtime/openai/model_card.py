@@ -8,7 +8,6 @@ from mbuild_runtime.protocol.sampling_params import SamplingParams
 def model_card(name: str, created: int, processor: InputProcessor) -> Json:
     """Returns OpenAI's model object, with vLLM's `max_model_len` and Mistral's fields."""
     tokenizer, context = processor.tokenizer, processor.admission.context
-    call_format = tokenizer.call_format if tokenizer else None
     takes_images = tokenizer and tokenizer.image_tokens and processor.admission.spec.vision
     temperature = processor.sampling_defaults.get("temperature", SamplingParams.temperature)
     return {
@@ -26,7 +25,7 @@ def model_card(name: str, created: int, processor: InputProcessor) -> Json:
             "completion_chat": tokenizer is not None and tokenizer.has_chat,
             "completion_fim": tokenizer is not None and tokenizer.has_fim,
             "function_calling": tokenizer is not None and tokenizer.has_chat,
-            "reasoning": call_format is not None and call_format.think is not None,
+            "reasoning": tokenizer is not None and tokenizer.can_think,
             "vision": bool(takes_images),
         },
     }

@@ -60,6 +60,7 @@ class ChatFields(msgspec.Struct):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     chat_template_kwargs: Mapping[Any, Any] | None = None
+    reasoning_effort: str | None = None
 
 
 def read_chat_request(
@@ -70,6 +71,8 @@ def read_chat_request(
     variables = dict(fields.chat_template_kwargs or {})
     with in_field("chat_template_kwargs"):
         schema_text("chat_template_kwargs", variables)  # it has a schema's limits
+    if fields.reasoning_effort:
+        variables["reasoning_effort"] = fields.reasoning_effort
     options = PromptOptions(
         add_generation_prompt=fields.add_generation_prompt,
         add_special_tokens=fields.add_special_tokens,

@@ -15,6 +15,7 @@ from mbuild_runtime.protocol.prompt_options import DEFAULT_OPTIONS, PromptOption
 from mbuild_runtime.protocol.tools import Tool
 from mbuild_runtime.tokenizer.call_tags import CLOSING, OPENING, CallTags
 from mbuild_runtime.tokenizer.control_tokens import ControlTokens, Pieces
+from mbuild_runtime.tokenizer.reasoning_effort import efforts_of_template
 from mbuild_runtime.tokenizer.tag_escaper import Spelled, TagEscaper
 from mbuild_runtime.tokenizer.template import ChatTemplate
 from mbuild_runtime.tokenizer.template_prompt import TemplatePrompts
@@ -34,6 +35,7 @@ class MistralFile:
 
     path: Path
     version: int
+    reasoning_efforts: tuple[str, ...] | None = None
 
 
 class BaseTokenizer(ABC):
@@ -60,6 +62,10 @@ class BaseTokenizer(ABC):
         source = template.for_tools.source if template else ""
         version = mistral.version if mistral else None
         self.call_format = choose_call_format(controls.ids, version, source)
+        self.can_think = self.call_format is not None and self.call_format.think is not None
+        self.reasoning_efforts = mistral.reasoning_efforts if mistral else None
+        if template:
+            self.reasoning_efforts = efforts_of_template(template.source)
         self.call_tags: CallTags | None = None
         if not self.call_format or (template and not suits_mistrals_format(source)):
             self.call_tags = CallTags(
@@ -213,7 +219,7 @@ class BaseTokenizer(ABC):
         return MistralPrompts(
             self._mistral.path,
             self._mistral.version,
-            has_thinking=bool(self.call_format and self.call_format.think),
+            has_thinking=self.can_think,
             image_token=self.image_tokens.cell if self.image_tokens else None,
             tag_mark=self._tag_escaper.mark,
             encode_escaped=lambda text: self._encode_escaped([text]),

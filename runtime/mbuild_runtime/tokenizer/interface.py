@@ -18,6 +18,10 @@ class Tokenizer(Protocol):
     call_format: ToolCallFormat | None
     call_tags: CallTags | None
     """Set if calls are written in <tool_call> tags. `call_format` then marks only reasoning."""
+    can_think: bool
+    """Whether a reply may have a [THINK] block."""
+    reasoning_efforts: tuple[str, ...] | None
+    """The efforts that a prompt can state. It is empty if any will do, and None if none will."""
     image_tokens: ImageTokens | None
     adds_leading_space: bool
     """Whether a text's first token has a space that is no part of the text, as in SentencePiece."""

@@ -56,6 +56,7 @@ class MistralPrompts:
 
         text.encode = encode
         self._normalizer = get_normalizer(text.version, text.model_settings_builder)
+        self._settings_builder = text.model_settings_builder
         if image_token is not None:
             # This stands in for mistral-common's image encoder, so that an image is one [IMG].
             self._instruct.image_encoder = lambda _: ImageEncoding([image_token], np.empty(0))
@@ -67,13 +68,14 @@ class MistralPrompts:
         names: Mapping[str, str],
         options: PromptOptions,
     ) -> list[int]:
-        if options.chat_template_kwargs:
+        if options.chat_template_kwargs.keys() - {"reasoning_effort"}:
             warn_once("chat_template_kwargs has no effect, since this engine has no Jinja template")
-        # Only the end of a user's turn opens the assistant's, and only a user's turn lists tools.
-        last = messages[-1]
+        # Only the end of a user's turn opens the assistant's, and only a user's turn has the
+        # tools and the settings.
+        last, settings = messages[-1], self._settings(options)
         if last.role == "assistant" and not last.unfinished and options.add_generation_prompt:
             messages = [*messages, Message("user", [])]
-        if tools and all(message.role != "user" for message in messages):
+        if (tools or settings) and all(message.role != "user" for message in messages):
             first = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
             messages = [*messages[:first], Message("user", []), *messages[first:]]
         if self._version == 2:
@@ -90,12 +92,26 @@ class MistralPrompts:
             request: Any = ChatCompletionRequest(
                 messages=[part for m in messages for part in self._split(self._message(m, names))],
                 tools=[tool_calls.Tool(function=function) for function in functions] or None,
+                **settings,
             )
             merged = self._normalizer.from_chat_completion_request(request)
             merged.messages = [part for m in merged.messages for part in self._split(m)]
             return list(self._instruct.encode_instruct(merged).tokens)
         except (MistralCommonException, ValueError, RecursionError) as error:
             raise InputError(f"messages cannot be encoded: {error}") from None
+
+    def _settings(self, options: PromptOptions) -> dict[str, Any]:
+        """Returns the request's fields for v15's [MODEL_SETTINGS], as far as the model has them."""
+        builder, schema = self._settings_builder, options.json_schema
+        settings: dict[str, Any] = {}
+        if builder and builder.reasoning_effort and options.reasoning_effort:
+            settings["reasoning_effort"] = options.reasoning_effort
+        if builder and builder.json_schema and schema == {"type": "object"}:
+            settings["response_format"] = {"type": "json_object"}
+        elif builder and builder.json_schema and schema is not None:
+            named = {"name": "reply", "schema": dict(schema)}
+            settings["response_format"] = {"type": "json_schema", "json_schema": named}
+        return settings
 
     def encode_fim(self, prefix: str, suffix: str) -> list[int]:
         try:

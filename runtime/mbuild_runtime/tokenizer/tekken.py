@@ -36,7 +36,9 @@ class TekkenTokenizer(BaseTokenizer):
         ids = {token["token_str"]: token["rank"] for token in content.get("special_tokens") or ()}
         ids = ids or {name: token for token, name in enumerate(_OLD_CONTROLS.split())}
         ids |= {f"<SPECIAL_{token}>": token for token in range(len(ids), self._first_text)}
-        mistral = MistralFile(path, int(config["version"].removeprefix("v")))
+        effort = (content.get("model_settings_builder") or {}).get("reasoning_effort") or {}
+        version = int(config["version"].removeprefix("v"))
+        mistral = MistralFile(path, version, tuple(effort.get("values", ())) or None)
         super().__init__(ControlTokens(ids), len(self._base64), ids["<s>"], mistral, template)
 
     @cached_property

@@ -11,26 +11,23 @@ from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.protocol.json_schema import schema_text
 from mbuild_runtime.protocol.prompt_options import PromptOptions
 from mbuild_runtime.protocol.tools import Tool, ToolUse, read_tool_use
-from mbuild_runtime.tokenizer.interface import Tokenizer
 
 
 class _TemplateFields(Struct):
     chat_template_kwargs: Mapping[Any, Any] = {}
 
 
-def prompt_options(body: RequestBody, reasoning_effort: str | None) -> PromptOptions:
+def prompt_options(
+    body: RequestBody, reasoning_effort: str | None, default_effort: str | None = None
+) -> PromptOptions:
     variables = dict(body.read(_TemplateFields).chat_template_kwargs)
     with in_field("chat_template_kwargs"):
         schema_text("chat_template_kwargs", variables)  # it has a schema's limits
     if reasoning_effort:
         variables["reasoning_effort"] = reasoning_effort
+    elif default_effort:
+        variables.setdefault("reasoning_effort", default_effort)
     return PromptOptions(chat_template_kwargs=variables)
-
-
-def limit_thinking(body: RequestBody, tokenizer: Tokenizer | None, budget: int) -> None:
-    """A budget needs a mask for each token, so a model that cannot think is given none."""
-    if tokenizer and tokenizer.call_format and tokenizer.call_format.think is not None:
-        body.set_default("thinking_token_budget", budget)
 
 
 def tool_use(

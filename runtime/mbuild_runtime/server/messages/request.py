@@ -13,7 +13,7 @@ from mbuild_runtime.openai.translate import sampling_params
 from mbuild_runtime.protocol.requests import ChatRequest
 from mbuild_runtime.protocol.sampling_params import checked_texts
 from mbuild_runtime.server.blocks.conversation import Object, read_fields
-from mbuild_runtime.server.blocks.request import limit_thinking, prompt_options
+from mbuild_runtime.server.blocks.request import prompt_options
 from mbuild_runtime.server.messages.content import read_conversation
 from mbuild_runtime.server.messages.tools import Toolbox
 from mbuild_runtime.tokenizer.interface import Tokenizer
@@ -75,15 +75,22 @@ def read_request(body: RequestBody, tokenizer: Tokenizer | None) -> MessagesRequ
     body.read(_Labels)
     with in_field("thinking"):
         thinking = read_fields(_Thinking, fields.thinking, "thinking", "thinking")
-    if (budget := 0 if thinking.type == "disabled" else thinking.budget_tokens) is not None:
-        limit_thinking(body, tokenizer, budget)
+    budget = 0 if thinking.type == "disabled" else thinking.budget_tokens
+    if budget is not None and tokenizer and tokenizer.can_think:  # a budget costs a mask a token
+        body.set_default("thinking_token_budget", budget)
     with in_field("output_config"):
         config = read_fields(_OutputConfig, fields.output_config, "output_config", "output_config")
     _put_format(body, "output_config.format", config.format)
     _put_format(body, "output_format", fields.output_format)
     if stops := checked_texts("stop_sequences", fields.stop_sequences, like="stop"):
         body.put("stop", list(stops), spelling="stop_sequences")
-    params, options = sampling_params(body, None, None, 1), prompt_options(body, config.effort)
+    effort, default_effort = config.effort, None
+    if fields.thinking and tokenizer and tokenizer.reasoning_efforts:
+        # Such a model thinks only if its prompt says so. Anthropic's default effort is high.
+        effort, default_effort = "none" if budget == 0 else effort, "high"
+    params = sampling_params(body, None, None, 1)
+    options = prompt_options(body, effort, default_effort)
+    body.set_spelling("reasoning_effort", "output_config")
     body.check_unread(_UNSUPPORTED)
     body.set_spelling("prompt", "messages")
 

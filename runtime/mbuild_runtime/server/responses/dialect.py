@@ -27,7 +27,7 @@ class ResponsesDialect:
         check_choices: Callable[[int], None],
     ) -> ResponseBuilder:
         with reading(content) as body:
-            request = read_request(body, processor.tokenizer)
+            request = read_request(body)
             if self.only_counts:
                 tokens = len(processor.tokenize(request.chat))
                 return FixedReply({"object": "response.input_tokens", "input_tokens": tokens})

@@ -11,13 +11,13 @@ from mbuild_runtime.openai.fields import UNSUPPORTED, TopLogprobs
 from mbuild_runtime.openai.request_body import RequestBody
 from mbuild_runtime.openai.translate import sampling_params
 from mbuild_runtime.protocol.json_schema import schema_text
+from mbuild_runtime.protocol.prompt_options import EFFORTS
 from mbuild_runtime.protocol.requests import ChatRequest
 from mbuild_runtime.server.blocks.conversation import Object, read_fields, unsupported_type
-from mbuild_runtime.server.blocks.request import limit_thinking, prompt_options
+from mbuild_runtime.server.blocks.request import prompt_options
 from mbuild_runtime.server.dialect import Json
 from mbuild_runtime.server.responses.items import NOTHING_IS_STORED, read_input
 from mbuild_runtime.server.responses.tools import ClientTool, Toolbox
-from mbuild_runtime.tokenizer.interface import Tokenizer
 from mbuild_runtime.utils.log import warn_once
 
 _MAX_INCLUDES = 64
@@ -69,7 +69,7 @@ class _JsonSchema(Struct):
 
 
 class _Reasoning(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Literal[EFFORTS] | None = None  # type: ignore[valid-type]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +83,12 @@ class ResponsesRequest:
     """The fields that a response repeats from its request."""
 
 
-def read_request(body: RequestBody, tokenizer: Tokenizer | None) -> ResponsesRequest:
+def read_request(body: RequestBody) -> ResponsesRequest:
     fields = body.read(_Fields)
     body.read(_Labels)
     with in_field("reasoning"):
         labels = ("summary", "generate_summary")
         effort = read_fields(_Reasoning, fields.reasoning, "reasoning", "reasoning", labels).effort
-    if effort == "none":
-        limit_thinking(body, tokenizer, 0)
     if fields.max_output_tokens:
         body.put("max_tokens", fields.max_output_tokens, spelling="max_output_tokens")
     if fields.truncation == "auto":
