@@ -1,12 +1,15 @@
 """Engines in each weight format: `verify`, batch invariance, ranks, `inspect` and the version."""
 
+import copy
 import functools
 import json
 import re
 import shutil
 from dataclasses import replace
 
+import peft
 import pytest
+import torch
 
 from mbuild.graph import trace
 from mbuild.graph.shard import degrees
@@ -15,6 +18,7 @@ from mbuild_runtime import Engine
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.manifest import Manifest
 from support.cli import compile_engine, mbuild, refusal
+from support.images import asking, picture
 from support.layouts import edit_tensors, save_hugging_face
 from support.miniature import Miniature
 from support.parity import GREEDY, random_prompts
@@ -91,6 +95,41 @@ def test_what_transformers_cannot_read_is_dequantized_for_it(name, tmp_path):
     assert "of transformers with mbuild's dequantized weights" in said
 
 
+@pytest.mark.parametrize("flags", [("int4", "--tp", 2), *slow([("int8",)])])
+def test_our_own_formats_pass_both_references(engine, flags):
+    said = mbuild("verify", engine("bf16", "--quantize", *flags), *CHEAP).stdout
+    assert "of transformers with mbuild's dequantized weights" in said
+
+
+def test_an_adapter_is_merged_before_the_rounding(dense, engine, tmp_path):
+    config = peft.LoraConfig(
+        r=4, lora_alpha=32, target_modules="all-linear", init_lora_weights=False
+    )
+    torch.manual_seed(0)
+    peft.get_peft_model(copy.deepcopy(dense.model), config).save_pretrained(tmp_path)
+    tuned = engine("bf16", "--quantize", "int4", "--lora", tmp_path)
+    assert "of transformers with" in mbuild("verify", tuned, *CHEAP).stdout
+
+
+def test_quantized_rows_in_the_wrong_order_fail_against_transformers(
+    checkpoint, monkeypatch, tmp_path
+):
+    # ONNX Runtime reads the checkpoint as the engine did, so it shares this mistake.
+    monkeypatch.setattr("mbuild.checkpoints.stream._deinterleave", lambda rows, _: rows.flip(0))
+    wrong = compile_engine(checkpoint("bf16"), tmp_path, "--quantize", "int4")
+    assert "differs from transformers' own by 1" in refusal("verify", wrong, *CHEAP)
+
+
+def test_images_meet_an_int8_embedding(vision_model, tmp_path):
+    folder = compile_engine(vision_model("small-3.1").checkpoint, tmp_path, "--quantize", "int8")
+    assert "1 x Int8EmbeddingWithImages" in mbuild("inspect", folder).stdout
+    assert "encoder: all agree" in mbuild("verify", folder, *CHEAP).stdout
+    chats = [asking("What is this?", picture(70, 30)), asking(picture(28, 56, seed=1))]
+    with Engine(folder, prefix_cache=False) as opened:
+        alone = [opened.chat(chat, GREEDY).logprobs for chat in chats]
+        assert [each.logprobs for each in opened.chat(chats, GREEDY)] == alone
+
+
 @pytest.mark.parametrize("name", ["mixed", *slow(["int4-channel", "int8-asym"])])
 def test_two_ranks_pass_verify(engine, name):
     assert "layers: all agree" in mbuild("verify", engine(name, "--tp", 2), *CHEAP).stdout
@@ -130,9 +169,11 @@ def test_a_wrong_zero_point_or_scale_is_named(checkpoint, engine, name, tensor, 
 def test_a_dequantized_copy_may_be_the_reference_and_the_original_may_not(
     dense, checkpoint, engine, tmp_path
 ):
-    copy = dense.build(dense.config)
-    copy.load_state_dict(weights_only_reference(checkpoint("int4-asym")).state_dict(), strict=False)
-    copy.save_pretrained(tmp_path)
+    plain = dense.build(dense.config)
+    plain.load_state_dict(
+        weights_only_reference(checkpoint("int4-asym")).state_dict(), strict=False
+    )
+    plain.save_pretrained(tmp_path)
     shutil.copy(checkpoint("bf16") / "config.json", tmp_path)
     mbuild("verify", engine("int4-asym"), "--checkpoint", tmp_path, *CHEAP)
     message = refusal("verify", engine("int4-asym"), "--checkpoint", checkpoint("bf16"), *CHEAP)
