@@ -101,6 +101,13 @@ def test_our_own_formats_pass_both_references(engine, flags):
     assert "of transformers with mbuild's dequantized weights" in said
 
 
+@pytest.mark.clients
+def test_a_trained_model_passes_in_int4(tmp_path):
+    """Its 30 layers and outlying channels lose far more to int8 activations than a miniature's."""
+    compile_engine("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, "--quantize", "int4")
+    mbuild("verify", tmp_path, "--against", "transformers")
+
+
 def test_an_adapter_is_merged_before_the_rounding(dense, engine, tmp_path):
     config = peft.LoraConfig(
         r=4, lora_alpha=32, target_modules="all-linear", init_lora_weights=False

@@ -36,6 +36,9 @@ _GAP_LIMIT = 0.08
 # An FP8 activation or key has three bits of mantissa, and transformers ignores --quantize fp8.
 _FP8_LAYER_LIMIT = 0.1
 _FP8_GAP_LIMIT = 0.15
+# Two runs that differ slightly round some activations to different int8 codes. One layer stays
+# within the BF16 limit, but over many layers the differences add up.
+_INT8_GAP_LIMIT = 0.15
 _DEFAULT_TOKENS = _MAX_SAMPLES = 256
 _TOP = 5
 _DECODER_NAMES = "the embedding", "layer", "the head"
@@ -89,7 +92,7 @@ def verify(
     rounds_to_fp8 = ours.w8a8 or engine.spec.kv_dtype == "fp8"
     limit = _FP8_LAYER_LIMIT if rounds_to_fp8 else _LAYER_LIMIT
     yield f"layers: {_check_layers(errors, limit, f'{len(tokens)} tokens')}"
-    limit = _FP8_GAP_LIMIT if rounds_to_fp8 else _GAP_LIMIT
+    limit = _FP8_GAP_LIMIT if rounds_to_fp8 else _INT8_GAP_LIMIT if ours.int8_blocks else _GAP_LIMIT
     yield _check_gap("ONNX Runtime", ours.result, logits, limit)
 
     if against == "transformers":
