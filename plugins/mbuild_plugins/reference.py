@@ -30,10 +30,9 @@ def int8_embedding(
     group_size: int,
     scale_type: int,
 ) -> Tensor:
-    # ONNX Runtime cannot gather FP8 scales, so all are widened first.
-    rows = (functional.embedding(tokens, each) for each in (table, scale.float()))
+    rows = (each.index_select(0, tokens) for each in (table, scale, output_scale))
     weight_format = grouped_format("int8", int(group_size), from_onnx(int(scale_type)))
-    return weight_format.dequantize(*rows, output_scale[tokens])
+    return weight_format.dequantize(*rows)
 
 
 def int8_embedding_with_images(

@@ -58,6 +58,9 @@ def checkpoint(dense, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name == "bf16":
             return save_hugging_face(dense, folder)
+        if name == "tied":
+            sizes = dense.sizes | {"tie_word_embeddings": True}
+            return save_hugging_face(Miniature(dense.family, **sizes), folder)
         if name == "mixed":
             schemes = (named_scheme(*each) for each in MIXED.items())
             return save_compressed(dense.model, folder, *schemes, ignore=[])
@@ -95,9 +98,11 @@ def test_what_transformers_cannot_read_is_dequantized_for_it(name, tmp_path):
     assert "of transformers with mbuild's dequantized weights" in said
 
 
-@pytest.mark.parametrize("flags", [("int4", "--tp", 2), *slow([("int8",)])])
-def test_our_own_formats_pass_both_references(engine, flags):
-    said = mbuild("verify", engine("bf16", "--quantize", *flags), *CHEAP).stdout
+@pytest.mark.parametrize(("name", "method", "ranks"), [("tied", "int4", 2), ("bf16", "int8", 1)])
+def test_our_own_formats_pass_both_references(engine, name, method, ranks):
+    folder = engine(name, "--quantize", method, "--tp", ranks)
+    assert EngineFolder(folder).spec.tied_head == (name == "tied")
+    said = mbuild("verify", folder, *CHEAP).stdout
     assert "of transformers with mbuild's dequantized weights" in said
 
 
@@ -200,7 +205,7 @@ def test_the_reference_rounds_activations_as_the_cpu_does(engine, monkeypatch):
 def test_layers_in_many_formats_share_one_export(engine, monkeypatch):
     spec, exported, export = EngineFolder(engine("mixed")).spec, [], trace.export_module
     formats = iter(name for name in WEIGHT_FORMATS if name.startswith("int"))
-    spec = replace(spec, layers=spec.layers * 10)
+    spec = replace(spec, layers=spec.layers * 8)
     spec = spec.with_formats(lambda m: next(formats) if "layers" in m else spec.format_of(m))
 
     def counting(module, *arguments):
@@ -208,7 +213,7 @@ def test_layers_in_many_formats_share_one_export(engine, monkeypatch):
         return export(module, *arguments)
 
     monkeypatch.setattr(trace, "export_module", counting)
-    assert len({id(part.model) for part in trace.trace_parts(spec)}) == 22
+    assert len({id(part.model) for part in trace.trace_parts(spec)}) == 18
     assert exported == ["Stem", "Layer", "Head"]
 
 

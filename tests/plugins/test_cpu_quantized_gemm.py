@@ -120,7 +120,7 @@ def test_zeros_give_zeros_and_nan_is_not_lost(kernels):
 
 
 @pytest.mark.parametrize(
-    "name", ["int8_g32_u8", "int8_g16_e4m3", "int8_g128_f16", "int8_channel_bf16"]
+    "name", ["int8_g32_u8", "int8_g16_f32", "int8_g128_f16", "int8_channel_bf16"]
 )
 @pytest.mark.parametrize("with_images", [False, True])
 def test_int8_embedding(kernels, name, with_images):

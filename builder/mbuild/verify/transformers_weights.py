@@ -45,7 +45,8 @@ def round_as_the_engine(model: Any, checkpoint: Checkpoint) -> None:
             continue
         linear = modules[module]
         assert isinstance(linear, Linear)
-        weights = dequantize(module, linear, read_module(checkpoint, module)).split(linear.outputs)
+        stacked = dequantize(module, linear, read_module(checkpoint, module))
+        weights = torch.split(stacked, linear.outputs)
         for name, ours in zip(HUGGING_FACE.stored_modules(module), weights, strict=True):
             theirs = model.lm_head if module == "head" else model.get_decoder().get_submodule(name)
             distance, size = torch.dist(ours, theirs.weight.data), theirs.weight.data.norm()
