@@ -8,6 +8,11 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # The kernels say which loops to unroll, so -O3 would only double the time of a build.
+  string(REPLACE "-O3" "-O2 -fvect-cost-model=dynamic" CMAKE_CXX_FLAGS_RELEASE
+    "${CMAKE_CXX_FLAGS_RELEASE}")
+endif()
 
 find_package(Threads REQUIRED)
 
@@ -39,8 +44,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(plugins/csrc/isa/avx2_vnni.cpp ${avx2} -mavxvnni)
   add_instruction_set(plugins/csrc/isa/avx512_vnni.cpp ${avx512} -mavx512vnni)
   add_instruction_set(plugins/csrc/isa/avx512_bf16.cpp ${avx512} -mavx512vbmi -mavx512bf16)
+  add_instruction_set(plugins/csrc/isa/amx.cpp ${avx512} -mavx512vbmi -mavx512bf16 -mavx512vnni)
   if(MBUILD_DEVELOPMENT)
     add_instruction_set(tests/csrc/avx512_bf16_emulated.cpp ${avx2} -Wno-psabi -O1)
+    add_instruction_set(tests/csrc/amx_emulated.cpp ${avx2} -Wno-psabi -O1)
     target_compile_definitions(kernels PRIVATE MBUILD_EMULATE_AVX512)
   endif()
 endif()

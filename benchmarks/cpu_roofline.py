@@ -21,6 +21,7 @@ import numpy as np
 
 from mbuild_runtime import _core
 from mbuild_runtime.executors.cpu import executor as cpu
+from mbuild_runtime.executors.cpu.fusion import fuse_swiglu
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.format.program import Instruction, Program
@@ -28,6 +29,7 @@ from mbuild_runtime.utils import host
 from processor import processor_name
 
 FLAGS = {
+    "amx": ["-mamx-tile", "-mamx-bf16", "-mamx-int8", "-mavx512f"],
     "avx512_bf16": ["-mavx512bf16", "-mavx512vnni"],
     "avx512_vnni": ["-mavx512vnni"],
     "avx512": ["-mavx512bw"],
@@ -40,6 +42,7 @@ STEPS = {
     "decode_1 at 4,096": (1, 4096, 1),
     "decode_16": (16, 128, 1),
     "prefill_512": (1, 0, 512),
+    "prefill_512 at 4,096": (1, 3584, 512),
 }
 ATTENTION = "PagedWindowAttention"
 
@@ -80,7 +83,7 @@ class TimedEngine:
 
     def __post_init__(self) -> None:
         spec, self.weights = self.folder.spec, self.folder.weights()
-        self.program = Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION))
+        self.program = fuse_swiglu(Program.read(self.folder.target(cpu.TARGET, cpu.TARGET_VERSION)))
         self.geometry = KvGeometry(spec)
         pause = Instruction("Yield", [0], [], {}, [])
         paused = [one for each in self.program.instructions for one in (each, pause)]

@@ -22,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # torch and transformers make millions of objects that live for ever. Collecting less often saves
 # scanning them again and again.
 gc.set_threshold(50_000, 20, 100)
-_KERNELS = ["avx512_bf16", "avx512", "avx2", "portable"]
+_KERNELS = ["amx", "avx512_bf16", "avx512", "avx2", "portable"]
 
 
 def pytest_addoption(parser):

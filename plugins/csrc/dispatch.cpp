@@ -1,11 +1,15 @@
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <stdexcept>
 
 #include "kernels.h"
 
 namespace mbuild {
 
-extern const Kernels kAvx512Bf16Kernels, kAvx512Bf16EmulatedKernels, kAvx512Kernels, kAvx2Kernels,
+extern const Kernels kAmxKernels, kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels,
     kPortableKernels;
+extern const Kernels kAmxEmulatedKernels, kAvx512Bf16EmulatedKernels;
 
 namespace {
 
@@ -14,6 +18,15 @@ namespace {
   kernels.integer_ops = &ops;
   return kernels;
 }
+
+#if defined(__x86_64__)
+// Linux lets a process use AMX's tiles only once it has asked.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> versions;
@@ -25,6 +38,7 @@ std::vector<const Kernels*> supported() {
                       __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (avx512_vnni && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16")) {
+    if (may_use_amx()) versions.push_back(&kAmxKernels);
     versions.push_back(&kAvx512Bf16Kernels);
   }
   static const Kernels kAvx512Vnni = with_vnni(kAvx512Kernels, "avx512_vnni", kAvx512VnniOps);
@@ -36,7 +50,7 @@ std::vector<const Kernels*> supported() {
 #endif
   versions.push_back(&kPortableKernels);
 #if defined(MBUILD_EMULATE_AVX512)
-  if (avx2) versions.push_back(&kAvx512Bf16EmulatedKernels);
+  if (avx2) versions.insert(versions.end(), {&kAmxEmulatedKernels, &kAvx512Bf16EmulatedKernels});
 #endif
   return versions;
 }

@@ -24,7 +24,8 @@ constexpr int kPanelWidth = 16;
 constexpr int kQuad = 4;
 // A page of keys is one panel, so attention runs on the GEMM's tiles.
 constexpr int kPageTokens = kPanelWidth;
-constexpr int kMaxHeadDim = 256;
+// The most channels of a head, and of any key: a latent with its rotary key has more.
+constexpr int kMaxHeadDim = 256, kMaxKeyDim = 640;
 // In a step, the token kImageToken + i stands for row i of the step's image embeddings.
 constexpr int32_t kImageToken = 1 << 30;
 

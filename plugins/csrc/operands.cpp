@@ -36,6 +36,20 @@ const float* Operands::floats(size_t index, int64_t size) const {
   return static_cast<const float*>(weight(index, size * sizeof(float)));
 }
 
+Operands Operands::weights_from(size_t index) const {
+  require(index < weights.size, "a weight is missing");
+  Operands rest = *this;
+  rest.weights = {weights.items + index, weights.size - index};
+  return rest;
+}
+
+bool Operands::has_attribute(const char* name) const {
+  for (size_t i = 0; i < attributes.size; ++i) {
+    if (std::strcmp(attributes.items[i].name, name) == 0) return true;
+  }
+  return false;
+}
+
 double Operands::attribute(const char* name) const {
   for (size_t i = 0; i < attributes.size; ++i) {
     if (std::strcmp(attributes.items[i].name, name) == 0) return attributes.items[i].value;

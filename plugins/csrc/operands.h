@@ -38,6 +38,7 @@ struct KvCache {
   std::byte* memory;
   int32_t groups, layers, kv_heads, head_dim;
   bool fp8;                // or else BF16
+  bool latent;             // a page has keys alone, whose first channels are the values too
   const int32_t* windows;  // [groups]
   int64_t layer_bytes;     // one layer's part of a page
 };
@@ -74,6 +75,9 @@ struct Operands {
   const void* weight(size_t index, size_t bytes) const;
   // Returns a weight of `size` float32 values.
   const float* floats(size_t index, int64_t size) const;
+  // Returns these operands without their first weights.
+  Operands weights_from(size_t index) const;
+  bool has_attribute(const char* name) const;
   double attribute(const char* name) const;
   const StepContext& step() const;
 };

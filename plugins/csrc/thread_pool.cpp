@@ -3,6 +3,7 @@
 #include <chrono>
 #include <new>
 #include <stdexcept>
+#include <utility>
 
 namespace mbuild {
 namespace {
@@ -67,6 +68,8 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void* ThreadPool::op_scratch(size_t bytes) { return op_.reserve(bytes); }
+
 void* ThreadPool::shared_scratch(size_t bytes) { return shared_.reserve(bytes); }
 
 void ThreadPool::reserve_thread_scratch(size_t bytes) {
@@ -75,7 +78,10 @@ void ThreadPool::reserve_thread_scratch(size_t bytes) {
 
 void* ThreadPool::thread_scratch(int thread) { return lanes_[thread].scratch.reserve(0); }
 
+int64_t ThreadPool::take_most_tasks() { return std::exchange(most_tasks_, 0); }
+
 void ThreadPool::run(int64_t tasks, const void* context, Call call) {
+  if (tasks > most_tasks_) most_tasks_ = tasks;
   if (tasks <= 1 || workers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) call(context, task, 0);
     return;

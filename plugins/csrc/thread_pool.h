@@ -43,11 +43,16 @@ class ThreadPool {
     });
   }
 
-  // Call these two outside a loop. Their memory is valid for one kernel call.
+  // Call these three outside a loop. An op that calls kernels keeps its own data in `op_scratch`,
+  // since the memory of the other two is valid for one kernel call.
+  void* op_scratch(size_t bytes);
   void* shared_scratch(size_t bytes);
   void reserve_thread_scratch(size_t bytes);
 
   void* thread_scratch(int thread);
+
+  // Returns the most tasks that a loop has had since the last call.
+  int64_t take_most_tasks();
 
  private:
   using Call = void (*)(const void* context, int64_t task, int thread);
@@ -66,7 +71,8 @@ class ThreadPool {
 
   std::vector<Lane> lanes_;
   std::vector<std::thread> workers_;
-  Scratch shared_;
+  Scratch op_, shared_;
+  int64_t most_tasks_ = 0;
   const void* context_ = nullptr;
   Call call_ = nullptr;
 

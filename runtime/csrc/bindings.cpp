@@ -195,13 +195,14 @@ void bind_executor(nb::module_& m) {
           "__init__",
           [](OwningExecutor* self, const std::string& kernels, int threads, int32_t pages,
              int32_t layers, int32_t kv_heads, int32_t head_dim, bool fp8, Ints windows,
-             int32_t vocabulary) {
-            new (self) OwningExecutor(kernels, threads,
-                                      {pages, layers, kv_heads, head_dim, fp8, std::move(windows)},
-                                      vocabulary);
+             int32_t vocabulary, bool latent) {
+            new (self) OwningExecutor(
+                kernels, threads,
+                {pages, layers, kv_heads, head_dim, fp8, std::move(windows), latent}, vocabulary);
           },
           "kernels"_a, "threads"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "fp8"_a,
-          "windows"_a, "vocabulary"_a)
+          "windows"_a, "vocabulary"_a, "latent"_a = false)
+      .def("take_most_tasks", &OwningExecutor::take_most_tasks)
       .def("add_buffer", &OwningExecutor::add_buffer)
       .def("append",
            [](OwningExecutor& self, std::string op, std::vector<int> buffers,
@@ -259,6 +260,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("MAX_KEY_DIM") = kMaxKeyDim;
   m.attr("IMAGE_TOKEN") = kImageToken;
   bind_step(m);
   bind_scheduler(m);

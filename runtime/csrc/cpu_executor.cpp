@@ -23,6 +23,7 @@ CpuExecutor::CpuExecutor(const std::string& kernels, int threads, CacheLayout ca
                     .kv_heads = cache_.kv_heads,
                     .head_dim = cache_.head_dim,
                     .fp8 = cache_.fp8,
+                    .latent = cache_.latent,
                     .windows = cache_.windows.data(),
                     .layer_bytes = cache_.layer_bytes()};
 }

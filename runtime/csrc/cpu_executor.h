@@ -20,9 +20,10 @@ struct CacheLayout {
   int32_t pages, layers, kv_heads, head_dim;
   bool fp8;                      // or else BF16
   std::vector<int32_t> windows;  // one per group
+  bool latent = false;
 
   int64_t layer_bytes() const {
-    return int64_t{2} * kv_heads * kPageTokens * head_dim * (fp8 ? 1 : 2);
+    return int64_t{latent ? 1 : 2} * kv_heads * kPageTokens * head_dim * (fp8 ? 1 : 2);
   }
   int64_t page_bytes() const { return layers * layer_bytes(); }
 };
@@ -59,6 +60,9 @@ class CpuExecutor {
 
   // Returns a buffer, which stays valid until the next run().
   Matrix buffer(int number);
+
+  // Returns the most threads that a loop has had work for since the last call.
+  int64_t take_most_tasks() { return pool_.take_most_tasks(); }
 
   std::vector<Sample> sample(int logits, const std::vector<int64_t>& rows,
                              const std::vector<Sampler*>& samplers,

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
+MAX_KEY_DIM: int
 NO_TOKEN: int
 IMAGE_TOKEN: int
 
@@ -93,7 +94,9 @@ class CpuExecutor:
         fp8: bool,
         windows: Sequence[int],
         vocabulary: int,
+        latent: bool = False,
     ) -> None: ...
+    def take_most_tasks(self) -> int: ...
     def add_buffer(self, width: int, per_sample: bool, /) -> None: ...
     def append(
         self,

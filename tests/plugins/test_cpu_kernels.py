@@ -1,50 +1,12 @@
 """Each CPU kernel against its torch reference, in each instruction set."""
 
-import itertools
 
 import pytest
 import torch
 
-from mbuild_plugins import panels, reference
-from mbuild_runtime import _core
+from mbuild_plugins import reference
+from support.cpu_ops import VOCABULARY, OneOp, step_of
 from support.tensors import noise
-
-VOCABULARY = 50
-
-
-def as_bytes(tensor):
-    stored = panels.pack(tensor) if tensor.ndim == 2 else tensor
-    return stored.contiguous().flatten().view(torch.uint8).numpy()
-
-
-class OneOp:
-    """A program that yields for each input, and then runs one op."""
-
-    def __init__(self, kernels, op, inputs, outputs, weights=(), threads=2, cache=(), **attributes):
-        cache = {"pages": 256, "kv_heads": 1, "head_dim": 16, "fp8": False, "windows": [0]} | dict(
-            cache
-        )
-        self.core = _core.CpuExecutor(kernels, threads, layers=1, vocabulary=VOCABULARY, **cache)
-        self.buffers = range(len(inputs) + len(outputs))
-        for number, width in enumerate([*inputs, *outputs]):
-            self.core.add_buffer(width, op == "GatherRows" and number == 1)
-        for number in range(len(inputs)):
-            self.core.append("Yield", [number], [], {})
-        self.core.append(op, self.buffers, list(map(as_bytes, weights)), attributes)
-
-    def __call__(self, step, *inputs):
-        buffer = self.core.run(step)
-        for values in inputs:
-            self.core.buffer(buffer)[:] = values
-            buffer = self.core.resume()
-        return [torch.tensor(self.core.buffer(n)) for n in self.buffers[len(inputs) :]]
-
-
-def step_of(*lengths):
-    scheduler = _core.Scheduler(256, [0], 4096, 16, False)
-    for request, length in enumerate(lengths):
-        scheduler.add(request, [(7 * i + request) % VOCABULARY for i in range(length)], length + 1)
-    return scheduler.plan()
 
 
 def assert_close(ours, expected, tolerance=1e-5):
@@ -115,48 +77,6 @@ def test_rotary_table(kernels):
     step, frequencies = step_of(900, 5), noise(8).abs()
     [out] = OneOp(kernels, "RotaryTable", [], [16], [frequencies], amplitude=1.4)(step)
     assert_close(out, reference.rotary_table(frequencies, torch.tensor(step.positions), 1.4))
-
-
-@pytest.mark.parametrize(
-    ("head_dim", "group", "window"),
-    [(16, 1, 1), (64, 3, 0), (64, 7, 15), (128, 4, 16), (48, 2, 17), (128, 12, 130)],
-)
-@pytest.mark.parametrize("fp8", [False, True])
-def test_attention_over_ragged_chunks(kernels, head_dim, group, window, fp8):
-    shape = {"heads": 2 * group, "kv_heads": 2, "window": window}
-    shape |= {"query_scale_beta": 0.3, "query_scale_length": 32}
-    lengths, width = [1, 16, 17, 33, 290], (2 * group + 4) * head_dim
-    qkv = [noise(length, width, seed=length) for length in lengths]
-    rotary = reference.rotary_table(noise(head_dim // 2).abs(), torch.arange(max(lengths)), 1.0)
-
-    def attend(budget):
-        cache = {"kv_heads": 2, "head_dim": head_dim, "fp8": fp8, "windows": [window]}
-        op = OneOp(
-            kernels,
-            "PagedWindowAttention",
-            [width, head_dim],
-            [2 * group * head_dim],
-            cache=cache,
-            **shape | {"group": 0, "slot": 0},
-        )
-        scheduler = _core.Scheduler(256, [window], budget, 16, False)
-        for request, length in enumerate(lengths):
-            scheduler.add(request, [0] * length, length + 1)
-        outputs = []
-        while (step := scheduler.plan()).requests:
-            spans = zip(step.requests, itertools.pairwise(step.sequence_offsets), strict=True)
-            rows = torch.cat([qkv[request][step.positions[a:b]] for request, (a, b) in spans])
-            outputs += op(step, rows, rotary[step.positions])
-            scheduler.commit([[0] * (b - a) for a, b in itertools.pairwise(step.sample_offsets)])
-        return torch.cat(outputs)
-
-    ours = attend(41)
-    expected = torch.cat(
-        [reference.window_attention(x, rotary[: len(x)], **shape, fp8_cache=fp8) for x in qkv]
-    )
-    # avx512_bf16 rounds queries and softmax weights to BF16, and a key may round the other way.
-    assert_close(ours, expected, 0.03 if "bf16" in kernels else 0.003)
-    assert torch.equal(ours, attend(1))
 
 
 def test_a_program_that_does_not_fit_its_weights_is_refused():

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mbuild_plugins import panels, reference
-from mbuild_plugins.dtypes import to_torch
+from mbuild_plugins import reference
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime import _core
+from support.cpu_ops import OneOp, as_stored, multiply, random_tensors, step_of
 from support.tensors import noise
 
 FORMATS = [
@@ -33,34 +33,6 @@ SHAPES += [(1, 1, 1), (1, 130, 1101), (13, 64, 576), (41, 83, 1030), (200, 70, 6
 @pytest.fixture(params=_core.available_kernels())
 def kernels(request):
     return request.param
-
-
-def random_tensors(weight_format, outputs, inputs):
-    random, tensors = torch.Generator().manual_seed(outputs + inputs), {}
-    for name, declared in weight_format.tensors.items():
-        shape = declared.shape([outputs], inputs)
-        if declared.dtype == "U8":
-            tensors[name] = torch.randint(256, shape, generator=random, dtype=torch.uint8)
-        else:  # from subnormal in FP8, to large, with either sign
-            values = torch.randn(shape, generator=random) ** 3
-            tensors[name] = values.to(to_torch(declared.dtype))
-    return tensors
-
-
-def as_stored(weight_format, tensors):
-    layouts = weight_format.gemm.in_panels
-    stored = (
-        panels.pack(t, layouts[name]) if name in layouts else t for name, t in tensors.items()
-    )
-    return [each.flatten().view(torch.uint8).numpy() for each in stored]
-
-
-def multiply(kernels, weight_format, tensors, x, threads=2):
-    core = _core.CpuExecutor(kernels, threads, 1, 1, 1, 16, False, [0], 50)
-    out = torch.full((len(x), len(tensors["weight"])), torch.nan)
-    weights = as_stored(weight_format, tensors)
-    core.call(weight_format.op_name, [x.numpy(), out.numpy()], weights, weight_format.attributes)
-    return out
 
 
 def rounded(x, weight_format):
@@ -109,6 +81,27 @@ def test_a_row_does_not_depend_on_its_batch(kernels, name):
         assert torch.equal(
             multiply(kernels, weight_format, tensors, x[-rows:], 1), together[-rows:]
         )
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_g128_f32", "int4_g32_u8_asym"])
+def test_a_gated_gemm_has_the_bits_of_a_gemm_and_swiglu(kernels, name):
+    weight_format = WEIGHT_FORMATS[name]
+    tensors = random_tensors(weight_format, 2 * 80, 600)
+    for rows in (1, 35):
+        x = noise(rows, 600) / 2000
+        gate_up = multiply(kernels, weight_format, tensors, x)
+        [expected] = OneOp(kernels, "SwiGlu", [160], [80])(step_of(rows), gate_up)
+        assert torch.equal(multiply(kernels, weight_format, tensors, x, gated=1), expected)
+
+
+@pytest.mark.parametrize("name", ["bf16", "int4_g32_u8_asym"])
+def test_a_large_gemm_has_the_same_bits_on_any_threads(kernels, name):
+    """Rows that outgrow the cache make AMX's tasks wide, and many threads make them short."""
+    weight_format, x = WEIGHT_FORMATS[name], noise(130, 4100)
+    tensors = random_tensors(weight_format, 150, 4100)
+    together = multiply(kernels, weight_format, tensors, x, threads=1)
+    assert torch.equal(multiply(kernels, weight_format, tensors, x[-3:]), together[-3:])
+    assert torch.equal(multiply(kernels, weight_format, tensors, x[:40], threads=9), together[:40])
 
 
 def test_zeros_give_zeros_and_nan_is_not_lost(kernels):

@@ -23,7 +23,7 @@ MBUILD_INLINE Floats gelu(Floats x) {
   const Floats z = (x < 0 ? -x : x) * 0.70710678f;
   const Floats t = 1 / multiply_add(z, splat(0.3275911f), splat(1));
   Floats series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+  MBUILD_UNROLLED(float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
     series = multiply_add(series, t, splat(term));
   }
   const Floats tail = 0.5f * t * series * exp_nonpositive(-z * z);

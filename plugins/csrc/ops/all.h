@@ -3,12 +3,17 @@
 #pragma once
 
 #include "ops/activations.h"
-#include "ops/attention.h"
+#include "ops/attention/image.h"
+#include "ops/attention/latent.h"
+#include "ops/attention/window.h"
 #include "ops/embedding.h"
-#include "ops/gemm.h"
-#include "ops/image_attention.h"
+#include "ops/experts.h"
 #include "ops/rowwise.h"
-#include "ops/weight_formats.h"
+#if defined(MBUILD_AMX)
+#include "ops/amx/float_gemm.h"
+#else
+#include "ops/gemm/floats.h"
+#endif
 #if defined(MBUILD_EXAMPLES)
 #include "examples/int8_groups.h"
 #include "examples/soft_cap.h"
@@ -17,12 +22,20 @@
 namespace mbuild {
 namespace {
 
+template <class Format>
+void multiply_floats(ThreadPool& pool, const Operands& in, const GemmProblem& problem) {
+  FloatGemm<Format>(in, problem).run(pool, problem);
+}
+
 constexpr Op kOps[] = {
-    // The GEMMs that multiply floats. ops/integer/all.h has the other weight formats'.
-    {"Bf16Gemm", gemm<Bf16Format>},
-    {"BlockFp8Gemm", gemm<BlockFp8Format>},
-    {"Fp8Gemm", gemm<Fp8Format>},
-    {"Fp8StaticGemm", gemm<Fp8Format>},
+    // The weight formats that are multiplied as floats. ops/integer/all.h has the others.
+    {"Bf16Experts", experts<multiply_floats<Bf16Format>>},
+    {"Bf16Gemm", gemm<multiply_floats<Bf16Format>>},
+    {"BlockFp8Experts", experts<multiply_floats<BlockFp8Format>>},
+    {"BlockFp8Gemm", gemm<multiply_floats<BlockFp8Format>>},
+    {"Fp8Experts", experts<multiply_floats<Fp8Format>>},
+    {"Fp8Gemm", gemm<multiply_floats<Fp8Format>>},
+    {"Fp8StaticGemm", gemm<multiply_floats<Fp8Format>>},
 
     {"AddRmsNorm", add_rms_norm},
     {"BiasAdd", bias_add},
@@ -36,6 +49,7 @@ constexpr Op kOps[] = {
     {"ImageAttention", image_attention},
     {"Int8Embedding", embedding<Int8Table>},
     {"Int8EmbeddingWithImages", embedding_with_images<Int8Table>},
+    {"PagedLatentAttention", paged_latent_attention<multiply_floats<Bf16Format>>},
     {"PagedWindowAttention", paged_window_attention},
     {"ResidualAdd", residual_add},
     {"RmsNorm", rms_norm},

@@ -8,7 +8,7 @@ namespace {
 
 void rotary_table(ThreadPool& pool, const Operands& in) {
   const int32_t* positions = in.step().positions;
-  const Matrix out = in.matrix(0, in.step().cache.head_dim, false);
+  const Matrix out = in.matrix(0, in.width(0), false);
   const float* frequencies = in.floats(0, out.columns / 2);
   const float amplitude = in.attribute("amplitude");
   const int64_t half = out.columns / 2;

@@ -96,9 +96,5 @@ MBUILD_INLINE void prefetch_quad(const void* base, int64_t offset) {
   prefetch_bytes<Level>(base, offset, kQuadElements * sizeof(Weight));
 }
 
-MBUILD_INLINE void request_floats(const float* first, int64_t count) {
-  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(first + i);
-}
-
 }  // namespace
 }  // namespace mbuild

@@ -80,12 +80,41 @@ constexpr int kL1 = 3, kL2 = 2;
 template <int Level = kL1>
 MBUILD_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+#pragma GCC unroll 4
   for (int64_t line = 0; line < bytes; line += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
   }
   // Without this, GCC takes a lambda that only prefetches for dead code, and drops its calls.
   asm volatile("");
 }
+
+MBUILD_INLINE void request_floats(const float* first, int64_t count) {
+  prefetch_bytes(first, 0, count * sizeof(float));
+}
+
+// Prefetches the same range of several panels, a share in each of `requests` calls.
+template <int Panels, int Level>
+class Prefetcher {
+ public:
+  Prefetcher(const void* first, int64_t stride, int64_t bytes, int64_t requests)
+      : at_(reinterpret_cast<uintptr_t>(first)),
+        end_(at_ + bytes),
+        stride_(stride),
+        share_(round_up(ceil_div(bytes, requests), kCacheLine)) {}
+
+  MBUILD_INLINE void request() {
+    if (at_ >= end_) return;
+    for (const uintptr_t end = at_ + share_; at_ < end; at_ += kCacheLine) {
+      MBUILD_UNROLLED(int panel = 0; panel < Panels; ++panel) {
+        prefetch_bytes<Level>(reinterpret_cast<const void*>(at_), panel * stride_, 1);
+      }
+    }
+  }
+
+ private:
+  uintptr_t at_, end_;
+  int64_t stride_, share_;
+};
 
 // Returns a vector whose first lane combines all of the lanes of `v`.
 template <int Half = kLanes / 2, class Vector, class Combine>
@@ -105,7 +134,7 @@ MBUILD_INLINE float max_lanes(Floats v) {
   return across_lanes(v, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
-// For x <= 0. Exactly 1 at 0 and exactly 0 below -87, which masked softmax relies on.
+// For x <= 0. It is exactly 1 at 0, and exactly 0 below -87.
 MBUILD_INLINE Floats exp_nonpositive(Floats x) {
   // Adding 1.5 * 2^23 leaves n = round(x / ln 2) in the low mantissa bits.
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(12582912.0f));
@@ -113,7 +142,7 @@ MBUILD_INLINE Floats exp_nonpositive(Floats x) {
   // ln 2 in two parts, the first exact in few bits, so that r = x - n ln 2 loses nothing.
   const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
   Floats series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+  MBUILD_UNROLLED(float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = multiply_add(series, r, splat(term));
   }
   const Floats power = (Floats)(((Words)shifted + 127) << 23);

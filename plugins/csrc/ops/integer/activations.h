@@ -7,17 +7,24 @@
 namespace mbuild {
 namespace {
 
+// A tile's unpacked weights take 8 or 16 KiB of L1 for this many inputs.
+constexpr int kChunkDepth = kLanes == 16 ? 256 : 512;
+static_assert(kChunkDepth % kMaxGroupSize == 0);
+
+// One row's chunk of inputs, in blocks of `Size`.
 template <int Size>
-struct Int8Block {
-  int8_t codes[Size];
-  float scale;
+struct Int8Chunk {
+  static constexpr int kBlocks = kChunkDepth / Size;
+
+  int8_t codes[kBlocks][Size];
+  float scales[kBlocks];
   // Times a stored zero point, this is what that zero point adds to the block's dot product.
-  float correction;
+  float corrections[kBlocks];
 };
 
 // Rounds `count` values, and fills the rest of the block with zeros.
 template <class Codes, int Size>
-MBUILD_INLINE void round_block(const float* from, int64_t count, Int8Block<Size>& block) {
+MBUILD_INLINE void round_block(const float* from, int64_t count, Int8Chunk<Size>& to, int block) {
   constexpr int kVectors = Size / kLanes;
   float padded[Size];
   if (count < Size) {
@@ -55,9 +62,9 @@ MBUILD_INLINE void round_block(const float* from, int64_t count, Int8Block<Size>
       std::memcpy(codes + i, &sorted, sizeof sorted);
     }
   }
-  std::memcpy(block.codes, codes, Size);
-  block.scale = largest[0] / 127;
-  block.correction = sum_lanes(sums) * (-1.0f / Codes::kZeroPointSteps);
+  std::memcpy(to.codes[block], codes, Size);
+  to.scales[block] = largest[0] / 127;
+  to.corrections[block] = sum_lanes(sums) * (-1.0f / Codes::kZeroPointSteps);
 }
 
 }  // namespace

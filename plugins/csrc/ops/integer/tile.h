@@ -4,6 +4,7 @@
 // A block's dot product is exact. Each output then adds its blocks in order, whatever the tile.
 #pragma once
 
+#include "ops/gemm/tasks.h"
 #include "ops/integer/activations.h"
 #include "ops/integer/codes.h"
 
@@ -12,9 +13,6 @@ namespace {
 
 // Of 16 registers, 6 rows of 2 vectors take 12 for sums, and of 32, 6 rows of 4 take 24.
 constexpr int kIntegerTileRows = 6, kIntegerTileVectors = kRegisters / 8;
-// A tile's unpacked weights take 8 or 16 KiB of L1 for this many inputs.
-constexpr int kChunkDepth = kLanes == 16 ? 256 : 512;
-static_assert(kChunkDepth % kMaxGroupSize == 0);
 
 // One panel's scales and zero points for a chunk, as [group][16].
 struct ChunkScales {
@@ -26,35 +24,35 @@ struct ChunkScales {
 template <class Codes, int Size>
 struct StoredCodes {
   static constexpr int kBlockBytes = Size / Codes::kPerByte * kPanelWidth;
-  // Hardware prefetchers stop at the end of each 4 KiB page.
-  static constexpr int kPrefetchBytes = 2048;
 
   MBUILD_INLINE Bytes load(int vector, int quad, int plane) const {
     const int output = vector * kLanes;
-    return Codes::load(block + output / kPanelWidth * panel_bytes + output % kPanelWidth * kQuad,
-                       quad, plane);
+    return Codes::load(block + offsets[output / kPanelWidth] + output % kPanelWidth * kQuad, quad,
+                       plane);
   }
 
   template <int Vectors>
   MBUILD_INLINE void advance() {
     constexpr int kPanels = ceil_div(Vectors * kLanes, kPanelWidth);
     MBUILD_UNROLLED(int panel = 0; panel < kPanels; ++panel) {
-      prefetch_bytes(block, panel * panel_bytes + kPrefetchBytes, kBlockBytes);
+      prefetch_bytes(block, offsets[panel] + ahead, kBlockBytes);
     }
     block += kBlockBytes;
   }
 
   const uint8_t* block;
-  int64_t panel_bytes;
+  int64_t offsets[kTaskWidth / kPanelWidth];  // from the first panel to each
+  // How far ahead to prefetch, in bytes. Hardware prefetchers stop at the end of each 4 KiB page.
+  int64_t ahead = 2048;
 };
 
 // Weights that were unpacked once for many rows, as [block][vector][quad][plane].
-template <class Codes, int Size>
+template <int Planes, int Size>
 struct UnpackedCodes {
-  static constexpr int kPerVector = Size / kQuad * Codes::kPlanes;
+  static constexpr int kPerVector = Size / kQuad * Planes;
 
   MBUILD_INLINE Bytes load(int vector, int quad, int plane) const {
-    return block[vector * kPerVector + quad * Codes::kPlanes + plane];
+    return block[vector * kPerVector + quad * Planes + plane];
   }
 
   template <int Vectors>
@@ -73,13 +71,12 @@ struct Chunk {
   int blocks_per_group_shift;
 };
 
-// Adds to sums[row][SumStride]. A row of `x` has kChunkDepth / Size blocks.
+// Adds to sums[row][SumStride].
 template <int Rows, int Vectors, int Planes, int SumStride, int Size, class Source>
-__attribute__((noinline)) void run_integer_tile(const Int8Block<Size>* x, Source weights,
+__attribute__((noinline)) void run_integer_tile(const Int8Chunk<Size>* x, Source weights,
                                                 const Chunk chunk, float* sums) {
-  constexpr int kRowStride = kChunkDepth / Size;
 #pragma GCC unroll 1
-  for (int64_t block = 0; block < chunk.blocks; ++block, ++x) {
+  for (int64_t block = 0; block < chunk.blocks; ++block) {
     Ints dots[Rows][Vectors * Planes];
     MBUILD_UNROLLED(int quad = 0; quad < Size / kQuad; ++quad) {
       Bytes codes[Vectors * Planes];
@@ -87,8 +84,7 @@ __attribute__((noinline)) void run_integer_tile(const Int8Block<Size>* x, Source
         codes[i] = weights.load(i / Planes, quad, i % Planes);
       }
       MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
-        const Bytes four =
-            (Bytes)(Ints{} + load_as<int32_t>(x[r * kRowStride].codes + quad * kQuad));
+        const Bytes four = (Bytes)(Ints{} + load_as<int32_t>(x[r].codes[block] + quad * kQuad));
         MBUILD_UNROLLED(int i = 0; i < Vectors * Planes; ++i) {
           dots[r][i] = quad ? dot_bytes(codes[i], four, dots[r][i]) : dot_bytes(codes[i], four);
         }
@@ -98,8 +94,8 @@ __attribute__((noinline)) void run_integer_tile(const Int8Block<Size>* x, Source
 
     const int64_t group = (block >> chunk.blocks_per_group_shift) * kPanelWidth + chunk.first_lane;
     MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
-      const Floats scale = splat(x[r * kRowStride].scale);
-      const Floats correction = splat(x[r * kRowStride].correction);
+      const Floats scale = splat(x[r].scales[block]);
+      const Floats correction = splat(x[r].corrections[block]);
       MBUILD_UNROLLED(int v = 0; v < Vectors; ++v) {
         const ChunkScales& panel = chunk.panels[v * kLanes / kPanelWidth];
         const int64_t lane = group + v * kLanes % kPanelWidth;

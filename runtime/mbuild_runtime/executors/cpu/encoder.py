@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mbuild_plugins.schemas import IMAGE_ATTENTION, MERGE_PATCHES
 from mbuild_runtime import _core
+from mbuild_runtime.executors.cpu.fusion import fuse_swiglu
 from mbuild_runtime.executors.interface import Tap
 from mbuild_runtime.format.program import Instruction, Program
 from mbuild_runtime.images.patches import Patches
@@ -30,6 +31,7 @@ class CpuEncoder:
         weights: Mapping[str, NDArray[np.uint8]],
         cell_patches: int,
     ) -> None:
+        program = fuse_swiglu(program)
         self._core, self._program, self._weights = core, program, weights
         self._cell_patches = cell_patches
         self._block_rows = max(_BLOCK_ROWS // cell_patches, 1) * cell_patches

@@ -10,6 +10,7 @@ from mbuild_plugins.schemas import ALL_REDUCE
 from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.cpu.encoder import CpuEncoder
+from mbuild_runtime.executors.cpu.fusion import fuse_swiglu
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.executors.sampling import SamplingOptions
@@ -67,7 +68,7 @@ def _warn_of_a_small_pool(tokens: int, limits: Limits, free: int) -> None:
     if tokens < min(limits.context, _USEFUL_CONTEXT):
         warnings.warn(
             f"the weights leave {format_bytes(free)} of memory, so the KV cache holds only "
-            f"{tokens:,} tokens: free more, or compile with --quantize fp8 or --kv-dtype fp8",
+            f"{tokens:,} tokens: free more, or compile with --quantize int4 or --kv-dtype fp8",
             stacklevel=2,
         )
 
@@ -85,7 +86,7 @@ def _memory_left_by_weights(weights: int, ranks: int, limits: Limits) -> int:
         return share - weights
     warnings.warn(
         f"the weights take {format_bytes(weights)}, and {format_bytes(share)} of memory is free, "
-        "so every step will read them from disk: free more, or compile with --quantize fp8",
+        "so every step will read them from disk: free more, or compile with --quantize int4",
         stacklevel=2,
     )
     return share
@@ -132,7 +133,7 @@ class CpuExecutor:
         self.encoder = None
         if encoder and spec.vision:
             self.encoder = CpuEncoder(self.core, encoder, weights, spec.vision.cell_patches)
-        for instruction in program.instructions:
+        for instruction in fuse_swiglu(program).instructions:
             arrays = [weights[name] for name in instruction.weights]
             op = "Yield" if instruction.op == ALL_REDUCE.name else instruction.op
             self.core.append(op, instruction.buffers, arrays, instruction.attributes)

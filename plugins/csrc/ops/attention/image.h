@@ -4,13 +4,13 @@
 // only for one tile, so memory is linear in the patches.
 #pragma once
 
-#include "ops/softmax.h"
+#include "ops/attention/softmax.h"
 
 namespace mbuild {
 namespace {
 
-// A task has enough queries to reuse a block of keys from L2 sixteen times.
-constexpr int kTaskQueries = 16 * kTileRows;
+// A task has enough queries to reuse a block of keys from L2, unless threads would then be idle.
+constexpr int kMostTaskQueries = 192, kFewestTaskQueries = 48;
 
 MBUILD_INLINE void to_operands(const float* from, int64_t count, Operand* to) {
   for (int64_t i = 0; i < count; i += kLanes) store_operands(to + i, load(from + i));
@@ -53,21 +53,23 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
     }
   });
 
-  const Softmax<Operand, false> softmax(padded);
-  pool.reserve_thread_scratch(kTaskQueries * sizeof(Query));
-  pool.parallel_for(ceil_div(part.rows, kTaskQueries), [&](int64_t task, int thread) {
-    Query* queries = static_cast<Query*>(pool.thread_scratch(thread));
-    const int64_t first = part.first_row + task * kTaskQueries;
-    const int64_t count = min_of(kTaskQueries, part.first_row + part.rows - first);
+  const Softmax<Operand>::Shape shape{padded, padded, false};
+  const int64_t share = round_up(ceil_div(part.rows, 4 * pool.size()), kFewestTaskQueries);
+  const int64_t step = min_of(share, kMostTaskQueries);
+  pool.reserve_thread_scratch(shape.scratch_bytes(step));
+  pool.parallel_for(ceil_div(part.rows, step), [&](int64_t task, int thread) {
+    const int64_t first = part.first_row + task * step;
+    const int64_t count = min_of(step, part.first_row + part.rows - first);
+    const Softmax<Operand> softmax(shape, count, pool.thread_scratch(thread));
     float rotated[kMaxHeadDim] = {};
     for (int64_t q = 0; q < count; ++q) {
       rotate(head_of(first + q, 0), rotary.row(first + q), dim, rotated);
-      softmax.start(rotated, 1 / sqrtf(static_cast<float>(dim)), 0, qkv.rows - 1, queries[q]);
+      softmax.set_query(q, rotated, 1 / sqrtf(static_cast<float>(dim)), 0, qkv.rows - 1);
     }
-    softmax.attend(queries, count, 0, pages,
-                   [&](int64_t page) { return cache + page * 2 * half_page; });
+    softmax.attend(0, pages, [&](int64_t page) { return cache + page * 2 * half_page; });
     for (int64_t q = 0; q < count; ++q) {
-      softmax.finish(queries[q], 1, dim, out.row(first + q) + part.head * dim);
+      write_scaled(softmax[q].weighted, 1 / sum_lanes(softmax[q].total), dim,
+                   out.row(first + q) + part.head * dim);
     }
   });
 }

@@ -1,4 +1,4 @@
-// The weight formats that ops/gemm.h multiplies by. Each reads its tensors in the order that
+// The weight formats that are multiplied as floats. Each reads its tensors in the order that
 // mbuild_plugins/weight_formats gives them, and says how a finished sum is dequantized.
 #pragma once
 
@@ -52,6 +52,9 @@ struct BlockFp8Format {
   Panels<Weight> panels;
   Groups groups;
 };
+
+template <class Format>
+concept Grouped = requires(Format format) { format.groups; };
 
 }  // namespace
 }  // namespace mbuild

@@ -1,17 +1,17 @@
-// out = x * weight^T for a weight in one of the formats of ops/weight_formats.h.
+// out = x * weight^T for a weight in one of the formats of ops/gemm/float_formats.h.
 //
 // A task owns a block of rows and kBlockPanels panels. It walks the inputs in blocks that keep the
 // weights in L2 and a tile's rows in L1, and prefetches the next block of weights meanwhile.
 #pragma once
 
-#include "ops/groups.h"
+#include "ops/gemm/float_formats.h"
+#include "ops/gemm/tasks.h"
 #include "ops/tile.h"
 
 namespace mbuild {
 namespace {
 
-constexpr int kBlockPanels = 4;
-constexpr int kBlockWidth = kBlockPanels * kPanelWidth;
+constexpr int kBlockPanels = kTaskWidth / kPanelWidth;
 // 2 KiB a row: a tile's rows take 12 KiB of L1, and an upcast block 128 KiB of L2.
 constexpr int kBlockDepth = 2048 / sizeof(Operand);
 // The extra cache line keeps a tile's rows out of each other's L1 sets.
@@ -20,71 +20,58 @@ constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
 constexpr int kNearBytes = 1024;
 
 template <class Format>
-class Gemm {
+class FloatGemm : public GemmKernel {
  public:
-  Gemm(ThreadPool& pool, Matrix x, const Format& weight, Matrix out)
-      : pool_(pool),
-        x_(x),
-        weight_(weight),
-        out_(out),
-        depth_(round_up(x.columns, kQuad)),
-        panels_(ceil_div(out.columns, kPanelWidth)) {}
+  FloatGemm(const Operands& in, const GemmProblem& problem)
+      : weight_(in, problem.weight_outputs, problem.inputs),
+        rows_(problem.rows()),
+        inputs_(problem.inputs),
+        depth_(round_up(inputs_, kQuad)) {}
 
-  void run() {
-    convert_rows();
-    const int64_t block_rows = rows_per_block();
-    const int64_t column_blocks = ceil_div(panels_, kBlockPanels);
-    pool_.reserve_thread_scratch(sizeof(Workspace));
-    pool_.parallel_for(ceil_div(x_.rows, block_rows) * column_blocks,
-                       [&](int64_t task, int thread) {
-                         const int64_t row = task / column_blocks * block_rows;
-                         const int64_t panel = task % column_blocks * kBlockPanels;
-                         run_block({row, min_of(block_rows, x_.rows - row), panel,
-                                    min_of(kBlockPanels, panels_ - panel)},
-                                   *static_cast<Workspace*>(pool_.thread_scratch(thread)));
-                       });
+  // A task's rows stay in L3, since every task beside it rereads them.
+  Limits limits(int64_t /*longest_segment*/) const override {
+    constexpr int64_t kCachedBytes = 8 << 20;
+    return {
+        .operand_bytes = ceil_div(depth_, kBlockDepth) * rows_ * kOperandStride * sizeof(Operand),
+        .workspace_bytes = sizeof(Workspace),
+        .tile_rows = kTileRows,
+        .task_rows = min_of(kMaxBlockRows, max_of(96, kCachedBytes / (depth_ * sizeof(Operand)))),
+        .task_outputs = kTaskWidth};
+  }
+
+  void convert_row(const float* from, int64_t row) const override {
+    for (int64_t input = 0; input < inputs_; input += kBlockDepth) {
+      Operand* to = operands(row, input);
+      for_each_vector(min_of(kBlockDepth, inputs_ - input), [&](int64_t i, int count) {
+        store_operands(to + i, load(from + input + i, count));
+      });
+    }
+  }
+
+  void run_task(const GemmTask& task, void* workspace) const override {
+    run_block({task, task.first_output / kPanelWidth, ceil_div(task.outputs, kPanelWidth)},
+              *static_cast<Workspace*>(workspace));
   }
 
  private:
   using Weight = typename Format::Weight;
 
-  static constexpr bool kGrouped = requires(Format format) { format.groups; };
+  static constexpr bool kGrouped = Grouped<Format>;
 
   struct Workspace {
-    float scales[kBlockDepth / 16 * kBlockWidth];  // [group][output], for one block of inputs
-    float sums[kMaxBlockRows * kBlockWidth];
+    float scales[kBlockDepth / 16 * kTaskWidth];  // [group][output], for one block of inputs
+    float sums[kMaxBlockRows * kTaskWidth];
     Operand upcast_weights[kBlockPanels * kBlockDepth * kPanelWidth];
   };
 
-  struct Block {
-    int64_t first_row, rows, first_panel, panels;
+  struct Block : GemmTask {
+    int64_t first_panel, panels;
   };
-
-  // The blocks of rows are equal, and small enough to stay in L3: every column block rereads them.
-  int64_t rows_per_block() const {
-    constexpr int64_t kCachedBytes = 8 << 20;
-    const int64_t limit =
-        min_of(kMaxBlockRows, max_of(96, kCachedBytes / (depth_ * sizeof(Operand))));
-    return round_up(ceil_div(x_.rows, ceil_div(x_.rows, limit)), kTileRows);
-  }
 
   // Operands are stored as [input block][row][kOperandStride].
   Operand* operands(int64_t row, int64_t input) const {
-    return operands_ + (input / kBlockDepth * x_.rows + row) * kOperandStride;
-  }
-
-  void convert_rows() {
-    operands_ = static_cast<Operand*>(pool_.shared_scratch(ceil_div(depth_, kBlockDepth) * x_.rows *
-                                                           kOperandStride * sizeof(Operand)));
-    for_each_row(pool_, x_, [&](int64_t row) {
-      for (int64_t input = 0; input < x_.columns; input += kBlockDepth) {
-        const float* from = x_.row(row) + input;
-        Operand* to = operands(row, input);
-        for_each_vector(min_of(kBlockDepth, x_.columns - input), [&](int64_t i, int count) {
-          store_operands(to + i, load(from + i, count));
-        });
-      }
-    });
+    return reinterpret_cast<Operand*>(operands_) +
+           (input / kBlockDepth * rows_ + row) * kOperandStride;
   }
 
   void run_block(const Block& block, Workspace& workspace) const {
@@ -94,7 +81,8 @@ class Gemm {
       const Weight* weights = first + input * kPanelWidth;
       const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
       const bool last = input + kBlockDepth >= depth_;
-      const Weight* next = last ? first + block.panels * stride : weights + quads * kQuadElements;
+      const Weight* next =
+          last ? weight_.panels.data + block.next_output * depth_ : weights + quads * kQuadElements;
       if constexpr (kGrouped) read_scales(block, input, quads * kQuad, workspace.scales);
       constexpr int kFromRows = upcast_from_rows(std::is_same_v<Weight, Fp8>);
       if constexpr (!std::is_same_v<Weight, Operand> && kFromRows <= kMaxBlockRows) {
@@ -116,7 +104,7 @@ class Gemm {
           groups.index((block.first_panel + panel) * kPanelWidth, groups.group_of(input));
       for (int64_t group = 0; group <= groups.group_of(depth - 1); ++group) {
         groups.read_scales(first + group * kPanelWidth, kPanelWidth,
-                           to + group * kBlockWidth + panel * kPanelWidth);
+                           to + group * kTaskWidth + panel * kPanelWidth);
       }
     }
   }
@@ -158,7 +146,7 @@ class Gemm {
       const int64_t height = ceil_div(block.rows - row, tiles - t);
       const Operand* x = operands(block.first_row + row, input);
       // Sums that no later block resumes can all use the same few lines of L1.
-      float* own = workspace.sums + (depth_ > kBlockDepth ? row * kBlockWidth : 0);
+      float* own = workspace.sums + (depth_ > kBlockDepth ? row * kTaskWidth : 0);
       if (next_input == 0) request_out(block, row, height);
       with_rows<kTileRows>(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
@@ -206,53 +194,38 @@ class Gemm {
     Tile<Rows, Width> tile;
     if constexpr (kGrouped) {
       const int64_t group_quads = weight_.groups.size() / kQuad;
-      for (int64_t first = 0; first < quads; first += group_quads, scales += kBlockWidth) {
-        tile.start(sums, kBlockWidth, false);
+      for (int64_t first = 0; first < quads; first += group_quads, scales += kTaskWidth) {
+        tile.start(sums, kTaskWidth, false);
         tile.template accumulate<kOperandStride>(
             x + first * kQuad, [=](int panel) { return panel_at(panel) + first * kQuadElements; },
             min_of(group_quads, quads - first), [=](int64_t quad) { prefetch(first + quad); });
-        tile.finish_scaled(sums, kBlockWidth, scales, resume || first > 0);
+        tile.finish_scaled(sums, kTaskWidth, scales, resume || first > 0);
       }
     } else {
-      tile.start(sums, kBlockWidth, resume);
+      tile.start(sums, kTaskWidth, resume);
       tile.template accumulate<kOperandStride>(x, panel_at, quads, prefetch);
-      tile.finish(sums, kBlockWidth);
+      tile.finish(sums, kTaskWidth);
     }
   }
 
   // Rows of the output lie too far apart for the hardware's prefetcher.
-  MBUILD_INLINE void request_out(const Block& block, int64_t first, int64_t rows) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      request_floats(out_.row(block.first_row + first + row) + block.first_panel * kPanelWidth,
-                     kBlockWidth);
-    }
+  static MBUILD_INLINE void request_out(const Block& block, int64_t first, int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row) request_floats(block.row(first + row), kTaskWidth);
   }
 
   void write(const Block& block, int64_t first, int64_t rows, const float* sums) const {
-    const int64_t column = block.first_panel * kPanelWidth;
     for (int64_t row = 0; row < rows; ++row) {
-      float* to = out_.row(block.first_row + first + row) + column;
-      for_each_vector(min_of(kBlockWidth, out_.columns - column), [&](int64_t i, int count) {
-        const Floats sum = load(sums + row * kBlockWidth + i);
-        store(to + i, weight_.dequantize(sum, column + i, count), count);
+      float* to = block.row(first + row);
+      for_each_vector(block.outputs, [&](int64_t i, int count) {
+        const Floats sum = load(sums + row * kTaskWidth + i);
+        block.write(to + i, weight_.dequantize(sum, block.first_output + i, count), count);
       });
     }
   }
 
-  ThreadPool& pool_;
-  const Matrix x_;
   const Format weight_;
-  const Matrix out_;
-  const int64_t depth_, panels_;
-  Operand* operands_ = nullptr;
+  const int64_t rows_, inputs_, depth_;
 };
-
-template <class Format>
-void gemm(ThreadPool& pool, const Operands& in) {
-  const Matrix x = in.matrix(0, in.width(0)), out = in.matrix(1, in.width(1));
-  const Format weight(in, out.columns, x.columns);
-  if (x.rows > 0) Gemm<Format>(pool, x, weight, out).run();
-}
 
 }  // namespace
 }  // namespace mbuild
