@@ -1,7 +1,8 @@
-"""Two llama.cpp commands that cpu_peers.py needs. They run in the peers' Python.
+"""The llama.cpp commands that the benchmarks need. They run in the peers' Python.
 
 Usage: llama_extras.py PEERS long MODEL.gguf TOKENS
        llama_extras.py PEERS convert CHECKPOINT OUT.gguf PRECISION
+       llama_extras.py PEERS logits MODEL.gguf TOKENS_AS_JSON OUT.npy
 """
 
 import importlib
@@ -12,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+import numpy as np
 
 
 def decode_after_a_long_prompt(path: str, tokens: str) -> None:
@@ -51,7 +54,20 @@ def convert_a_folder(checkpoint: str, out: str, precision: str) -> None:
     script.main(checkpoint, out, precision)
 
 
+def save_logits(path: str, tokens: str, out: str) -> None:
+    ids, threads = json.loads(tokens), len(os.sched_getaffinity(0))
+    model = importlib.import_module("llama_cpp").Llama(
+        path, n_ctx=len(ids), n_threads_batch=threads, logits_all=True, verbose=False
+    )
+    model.eval(ids)
+    np.save(out, model.scores[: len(ids)])
+
+
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
-    commands: dict[str, Any] = {"long": decode_after_a_long_prompt, "convert": convert_a_folder}
+    commands: dict[str, Any] = {
+        "long": decode_after_a_long_prompt,
+        "convert": convert_a_folder,
+        "logits": save_logits,
+    }
     commands[sys.argv[2]](*sys.argv[3:])

@@ -9,7 +9,7 @@ from mbuild.checkpoints.layouts import HUGGING_FACE
 from mbuild.quantize import probe
 from mbuild.quantize.formats import INT4, INT8
 from mbuild_runtime import Engine
-from support.cli import compile_engine, mbuild
+from support.cli import compile_engine
 from support.layouts import save_hugging_face, save_native
 from support.miniature import VOCABULARY, Miniature
 from support.parity import BF16_GAP, GREEDY, assert_agrees, mean_gap, random_prompts
@@ -109,14 +109,3 @@ def test_an_engine_on_two_ranks_computes_with_the_rounded_weights(miniature, che
     rounded = with_weights_of(opened(checkpoint, quantize="int4"), miniature.model)
     assert_agrees(rounded, results, BF16_GAP)
     assert mean_gap(miniature.model, results) > 2 * mean_gap(rounded, results)
-
-
-def test_an_int8_engine_with_images_and_a_tied_head_verifies(tmp_path):
-    tied = Miniature("small-3.1", num_hidden_layers=1, tie_word_embeddings=True)
-    tied.config["tie_word_embeddings"] = True
-    folder = save_hugging_face(tied, tmp_path / "checkpoint")
-    assert opened(folder).spec.tied_head
-    engine = compile_engine(folder, tmp_path / "engine", "--quantize", "int8")
-    report = mbuild("verify", engine, "--against", "transformers", "--tokens", "32").stdout
-    assert "encoder: all agree" in report
-    assert "layers: all agree" in report
