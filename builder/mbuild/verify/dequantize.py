@@ -24,7 +24,7 @@ def dequantize(module: str, linear: Linear, tensors: dict[str, Tensor]) -> Tenso
     weight = torch.empty(sum(linear.outputs), linear.inputs)
     slab_rows, projections = max(1, _SLAB_ELEMENTS // linear.inputs), linear.outputs
     sizes = [sum(projections[gemm.projections]) for gemm in linear.gemms]
-    for gemm, rows in zip(linear.gemms, weight.split(sizes), strict=True):
+    for gemm, rows in zip(linear.gemms, torch.split(weight, sizes), strict=True):
         for first in range(0, len(rows), slab_rows):
             span, slab = slice(first, first + slab_rows), {}
             for role, declared in gemm.format.tensors.items():
