@@ -10,6 +10,7 @@ from typing import Any
 from gpu_check.beside_torch import compare, gemm_settings
 from gpu_check.kernels import covering_shapes
 from mbuild.targets.cubins import compile_cubins
+from mbuild.targets.gpu_graph import takes_fp8_input
 from mbuild.targets.stored_launches import LaunchCollector
 from mbuild.tune import bench
 from mbuild.tune.cases import gemm_case, rowwise_case
@@ -50,8 +51,6 @@ def launches_for(
     formats: Iterable[str],
     layers: Layers = LAYERS,
     largest: Bucket = LARGEST,
-    *,
-    weight_only: bool = False,
 ) -> StoredLaunches:
     """Returns what a target would store for these layers, and for an embedding, in each format."""
     program = Program([], {}, [], {}, {})
@@ -69,11 +68,12 @@ def launches_for(
         program.instructions.append(Instruction(op, numbers, [*weights], attributes, ["out"]))
 
     for name in formats:
+        if name in schemas.EMBEDDING_FORMATS:  # a table with the shape of the first layer
+            layer = next(iter(layers))
+            add(schemas.INT8_EMBEDDING.name, name, layer, [Buffer("F32", layers[layer][1], False)])
         for layer, (outputs, inputs) in layers.items():
             op, reads = WEIGHT_FORMATS[name].op_name, [Buffer("BF16", inputs, False)]
-            if layer == "qkv" and name in schemas.EMBEDDING_FORMATS:
-                add(schemas.INT8_EMBEDDING.name, name, layer, [Buffer("F32", inputs, False)])
-            if op == schemas.BLOCK_FP8_GEMM.name and sku.architecture.fp8 and not weight_only:
+            if sku.architecture.fp8 and takes_fp8_input(op, WEIGHT_FORMATS[name].attributes):
                 op = schemas.BLOCK_W8A8_GEMM.name
                 reads = [Buffer("F8_E4M3", inputs, False), Buffer("F32", 1, False)]
             if layer == "gate_up":

@@ -69,7 +69,9 @@ def each_target(folder):
         yield SKUS[name], (files := folder / "targets" / name), StoredLaunches.read(files)
 
 
-def kernels_of_formats(build, folder, layers):
+def kernels_of_formats(build, folder):
+    """The other layers' kernels have the same main loops as these."""
+    layers = {"gate_up": LAYERS["gate_up"]}
     for name, formats in FORMAT_BUILDS[build].items():
         sku, launches = SKUS[name], launches_for(SKUS[name], formats, layers)
         (files := folder / name).mkdir()
@@ -87,8 +89,7 @@ def kernels_of_formats(build, folder, layers):
 def kernels(request, builds, tmp_path_factory):
     """Every different one, with its architecture, its facts and its cubin's path."""
     if (build := request.param) in FORMAT_BUILDS:
-        layers = LAYERS if build.startswith("every") else {"down": LAYERS["down"]}
-        return list(kernels_of_formats(build, tmp_path_factory.mktemp("formats"), layers))
+        return list(kernels_of_formats(build, tmp_path_factory.mktemp("formats")))
     found = {}
     for family in BUILDS:
         for sku, files, launches in each_target(builds(family)[0]):
@@ -293,6 +294,7 @@ def test_the_123b_builds_for_eight_gpus(tmp_path):
     ("family", "target", "advice"),
     [
         ("small-3.1", "rtx5090", "With --quantize fp8 the weights are 23.2 GiB, which fits"),
+        ("devstral-small-2", "rtx4090", "With --quantize int4 the weights are"),
         ("devstral-2", "h100", "It would fit on 2 of them (--tp 2)"),
     ],
 )

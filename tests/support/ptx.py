@@ -40,11 +40,9 @@ def _fma_of_pairs(*words):
 
 _INSTRUCTIONS = {
     "mov.b32": lambda a: a,
-    "mov.u32": lambda a: a,
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
     "shr.b32": np.right_shift,
-    "min.u32": np.minimum,
     "mul.lo.u32": np.multiply,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
@@ -61,8 +59,6 @@ def _parsed(text):
 def run(text, outputs, *inputs):
     """Runs the text on arrays of 32-bit registers, and returns the first `outputs` operands."""
     registers = {f"${outputs + n}": each for n, each in enumerate(inputs)}
-    if "%nctaid.x" in text:
-        registers["%nctaid.x"] = np.array([interpreter.interpreter_builder.grid_dim[0]], np.uint32)
     for name, (result, *operands) in _parsed(text):
         values = [
             np.array([int(each, 0)], np.uint32) if each[0].isdigit() else registers[each]

@@ -1,14 +1,16 @@
 """Estimates whether a model's weights leave room for a useful KV cache on a GPU."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mbuild.graph.shard import degrees
 from mbuild.models.declared import weight_bytes
+from mbuild.quantize.formats import quantized_spec
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
 from mbuild_runtime.executors.kv_cache import KvGeometry
-from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
+from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.utils.units import format_bytes
 
 _MIN_CONTEXT = 4096
@@ -49,18 +51,20 @@ def _fits(spec: DecoderSpec, sku: Sku) -> bool:
     return _bytes_needed(spec) <= usable_bytes(spec, sku)
 
 
+def _ways_to_fit(spec: DecoderSpec, sku: Sku) -> Iterator[str]:
+    for quantize in ("fp8", "int4"):
+        if _fits(smaller := quantized_spec(spec, quantize), sku):
+            size = format_bytes(weight_bytes(smaller.one_rank()))
+            yield f"With --quantize {quantize} the weights are {size}, which fits"
+            break
+    if degree := next((n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None):
+        yield f"It would fit on {degree} of them (--tp {degree})"
+
+
 def warn_unless_it_fits(spec: DecoderSpec, sku: Sku) -> None:
     if _fits(spec, sku):
         return
-    fp8_layers = tuple(LayerSpec(layer.window, "fp8", "fp8", "fp8", "fp8") for layer in spec.layers)
-    in_fp8 = replace(spec, layers=fp8_layers)
-    degree = next((n for n in degrees(spec) if _fits(replace(spec, tp=n), sku)), None)
-    advice = "Choose a GPU with more memory"
-    if _fits(in_fp8, sku):
-        size = format_bytes(weight_bytes(in_fp8.one_rank()))
-        advice = f"With --quantize fp8 the weights are {size}, which fits"
-    elif degree:
-        advice = f"It would fit on {degree} of them (--tp {degree})"
+    advice = ". ".join(_ways_to_fit(spec, sku)) or "Choose a GPU with more memory"
     warnings.warn(
         f"this model will not fit one {sku.name}: its weights are "
         f"{format_bytes(weight_bytes(spec.one_rank()))}, {format_bytes(_bytes_needed(spec))} with "

@@ -1,5 +1,7 @@
 """Rewrites the plugin graph for a GPU: BF16 activations, and the fusions that its kernels have."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from mbuild.graph.nodes import (
@@ -28,7 +30,7 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
     if not w8a8:
         drop_input_scales(graph)
     for node in list(graph):
-        if w8a8 and takes_fp8_input(node):
+        if w8a8 and takes_fp8_input(node.op_type, attributes_of(node)):
             _quantize_input(graph, node)
         elif node.op_type == schemas.SWIGLU.name:
             _fuse_swiglu(graph, node)
@@ -38,11 +40,11 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
     return model
 
 
-def takes_fp8_input(node: ir.Node) -> bool:
-    """Whether the node is a GEMM that can run as W8A8."""
-    if node.op_type == schemas.BLOCK_FP8_GEMM.name:
-        return bool(attributes_of(node)["group_size"] >= MIN_W8A8_GROUP)
-    return node.op_type in _FP8_GEMMS
+def takes_fp8_input(op: str, attributes: Mapping[str, float]) -> bool:
+    """Whether the op is a GEMM that can run as W8A8."""
+    if op == schemas.BLOCK_FP8_GEMM.name:
+        return attributes["group_size"] >= MIN_W8A8_GROUP
+    return op in _FP8_GEMMS
 
 
 def with_bf16_activations(model: ir.Model) -> ir.Model:

@@ -32,7 +32,7 @@ def plan_graph(
             expand(graph, node)
             continue
         attributes = instruction.attributes
-        if w8a8 and takes_fp8_input(node):
+        if w8a8 and takes_fp8_input(node.op_type, attributes):
             instruction = replace(instruction, attributes=attributes | {"quantize_input": 1})
         name = collector.add_op(program, instruction, step)
         op = collector.launches.ops[name]

@@ -54,13 +54,7 @@ _INT8 = _ptx("mov.b32 word, $2", _ONE, _int8_field(0), _NEXT_BYTE, _int8_field(1
 _E2M1 = _ptx("mov.b32 word, $4", *map(_e2m1_field, (0, 1)), _NEXT_BYTE, *map(_e2m1_field, (2, 3)))
 _ADD = _ptx(_ONE, "fma.rn.bf16x2 $0, $1, one, $2")
 _MULTIPLY = _ptx(f"mov.b32 a, {_both(0x8000)}", "fma.rn.bf16x2 $0, $1, $2, a")
-# Given two constants, ptxas for sm80 makes one of them again for every pair. So -24 is computed
-# from the grid's size, which it cannot know.
-_CENTER_INT4 = _ptx(
-    f"mov.u32 a, %nctaid.x; min.u32 a, a, 1; mul.lo.u32 a, a, {_both(0xC1C0)}",
-    _ONE,
-    "fma.rn.bf16x2 $0, $1, one, a",
-)
+_CENTER_INT4 = _ptx(_ONE, f"mov.b32 a, {_both(0xC1C0)}", "fma.rn.bf16x2 $0, $1, one, a")  # -24
 
 
 @triton.jit
