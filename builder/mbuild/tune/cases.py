@@ -86,7 +86,7 @@ def _plain_product(op: Op, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
 def _grouped_product(op: Op, codes: str, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     weight_format = _format_of(op, codes)
     tensors = random_weight(weight_format, op.weights["weight"].shape[0], x.shape[1])
-    parts = zip(*(each.split(_DEQUANTIZED_ROWS) for each in tensors.values()), strict=True)
+    parts = zip(*(torch.split(each, _DEQUANTIZED_ROWS) for each in tensors.values()), strict=True)
     return tensors, torch.cat([weight_format.multiply(x, *part) for part in parts], 1)
 
 
