@@ -1,5 +1,7 @@
 """What each plugin op computes, in float32 torch. Every kernel is tested against these."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -111,6 +113,46 @@ def tanh_geglu(gate_up: Tensor) -> Tensor:
     return tanh_gelu(gate) * up
 
 
+def choose_experts(router_logits: Tensor, chosen: int) -> Tensor:
+    """Returns each token's experts, the best first. In a tie, the lower number wins."""
+    return router_logits.sort(descending=True, stable=True).indices[:, :chosen]
+
+
+def mix(
+    x: Tensor, router_logits: Tensor, choices: Tensor, run: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """Sums each token's chosen experts. `run` takes an expert's number and its rows of `x`."""
+    weights, total = router_logits.to(x.dtype).gather(1, choices).softmax(1), torch.zeros_like(x)
+    for expert in choices.unique().tolist():  # type: ignore[no-untyped-call]
+        tokens, place = torch.where(choices == expert)
+        total[tokens] += run(expert, x[tokens]) * weights[tokens, place, None]
+    return total
+
+
+def experts(
+    multiply: Callable[..., Tensor],
+    x: Tensor,
+    router_logits: Tensor,
+    *tensors: Tensor,
+    chosen: int,
+    expert_size: int,
+    routed_scale: float,
+    **format_attributes: int,
+) -> Tensor:
+    """`multiply` is the reference for the weight format's GEMM."""
+    gate_up, down = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+
+    def project(rows: Tensor, stack: tuple[Tensor, ...], expert: int, outputs: int) -> Tensor:
+        own = (tensor[expert * outputs : (expert + 1) * outputs] for tensor in stack)
+        return multiply(rows, *own, **format_attributes)
+
+    def run(expert: int, rows: Tensor) -> Tensor:
+        gated = swiglu(project(rows, gate_up, expert, 2 * int(expert_size)))
+        return project(gated, down, expert, x.shape[1])
+
+    return mix(x, router_logits, choose_experts(router_logits, int(chosen)), run) * routed_scale
+
+
 def gather_rows(x: Tensor, sample_rows: Tensor) -> Tensor:
     return x[sample_rows]
 
@@ -179,3 +221,44 @@ def window_attention(
     visible = (distance >= 0) & (distance < (window or len(qkv)))
     weights = (scores / q.shape[-1] ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, cached(v)).flatten(1)
+
+
+def latent_attention(
+    q: Tensor,
+    kv: Tensor,
+    rotary: Tensor,
+    kv_norm: Tensor,
+    key_up: Tensor,
+    value_up: Tensor,
+    positions: Tensor,
+    *,
+    heads: int,
+    interleaved: int,
+    epsilon: float,
+    softmax_scale: float,
+    query_scale_beta: float,
+    query_scale_length: int,
+    cached: Callable[[Tensor], Tensor] = lambda x: x,
+    rows: slice = slice(None),
+) -> Tensor:
+    """Computes `rows` of one whole sequence, with every head's keys and values expanded.
+
+    `cached` rounds the latents and the rotary keys, as a cache does.
+    """
+    size, plain = kv_norm.shape[0], key_up.shape[1]
+
+    def turned(x: Tensor, table: Tensor) -> Tensor:
+        return rotate(torch.cat([x[..., 0::2], x[..., 1::2]], -1) if interleaved else x, table)
+
+    latents = cached(rms_norm(kv[:, :size], kv_norm, epsilon))
+    rotary_keys = cached(turned(kv[:, None, size:], rotary))[:, 0]
+    keys = latents @ key_up.to(q.dtype).view(heads, size, plain)
+    values = latents @ value_up.to(q.dtype).view(heads, -1, size).transpose(1, 2)
+
+    periods = (positions[rows].to(q.dtype) / query_scale_length).floor()
+    scale = softmax_scale * (1 + query_scale_beta * torch.log(1 + periods))
+    q = (q[rows] * scale[:, None]).unflatten(1, (heads, -1))
+    scores = q[..., :plain].transpose(0, 1) @ keys.transpose(1, 2)
+    scores = scores + turned(q[..., plain:], rotary[rows]).transpose(0, 1) @ rotary_keys.T
+    weights = scores.masked_fill(positions[rows, None] < positions, -torch.inf).softmax(-1)
+    return (weights @ values).transpose(0, 1).flatten(1)

@@ -12,6 +12,7 @@ from typing import Any
 from mbuild_plugins.panels import PAIRS
 from mbuild_plugins.schema import Schema
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
+from mbuild_plugins.weight_formats.fp8 import FP8_STATIC
 from mbuild_plugins.weight_formats.grouped import GROUPED_FORMATS, grouped_format
 
 DOMAIN = "mbuild"
@@ -114,8 +115,39 @@ PAGED_WINDOW_ATTENTION = Schema(
         "slot": int,
     },
 )
+LATENT_ATTENTION = Schema(
+    "LatentAttention",
+    ("q", "kv", "rotary"),
+    ("kv_norm", "key_up", "value_up"),
+    step=("positions",),
+    attributes={
+        "heads": int,
+        "interleaved": int,
+        "epsilon": float,
+        "softmax_scale": float,
+        "query_scale_beta": float,
+        "query_scale_length": int,
+    },
+    in_panels={"key_up": PAIRS, "value_up": PAIRS},
+    reference=_reference("latent_attention"),
+)
+"""One sequence with no cache. It is found only in the standard graph, and has no kernel."""
+PAGED_LATENT_ATTENTION = replace(
+    LATENT_ATTENTION,
+    name="PagedLatentAttention",
+    step=PAGED_WINDOW_ATTENTION.step,
+    attributes=LATENT_ATTENTION.attributes | {"group": int, "slot": int},
+    reference=None,
+)
+PAGED_ATTENTIONS = (PAGED_WINDOW_ATTENTION.name, PAGED_LATENT_ATTENTION.name)
+"""The names of the ops that use the KV cache. Each layer has one."""
 PLACE_ATTRIBUTES = ("group", "slot")
 """The attributes that place a layer in the KV cache. They do not affect its launches."""
+EXPERTS = {
+    each.experts.name: each.experts for each in WEIGHT_FORMATS.values() if each is not FP8_STATIC
+}
+"""The mixtures of experts, by name. Static FP8 experts are stored as `fp8`."""
+RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"), reference=lambda residual, x: residual + x)
 
 ALL_REDUCE = Schema("AllReduce", ("x",))
 """Sums over the ranks, in place. It has no kernel: NCCL or the executor's caller does the sum."""
@@ -130,7 +162,6 @@ IMAGE_ATTENTION = Schema(
 MERGE_PATCHES = Schema(
     "MergePatches", ("x",), attributes={"patches": int}, reference=_reference("merge_patches")
 )
-RESIDUAL_ADD = Schema("ResidualAdd", ("residual", "x"), reference=lambda residual, x: residual + x)
 ACTIVATIONS = {
     "silu": Schema("Silu", ("x",), reference=_reference("silu")),
     "gelu": Schema("ErfGelu", ("x",), reference=_reference("gelu")),
@@ -195,13 +226,16 @@ SCHEMAS = {
         INT8_EMBEDDING,
         INT8_EMBEDDING_WITH_IMAGES,
         JOIN_SHARDS,
+        LATENT_ATTENTION,
         MERGE_PATCHES,
+        PAGED_LATENT_ATTENTION,
         PAGED_WINDOW_ATTENTION,
         RESIDUAL_ADD,
         RMS_NORM,
         ROTARY_TABLE,
         W8A8_GEMM,
         *ACTIVATIONS.values(),
+        *EXPERTS.values(),
         *GATED.values(),
         *GLUS.values(),
         *QUANTIZING.values(),

@@ -31,7 +31,7 @@ def cut_off(size):
 
 
 PROBLEMS = {
-    "MixtralForCausalLM": config(model_type="mixtral", architectures=["MixtralForCausalLM"]),
+    "Mamba2ForCausalLM": config(model_type="mamba2", architectures=["Mamba2ForCausalLM"]),
     "mlp_bias is true": config(mlp_bias=True),
     "model.safetensors is cut off: it has": cut_off(-1),
     "model.safetensors is cut off inside its header": cut_off(100),

@@ -21,9 +21,15 @@ def read(folder, family, file, **changes):
     return (read_hf_config if file == "config.json" else read_native_config)(folder / file).spec
 
 
-@pytest.mark.parametrize(
-    "params", sorted(CONFIGS.glob("*/params.json")), ids=lambda p: p.parent.name
-)
+# Large 3 has one layout, and Small 4's two disagree, as test_experts_configs.py shows.
+IN_BOTH_LAYOUTS = [
+    params
+    for params in sorted(CONFIGS.glob("*/params.json"))
+    if params.with_name("config.json").exists() and "Small-4" not in params.parent.name
+]
+
+
+@pytest.mark.parametrize("params", IN_BOTH_LAYOUTS, ids=lambda p: p.parent.name)
 def test_both_layouts_describe_one_model(params):
     native, hf = read_native_config(params), read_hf_config(params.with_name("config.json"))
     assert replace(hf.spec, max_positions=native.spec.max_positions) == native.spec

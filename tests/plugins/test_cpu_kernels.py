@@ -1,6 +1,5 @@
 """Each CPU kernel against its torch reference, in each instruction set."""
 
-
 import pytest
 import torch
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from mbuild.checkpoints.config import Config
@@ -23,7 +24,7 @@ from mbuild.checkpoints.tokenizer import end_tokens
 from mbuild.checkpoints.vision_config import with_tekkens_image_size
 from mbuild.models.decoder import rotary_frequencies
 from mbuild.models.encoder import PREFIX, grid_frequencies
-from mbuild.models.linear import projection_format, tensor_name
+from mbuild.models.linear import LatentUp, holds_experts, projection_format, tensor_name
 from mbuild.quantize.formats import INT4, INT8, quantized_spec
 from mbuild.quantize.probe import Probe
 from mbuild.quantize.rounding import quantize_rows
@@ -94,16 +95,32 @@ class Checkpoint:
         """The stored types of the weights that lose bits in becoming BF16."""
         return Inventory(self._modules, {}).rounded_dtypes
 
-    def stream(self, only: str | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Yields a declared weight's name with its next rows, for every module or only one."""
+    def stream(
+        self, only: str | None = None, expert: int | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yields a declared weight's name with its next rows, for every module or only one.
+
+        If that one is a stack of experts, `expert` may select the rows of one of them.
+        """
         if only in (None, "frequencies"):
             yield "frequencies", rotary_frequencies(self.spec)
         if self.spec.vision and only in (None, f"{PREFIX}frequencies"):
             yield f"{PREFIX}frequencies", grid_frequencies(self.spec.vision)
-        for module, parts in self._modules.items():
-            if only in (None, module):
-                for index, part in enumerate(parts):
-                    yield from self._stream_part(module, index, part)
+        for module in self._modules if only is None else self._modules.keys() & {only}:
+            if module.endswith(".kv_up"):
+                yield from self._stream_absorbed(module)
+                continue
+            for index, part in self._parts(module, expert):
+                yield from self._stream_part(module, index, part)
+
+    def _parts(self, module: str, expert: int | None) -> list[tuple[int, StoredModule]]:
+        parts = enumerate(self._modules[module])
+        return [(n, part) for n, part in parts if expert in (None, _expert_of(module, n))]
+
+    def _stream_absorbed(self, module: str) -> Iterator[tuple[str, Tensor]]:
+        weight = torch.cat([rows.bfloat16() for _, rows in self._unquantized(module)])
+        for name, matrix in LatentUp.absorbed(weight, self.spec.heads, self.spec.value_dim).items():
+            yield f"{module}.{name}", matrix
 
     def _stream_part(
         self, module: str, index: int, part: StoredModule
@@ -113,7 +130,7 @@ class Checkpoint:
         held = projection_format(stacked, index)
         layer, _, own_name = module.rpartition(".")
         rescaling = self._kv_scales.get(layer, KvScales()).rescaling(own_name, index)
-        convert = None if held is part.engine_format else self._conversion(module, held)
+        convert = None if held is part.engine_format else self._conversion(module, index, held)
         for name, rows in stream_module(part, convert, self._head_dim(module, index), rescaling):
             if vision and module.endswith(".merger"):
                 # The merger's inputs are stored channel by channel, and ours come patch by patch.
@@ -127,15 +144,23 @@ class Checkpoint:
             return (vision or self.spec).head_dim
         return None
 
-    def _conversion(self, module: str, target: WeightFormat) -> Conversion | None:
+    def _conversion(self, module: str, index: int, target: WeightFormat) -> Conversion | None:
         if target is INT4 or target is INT8:
-            return partial(quantize_rows, target=target, importance=self._probe.importance(module))
+            importance = self._probe.importance(module, _expert_of(module, index))
+            return partial(quantize_rows, target=target, importance=importance)
         return target.quantize
 
-    def _unquantized(self, module: str) -> Iterator[tuple[str, Tensor]]:
-        for index, part in enumerate(self._modules[module]):
+    def _unquantized(self, module: str, expert: int | None = None) -> Iterator[tuple[str, Tensor]]:
+        for index, part in self._parts(module, expert):
             head_dim = self._head_dim(module, index)
             yield from stream_module(part, lambda rows: {"weight": rows}, head_dim, Rescaling())
+
+
+def _expert_of(module: str, projection: int) -> int | None:
+    """Returns the expert that one of a module's stacked projections belongs to, if any."""
+    if not holds_experts(module):
+        return None
+    return projection // 2 if module.endswith("gate_up") else projection
 
 
 def _note_what_is_already_quantized(source: Source, stored: DecoderSpec, held: DecoderSpec) -> None:

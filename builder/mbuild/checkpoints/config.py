@@ -12,6 +12,15 @@ from mbuild_runtime.format.spec import Activation, DecoderSpec, LayerSpec, Query
 
 DEFAULT_POSITIONS = 131_072
 _MAX_LAYERS = 1024
+_LARGE_4_KEYS = (
+    "dsa",
+    "nope",
+    "kv_sharing",
+    "lerope",
+    "ssmax_scaling",
+    "softmax_tanh_gating",
+    "mtp",
+)
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -78,7 +87,15 @@ def yarn_gain(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
+def refuse_large_4(fields: Fields) -> None:
+    for key in _LARGE_4_KEYS:
+        if fields.get(key):
+            fields.fail(key, "is a feature of Mistral Large 4, which mbuild does not implement")
+
+
 def check_heads(fields: Fields, spec: DecoderSpec, kv_heads_key: str) -> None:
+    if spec.latent:  # its sizes are checked where they are read
+        return
     if spec.heads % spec.kv_heads:
         fields.fail(kv_heads_key, f"is {spec.kv_heads}, which does not divide {spec.heads} heads")
     if spec.head_dim % 16 or spec.head_dim > _core.MAX_HEAD_DIM:

@@ -12,9 +12,12 @@ from mbuild.checkpoints.config import (
     cycled_windows,
     layer_count,
     read_activation,
+    refuse_large_4,
 )
+from mbuild.checkpoints.experts_config import with_mistral4_experts, with_mixtral_experts
 from mbuild.checkpoints.fields import Fields
 from mbuild.checkpoints.hf_rope import read_rope
+from mbuild.checkpoints.latent_config import hf_rotary_share, with_hf_latent
 from mbuild.checkpoints.quantization import read_quantization
 from mbuild.checkpoints.vision_config import read_hf_vision
 from mbuild_runtime.format.spec import DecoderSpec, LayerSpec
@@ -38,6 +41,8 @@ _FAMILIES = {
     "mistral": _Family(),
     "ministral": _Family(),
     "ministral3": _Family(131072, layers=34, head_dim=128, norm_epsilon=1e-5, window=0),
+    "mixtral": _Family(norm_epsilon=1e-5, window=0),
+    "mistral4": _Family(131072, 12288, layers=36, kv_heads=None, window=0),
     "llama": _Family(mlp_size=11008, kv_heads=None, window=0),
     "qwen2": _Family(151936, 22016, kv_heads=32, eos=None),
 }
@@ -83,9 +88,11 @@ _VISION = [
 
 def read_hf_config(path: Path) -> Config:
     outer = text = Fields.read(path)
+    refuse_large_4(outer)
     kind = _model_type(outer, *_FAMILIES, *_WITH_VISION)
     if has_vision := kind in _WITH_VISION:
         text = outer.block("text_config") or outer.fail("text_config", "is missing")
+        refuse_large_4(text)
         # The outer object may repeat the decoder's keys, which transformers ignores too.
         outer.ignore(*_VISION, *text.keys())
         if text.states("rope_parameters") or text.states("rope_theta"):
@@ -123,7 +130,7 @@ def _read_decoder(kind: str, text: Fields, outer: Fields) -> DecoderSpec:
     family = _FAMILIES[kind]
     hidden, heads = text.count("hidden_size", 4096), text.count("num_attention_heads", 32)
     positions = text.count("max_position_embeddings", DEFAULT_POSITIONS)
-    rope = read_rope(text, kind, positions)
+    rope = read_rope(text, kind, positions, hf_rotary_share(text) if kind == "mistral4" else 1)
     text.choice("is_causal", True)
     text.choice("qkv_bias", kind == "qwen2")
     # A stated null means one KV head for each head, whatever the family's default.
@@ -150,6 +157,10 @@ def _read_decoder(kind: str, text: Fields, outer: Fields) -> DecoderSpec:
         eos_token_ids=tuple(sorted({text.as_count("eos_token_id", t, minimum=0) for t in eos})),
         layers=_layers(text, kind, layer_count(text, "num_hidden_layers", family.layers)),
     )
+    if kind == "mixtral":
+        spec = with_mixtral_experts(spec, text)
+    elif kind == "mistral4":
+        spec = with_mistral4_experts(with_hf_latent(spec, text, rope.softmax_gain), text)
     check_heads(text, spec, "num_key_value_heads")
     return spec
 

@@ -6,6 +6,7 @@ from mbuild.checkpoints.config import read_query_scaling, yarn_gain
 from mbuild.checkpoints.fields import Fields
 from mbuild_runtime.format.spec import Interpolation, QueryScaling, Yarn
 
+_DEFAULT_THETAS = {"mixtral": 1e6}
 _DEFAULT_THETA = 1e4
 _YARN_KEYS = ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor")
 
@@ -16,17 +17,26 @@ class Rope:
     yarn: Yarn | None = None
     interpolation: Interpolation | None = None
     query_scaling: QueryScaling | None = None
+    softmax_gain: float = 1.0
+    """The factor that transformers puts on the softmax scale, in latent attention only."""
 
 
-def read_rope(text: Fields, kind: str, positions: int) -> Rope:
-    text.choice("partial_rotary_factor", 1)
+def read_rope(text: Fields, kind: str, positions: int, rotary_share: float) -> Rope:
+    """`rotary_share` is the share of a head's channels that RoPE turns."""
+    text.choice("partial_rotary_factor", rotary_share)
+    default_theta = _DEFAULT_THETAS.get(kind, _DEFAULT_THETA)
     if block := _rope_block(text):
-        rope = _read_block(block, text, positions)
+        block.choice("partial_rotary_factor", rotary_share)
+        rope = _read_block(block, text, positions, default_theta)
+    elif kind == "mistral4":  # transformers then takes Small 4's values
+        text.ignore("rope_theta")
+        yarn, scaling = Yarn(128, 8192, 32, 1, 1.0), QueryScaling(0.1, 8192)
+        rope = Rope(1e4, yarn, None, scaling, yarn_gain(yarn.factor) ** 2)
     elif kind == "ministral3":  # transformers then takes Ministral-3-8B's values
         text.ignore("rope_theta")
         rope = Rope(1e6, Yarn(16, 16384, 32, 1, 1.0), None, QueryScaling(0.1, 16384))
     else:
-        rope = Rope(text.number("rope_theta", _DEFAULT_THETA))
+        rope = Rope(text.number("rope_theta", default_theta))
     if scaling := read_query_scaling(text):  # vLLM reads this block in either layout
         if rope.query_scaling not in (None, scaling):
             text.fail("llama_4_scaling", "contradicts llama_4_scaling_beta: keep one")
@@ -43,13 +53,12 @@ def _rope_block(text: Fields) -> Fields | None:
     return text.block("rope_parameters" if new else "rope_scaling")
 
 
-def _read_block(block: Fields, text: Fields, positions: int) -> Rope:
+def _read_block(block: Fields, text: Fields, positions: int, default_theta: float) -> Rope:
     if block.states("rope_theta"):
         text.ignore("rope_theta")
         theta = block.number("rope_theta")
     else:
-        theta = block.number("rope_theta", text.number("rope_theta", _DEFAULT_THETA))
-    block.choice("partial_rotary_factor", 1)
+        theta = block.number("rope_theta", text.number("rope_theta", default_theta))
     block.ignore("max_position_embeddings", "type", "finetuned")
     key = "rope_type" if "rope_type" in block else "type"
     method = block.choice(key, "default", "yarn", "linear", "llama3")
@@ -61,7 +70,9 @@ def _read_block(block: Fields, text: Fields, positions: int) -> Rope:
     if method == "default":
         block.ignore(*_YARN_KEYS)
     elif method == "yarn":
-        rope = Rope(theta, yarn=_yarn(block, length, positions))
+        yarn = _yarn(block, length, positions)
+        gain = yarn_gain(yarn.factor, block.number("mscale_all_dim", 0, zero=True))
+        rope = Rope(theta, yarn, softmax_gain=gain**2)
     else:
         rope = Rope(theta, interpolation=_interpolation(block, method, length))
     beta = block.number("llama_4_scaling_beta", 0, zero=True)

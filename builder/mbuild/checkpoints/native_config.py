@@ -11,9 +11,12 @@ from mbuild.checkpoints.config import (
     layer_count,
     read_activation,
     read_query_scaling,
+    refuse_large_4,
     yarn_gain,
 )
+from mbuild.checkpoints.experts_config import with_native_experts
 from mbuild.checkpoints.fields import Fields
+from mbuild.checkpoints.latent_config import with_native_latent
 from mbuild.checkpoints.quantization import read_quantization
 from mbuild.checkpoints.vision_config import read_native_vision
 from mbuild.utils.progress import note
@@ -30,6 +33,7 @@ _EOS = 2
 
 def read_native_config(path: Path) -> Config:
     fields = Fields.read(path)
+    refuse_large_4(fields)
     hidden, heads = fields.count("dim"), fields.count("n_heads")
     layers = _layers(fields)
     # Mistral 7B v0.1 states no theta, and mistral-inference knew it by its window.
@@ -54,6 +58,7 @@ def read_native_config(path: Path) -> Config:
         layers=layers,
         activation=read_activation(fields, "activation", "silu"),
     )
+    spec = with_native_experts(with_native_latent(spec, fields), fields)
     check_heads(fields, spec, "n_kv_heads")
     if not fields.states("max_position_embeddings") and not fields.states("max_seq_len"):
         note(

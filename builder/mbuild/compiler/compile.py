@@ -109,8 +109,7 @@ class _EngineWriter:
                 ir.save(graph, folder / f"{name}.onnx")
             built = _build_targets(spec, folder, targets)
         if self._build.weights:
-            splits = weight_splits(ir.load(folder / f"{DECODER}.onnx").graph, spec)
-            write_weights(self.checkpoint, spec, splits, folder)
+            write_weights(self.checkpoint, spec, weight_splits(spec), folder)
         Manifest(
             spec=spec,
             source=self._source(),

@@ -12,7 +12,8 @@ from mbuild.config.build import BuildConfig
 from mbuild.config.recipe import is_recipe, read_recipe
 from mbuild.graph.inject import expected_encoder_plugins, expected_plugins
 from mbuild.graph.shard import check_degree
-from mbuild.models.declared import declared_gemms, declared_weights, weight_bytes
+from mbuild.models.declared import declared_gemms, declared_modules, declared_weights, weight_bytes
+from mbuild.models.linear import LatentUp
 from mbuild.targets.fit import usable_bytes
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.errors import MbuildError
@@ -101,14 +102,34 @@ def _model_rows(spec: DecoderSpec) -> Rows:
     windows = (
         f"window {layer.window:,}" if layer.window else "full attention" for layer in spec.layers
     )
+    mlp = f", MLP {spec.mlp_size}" if any(layer.down for layer in spec.layers) else ""
     return [
-        ("layers", f"{len(spec.layers)}: hidden size {spec.hidden_size}, MLP {spec.mlp_size}"),
-        ("heads", f"{spec.heads} query and {spec.kv_heads} KV, of size {spec.head_dim}"),
+        ("layers", f"{len(spec.layers)}: hidden size {spec.hidden_size}{mlp}"),
+        *_experts_rows(spec),
+        ("heads", _heads(spec)),
         ("vocabulary", f"{spec.vocab_size:,}{', with a tied head' if spec.tied_head else ''}"),
         ("positions", positions),
         ("windows", _counted(windows)),
         ("plugins", _counted(expected_plugins(spec).elements())),
     ]
+
+
+def _experts_rows(spec: DecoderSpec) -> Rows:
+    if (experts := spec.experts) is None:
+        return []
+    layers = sum(bool(layer.experts_down) for layer in spec.layers)
+    shared = f", and a shared one of size {experts.shared_size}" if experts.shared_size else ""
+    chosen = f"{experts.chosen} of {experts.count} for each token, of size {experts.size}"
+    return [("experts", f"in {layers} layers: {chosen}{shared}")]
+
+
+def _heads(spec: DecoderSpec) -> str:
+    if (latent := spec.latent) is None:
+        return f"{spec.heads} query and {spec.kv_heads} KV, of size {spec.head_dim}"
+    return (
+        f"{spec.heads} of size {spec.head_dim}, over a latent of {latent.size} and a rotary key of "
+        f"{latent.rotary_dim}; softmax scale {latent.softmax_scale:.4g}"
+    )
 
 
 def _vision_rows(spec: DecoderSpec) -> Rows:
@@ -129,6 +150,8 @@ def _memory_rows(spec: DecoderSpec) -> Rows:
     weights = declared_weights(spec.with_formats(lambda _: "bf16"))
     parameters = sum(w.numel() for name, w in weights.items() if name.endswith(("weight", "bias")))
     rows = [("weights", f"{parameters:,} parameters in {format_bytes(weight_bytes(spec))}")]
+    if spec.experts:
+        rows.append(("active", f"{parameters - spec.idle_parameters:,} parameters for each token"))
     rows += _format_rows(spec)
 
     each = " on each rank" if spec.tp > 1 else ""
@@ -152,6 +175,11 @@ def _format_rows(spec: DecoderSpec) -> Rows:
         matrices[gemm.format_name] += len(outputs)
         parameters[gemm.format_name] += sum(outputs) * module.inputs
         sizes[gemm.format_name] += sum(tensor.nbytes for tensor in module.tensors_of(gemm))
+    for module in declared_modules(spec).values():
+        if isinstance(module, LatentUp):
+            matrices["bf16"] += 1
+            parameters["bf16"] += sum(weight.numel() for weight in module.buffers())
+            sizes["bf16"] += sum(weight.nbytes for weight in module.buffers())
     return [
         (
             "format",

@@ -6,14 +6,16 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from onnxscript.rewriter.pattern import RewriteRule
 
+from mbuild.graph.nodes import inputs_of, set_inputs
 from mbuild.graph.patterns import decoder_rules, encoder_rules
-from mbuild.models.linear import gemms_of
+from mbuild.models.linear import gemms_of, holds_experts
 from mbuild_plugins import schemas
 from mbuild_plugins.dtypes import DTYPES
+from mbuild_plugins.schema import Schema
 from mbuild_plugins.step_inputs import STEP_INPUTS, StepInput
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime.errors import MbuildError
-from mbuild_runtime.format.spec import DecoderSpec, VisionSpec
+from mbuild_runtime.format.spec import DecoderSpec, LayerSpec, VisionSpec
 
 _ENCODER_INPUTS = {"image_offsets": StepInput("I32", "image_bounds", from_scheduler=False)}
 # The key is whether the table is int8, and whether the model takes images.
@@ -31,14 +33,29 @@ def expected_plugins(spec: DecoderSpec) -> Counter[str]:
     nodes += [schemas.ROTARY_TABLE, schemas.RMS_NORM, schemas.GATHER_ROWS]
     nodes.append(WEIGHT_FORMATS[spec.head_format].gemm)
     for layer in spec.layers:
-        nodes += [schemas.PAGED_WINDOW_ATTENTION, schemas.GLUS[spec.activation]]
-        nodes += [schemas.ADD_RMS_NORM] * 2
-        for stacked in layer.weight_formats.values():
+        nodes += _layer_plugins(spec, layer)
+    return Counter(schema.name for schema in nodes)
+
+
+def _layer_plugins(spec: DecoderSpec, layer: LayerSpec) -> list[Schema]:
+    nodes = [schemas.ADD_RMS_NORM] * 2
+    if spec.latent:
+        nodes += [schemas.PAGED_LATENT_ATTENTION, schemas.RMS_NORM]
+    else:
+        nodes.append(schemas.PAGED_WINDOW_ATTENTION)
+    if layer.experts_down:
+        nodes += [schemas.BF16_GEMM, WEIGHT_FORMATS[layer.experts_down].experts]
+    if layer.down or layer.shared_down:
+        nodes.append(schemas.GLUS[spec.activation])
+    if layer.shared_down:
+        nodes.append(schemas.RESIDUAL_ADD)
+    for name, stacked in layer.weight_formats.items():
+        if not holds_experts(name):
             gemms = [gemm.format.gemm for gemm in gemms_of(stacked, projections=1)]
             nodes += [*gemms, *[schemas.CONCAT] * (len(gemms) - 1)]
-        if spec.qkv_bias:
-            nodes.append(schemas.BIAS_ADD)
-    return Counter(schema.name for schema in nodes)
+    if spec.qkv_bias:
+        nodes.append(schemas.BIAS_ADD)
+    return nodes
 
 
 def expected_encoder_plugins(vision: VisionSpec) -> Counter[str]:
@@ -63,7 +80,9 @@ def expected_encoder_plugins(vision: VisionSpec) -> Counter[str]:
 def inject_plugins(standard: ir.Model, spec: DecoderSpec) -> ir.Model:
     """Returns the decoder for a packed step of many sequences, made of plugin nodes alone."""
     model = standard.clone()
-    _apply(model, decoder_rules(_add_inputs(model.graph, STEP_INPUTS)), expected_plugins(spec))
+    step = _add_inputs(model.graph, STEP_INPUTS)
+    _page_latent_attention(model.graph, step)
+    _apply(model, decoder_rules(step), expected_plugins(spec))
     _assign_cache_slots(model.graph, spec)
     return model
 
@@ -86,6 +105,14 @@ def _add_inputs(graph: ir.Graph, inputs: dict[str, StepInput]) -> dict[str, ir.V
     }
     graph.inputs.extend(added.values())
     return added
+
+
+def _page_latent_attention(graph: ir.Graph, step: dict[str, ir.Value]) -> None:
+    paged = schemas.PAGED_LATENT_ATTENTION
+    for node in graph:
+        if node.op_type == schemas.LATENT_ATTENTION.name:
+            node.op_type, present = paged.name, inputs_of(node)
+            set_inputs(node, [*present, *(step[name] for name in paged.inputs[len(present) :])])
 
 
 def _apply(model: ir.Model, rules: list[RewriteRule], expected: Counter[str]) -> None:
@@ -111,9 +138,9 @@ def _apply(model: ir.Model, rules: list[RewriteRule], expected: Counter[str]) ->
 
 
 def _assign_cache_slots(graph: ir.Graph, spec: DecoderSpec) -> None:
-    nodes = [node for node in graph if node.op_type == schemas.PAGED_WINDOW_ATTENTION.name]
+    nodes = [node for node in graph if node.op_type in schemas.PAGED_ATTENTIONS]
     for node, layer, (group, slot) in zip(nodes, spec.layers, spec.groups.places, strict=True):
-        if node.attributes["window"].as_int() != layer.window:
+        if node.attributes.get_int("window", 0) != layer.window:
             raise MbuildError(f"plugin injection lost the window of {layer.window} in {node.name}")
         node.attributes["group"] = ir.AttrInt64("group", group)
         node.attributes["slot"] = ir.AttrInt64("slot", slot)

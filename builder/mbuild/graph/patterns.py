@@ -50,7 +50,6 @@ def encoder_rules(step: Mapping[str, ir.Value], patches: int) -> list[pattern.Re
         _Attention.rule(step, causal=False),  # type: ignore[no-untyped-call]
         _rule(schemas.GRID_ROTARY_TABLE, _grid_rotary_table),
         *_block_rules(),
-        _rule(schemas.RESIDUAL_ADD, lambda op, residual, x: op.Add(residual, x)),
         _rule(schemas.MERGE_PATCHES, lambda op, x, shape: op.Reshape(x, shape), patches=patches),
         *(_rule(schema, _ACTIVATIONS[name]) for name, schema in schemas.ACTIVATIONS.items()),
     ]
@@ -63,6 +62,7 @@ def _block_rules() -> list[pattern.RewriteRule]:
         _rule(schemas.RMS_NORM, _rms_norm),
         _rule(schemas.BIAS_ADD, _bias_add, lambda bias, **_: bias.is_graph_input()),
         *(_rule(schema, _glu(name), _halves_of_gate_up) for name, schema in schemas.GLUS.items()),
+        _rule(schemas.RESIDUAL_ADD, lambda op, residual, x: op.Add(residual, x)),
     ]
 
 

@@ -60,7 +60,7 @@ def trace_parts(spec: DecoderSpec, *, retyping: bool = True) -> list[Part]:
         tokens, positions = example_input(TOKENS), example_input(TOKENS)
         hidden, rotary = (
             example_input(TOKENS, spec.hidden_size),
-            example_input(TOKENS, spec.head_dim),
+            example_input(TOKENS, spec.rotary_dim),
         )
         sample_rows = example_input(SAMPLES)
 
@@ -85,11 +85,13 @@ def trace_parts(spec: DecoderSpec, *, retyping: bool = True) -> list[Part]:
 
 
 def _as_exported(layer: LayerSpec) -> LayerSpec:
-    """A layer is exported in BF16 and then retyped, unless it is all in one standard format."""
+    """A layer is exported in BF16 and then retyped, unless it is all in one standard format.
+
+    In latent attention two GEMMs have one input, and their patterns would share its FP8 rounding.
+    """
     first, *others = set(layer.weight_formats.values())
-    return (
-        layer if first in IN_STANDARD_OPS and not others else layer.with_formats(lambda _: "bf16")
-    )
+    as_it_is = first in IN_STANDARD_OPS and not others and layer.qkv and layer.gate_up
+    return layer if as_it_is else layer.with_formats(lambda _: "bf16")
 
 
 def trace_encoder_parts(vision: VisionSpec, outputs: int) -> list[Part]:

@@ -107,10 +107,11 @@ def _group_by_module(
     adapter: Adapter, spec: DecoderSpec, encoder_left_out: bool
 ) -> dict[Projection, Edit]:
     projections = {
-        stored: ((module, index), layout)
+        spelling: ((module, index), layout)
         for module in declared_modules(spec)
         for layout in LAYOUTS
-        for index, stored in enumerate(layout.stored_modules(module))
+        for index, stored in enumerate(layout.stored_modules(module, spec.experts))
+        for spelling in layout.spellings(stored)
     }
     edits: dict[Projection, Edit] = {}
     adapter_names, unmatched, left_out = set(), [], []

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from mbuild.models.blocks import Norm
 from mbuild.models.decoder import Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
-from mbuild.models.linear import Gemm, Linear
-from mbuild_plugins.panels import Layout
+from mbuild.models.linear import Gemm, LatentUp, Linear
+from mbuild_plugins.panels import PAIRS, Layout
 from mbuild_runtime.format.spec import DecoderSpec
 
 
@@ -45,7 +45,13 @@ def declared_gemms(spec: DecoderSpec) -> list[tuple[str, Linear, Gemm]]:
 
 def weights_in_panels(spec: DecoderSpec) -> dict[str, Layout]:
     """Returns the layout of each weight that is stored in panels, by its name."""
-    return {
+    absorbed = {
+        f"{name}.{own}": PAIRS
+        for name, module in declared_modules(spec).items()
+        if isinstance(module, LatentUp)
+        for own, _ in module.named_buffers()
+    }
+    return absorbed | {
         f"{name}.{gemm.tensor_names[role]}": layout
         for name, _, gemm in declared_gemms(spec)
         for role, layout in gemm.format.gemm.in_panels.items()

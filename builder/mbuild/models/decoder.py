@@ -9,15 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mbuild.models.blocks import Block, Norm
-from mbuild.models.linear import Linear
+from mbuild.models.blocks import Block, Norm, gated_mlp
+from mbuild.models.linear import LatentUp, Linear
 from mbuild.models.single_node import as_single_node
-from mbuild_plugins.schemas import IMAGE_TOKEN, INT8_EMBEDDING, INT8_EMBEDDING_WITH_IMAGES
-from mbuild_runtime.format.spec import DecoderSpec, Interpolation, LayerSpec
+from mbuild_plugins.schemas import (
+    IMAGE_TOKEN,
+    INT8_EMBEDDING,
+    INT8_EMBEDDING_WITH_IMAGES,
+    LATENT_ATTENTION,
+)
+from mbuild_runtime.format.spec import (
+    DecoderSpec,
+    ExpertsSpec,
+    Interpolation,
+    LatentSpec,
+    LayerSpec,
+    QueryScaling,
+)
 
 
 def rotary_frequencies(spec: DecoderSpec) -> Tensor:
-    dim, theta = spec.head_dim, spec.rope_theta
+    dim, theta = spec.rotary_dim, spec.rope_theta
     frequencies: Tensor = 1.0 / theta ** (torch.arange(0, dim, 2).float() / dim)
     if spec.interpolation:
         return _interpolated(frequencies, spec.interpolation)
@@ -49,7 +61,7 @@ class Stem(nn.Module):
         super().__init__()
         self.amplitude = spec.yarn.amplitude if spec.yarn else 1.0
         self.embedding = Linear(spec.hidden_size, [spec.vocab_size], spec.embedding_format)
-        self.frequencies = nn.Buffer(torch.empty(spec.head_dim // 2))
+        self.frequencies = nn.Buffer(torch.empty(spec.rotary_dim // 2))
 
     def forward(
         self, tokens: Tensor, positions: Tensor, image_embeddings: Tensor | None = None
@@ -87,12 +99,76 @@ class Layer(Block):
             mlp=spec.mlp_size,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
+            head_dim=spec.value_dim,
             epsilon=spec.norm_epsilon,
             activation=spec.activation,
             qkv_bias=spec.qkv_bias,
         )
         self.scaling, self.window = spec.query_scaling, layer.window
+        self.latent, self.experts = spec.latent, spec.experts if layer.experts_down else None
+        if self.latent:
+            self._add_latent_attention(self.latent, layer, spec.hidden_size, spec.head_dim)
+        if self.experts:
+            self._add_experts(self.experts, layer, spec.hidden_size)
+
+    def _add_latent_attention(
+        self, latent: LatentSpec, layer: LayerSpec, hidden: int, head_dim: int
+    ) -> None:
+        self.q_down = Linear(hidden, [latent.query_rank], layer.q_down)
+        self.q_norm = Norm(latent.query_rank, latent.norm_epsilon)
+        self.q_up = Linear(latent.query_rank, [self.heads * head_dim], layer.q_up)
+        self.kv_down = Linear(hidden, [latent.size + latent.rotary_dim], layer.kv_down)
+        self.kv_norm = Norm(latent.size, latent.norm_epsilon)
+        plain = head_dim - latent.rotary_dim
+        self.kv_up = LatentUp(latent.size, self.heads, plain, latent.value_dim)
+
+    def _add_experts(self, experts: ExpertsSpec, layer: LayerSpec, hidden: int) -> None:
+        count, size = experts.count, experts.size
+        self.router = Linear(hidden, [count])
+        self.experts_gate_up = Linear(hidden, [size] * 2 * count, layer.experts_gate_up)
+        self.experts_down = Linear(size, [hidden] * count, layer.experts_down)
+        if shared := experts.shared_size:
+            self.shared_gate_up = Linear(hidden, [shared] * 2, layer.shared_gate_up)
+            self.shared_down = Linear(shared, [hidden], layer.shared_down)
+
+    def attend(self, x: Tensor, rotary: Tensor, positions: Tensor | None) -> Tensor:
+        if (latent := self.latent) is None or positions is None:
+            return super().attend(x, rotary, positions)
+        scaling = self.scaling or QueryScaling(beta=0, length=1)
+        activations = self.q_up(self.q_norm(self.q_down(x))), self.kv_down(x), rotary
+        weights = self.kv_norm.weight, self.kv_up.key_weight, self.kv_up.value_weight
+        return self.latent_attention(
+            [*activations, *weights, positions],
+            heads=self.heads,
+            interleaved=latent.interleaved,
+            epsilon=latent.norm_epsilon,
+            softmax_scale=latent.softmax_scale,
+            query_scale_beta=scaling.beta,
+            query_scale_length=scaling.length,
+        )
+
+    def latent_attention(self, inputs: list[Tensor], **attributes: float) -> Tensor:
+        return as_single_node(LATENT_ATTENTION, inputs, width=self.out.inputs, **attributes)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        if self.experts is None:
+            return super().feed_forward(x)
+        routed = self.routed(x, self.router(x), self.experts)
+        if not self.experts.shared_size:
+            return routed
+        return routed + gated_mlp(x, self.shared_gate_up, self.shared_down, self.activation)
+
+    def routed(self, x: Tensor, router_logits: Tensor, experts: ExpertsSpec) -> Tensor:
+        [gemm], stacks = self.experts_down.gemms, (self.experts_gate_up, self.experts_down)
+        return as_single_node(
+            gemm.format.experts,
+            [x, router_logits, *(tensor for each in stacks for tensor in each.tensors_of(gemm))],
+            width=x.shape[1],
+            chosen=experts.chosen,
+            expert_size=experts.size,
+            routed_scale=experts.routed_scale,
+            **gemm.format.attributes,
+        )
 
     def mask_and_scale(self, q: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if scaling := self.scaling:

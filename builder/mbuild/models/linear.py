@@ -46,6 +46,11 @@ def gemms_of(stacked: str, projections: int) -> tuple[Gemm, ...]:
     return tuple(gemms)
 
 
+def holds_experts(module: str) -> bool:
+    """Returns whether a module, such as `layers.3.experts_down`, stacks every expert's weights."""
+    return module.rpartition(".")[2].startswith("experts_")
+
+
 def _gemm_of(stacked: str, projection: int) -> Gemm:
     gemms = gemms_of(stacked, projection + 1)
     return next(gemm for gemm in gemms if projection < gemm.projections.stop)
@@ -92,6 +97,29 @@ class Linear(nn.Module):
             inputs, attributes = [x, *self.tensors_of(gemm)], gemm.format.attributes
             y = as_single_node(gemm.format.gemm, inputs, width=sum(self.outputs), **attributes)
         return y if self.bias is None else y + self.bias
+
+
+class LatentUp(Linear):
+    """Projects a latent to each head's plain key and value. It has no GEMM of its own.
+
+    Attention absorbs it, as two BF16 matrices. Each head's block of `key_weight` is transposed.
+    """
+
+    def __init__(self, latent: int, heads: int, plain: int, value: int) -> None:
+        super().__init__(latent, [heads * (plain + value)])
+        self.key_weight = nn.Buffer(torch.empty(heads * latent, plain, dtype=torch.bfloat16))
+        self.value_weight = nn.Buffer(torch.empty(heads * value, latent, dtype=torch.bfloat16))
+
+    @property
+    def gemms(self) -> tuple[Gemm, ...]:
+        return ()
+
+    @staticmethod
+    def absorbed(weight: Tensor, heads: int, value: int) -> dict[str, Tensor]:
+        """Returns the two matrices by name, given the weight as a checkpoint stores it."""
+        by_head = weight.unflatten(0, (heads, -1))
+        keys, values = by_head[:, :-value].transpose(1, 2), by_head[:, -value:]
+        return {"key_weight": keys.flatten(0, 1), "value_weight": values.flatten(0, 1)}
 
 
 def _bf16(x: Tensor, weight: Tensor) -> Tensor:

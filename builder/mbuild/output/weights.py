@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -65,16 +66,23 @@ def _split_among_ranks(
     stream: Iterable[tuple[str, Tensor]], splits: Mapping[str, Split], ranks: int
 ) -> _Rows:
     rows_seen: Counter[str] = Counter()
+
+    @lru_cache(16)  # a stack of experts has hundreds of spans, and a slab meets one or two
+    def spans_of(name: str) -> list[list[range]]:
+        return [list(splits[name].ranges(rank, ranks)) for rank in range(ranks)]
+
     for name, rows in stream:
         if (split := splits.get(name)) is None:
             yield (WEIGHTS, name), rows
             continue
-        for rank in range(ranks):
-            for span in split.ranges(rank, ranks):
-                first, end = (max(bound - rows_seen[name], 0) for bound in (span.start, span.stop))
-                share = rows[:, span.start : span.stop] if split.axis else rows[first:end]
-                if len(share):
-                    yield (rank_weights(rank), name), share
+        seen = rows_seen[name]
+        for rank, spans in enumerate(spans_of(name)):
+            key = rank_weights(rank), name
+            for span in spans:
+                if split.axis:
+                    yield key, rows[:, span.start : span.stop]
+                elif span.start < seen + len(rows) and span.stop > seen:
+                    yield key, rows[max(span.start - seen, 0) : span.stop - seen]
         rows_seen[name] += len(rows)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mbuild.graph.lowering import lower
-from mbuild_plugins.schemas import GATHER_ROWS, PAGED_WINDOW_ATTENTION
+from mbuild_plugins.schemas import GATHER_ROWS, PAGED_ATTENTIONS
 from mbuild_runtime.executors.cpu.executor import TARGET_VERSION
 from mbuild_runtime.format.manifest import DECODER
 from mbuild_runtime.format.program import Instruction, Program
@@ -30,8 +30,7 @@ def gather_early(program: Program) -> Program:
 
     From there on no token reads another, so only the sampled tokens need computing.
     """
-    ops = [instruction.op for instruction in program.instructions]
-    start = len(ops) - ops[::-1].index(PAGED_WINDOW_ATTENTION.name)
+    start = 1 + max(n for n, each in enumerate(program.instructions) if each.op in PAGED_ATTENTIONS)
     buffers, instructions = list(program.buffers), program.instructions[:start]
     # For each buffer, the one that holds just its sampled rows.
     sampled = {number: number for number, buffer in enumerate(buffers) if buffer.per_sample}

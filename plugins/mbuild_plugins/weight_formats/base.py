@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mbuild_plugins.panels import Layout
 from mbuild_plugins.schema import Schema
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Axis = Literal["outputs", "inputs", "all_inputs", "projections"]
 """`all_inputs` has one element. A layer may stack several projections, such as Q, K and V."""
+EXPERT_STACKS = ("gate_up", "down")
+"""[experts * 2 * size, hidden], each expert's gate before its up, and [experts * hidden, size]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,21 @@ class WeightFormat:
             reference=self.multiply,
         )
 
+    @cached_property
+    def experts(self) -> Schema:
+        """The op for a mixture of experts. Each of its weights stacks those of every expert."""
+        roles = [(f"{stack}_{name}", name) for stack in EXPERT_STACKS for name in self.tensors]
+        in_panels = self.gemm.in_panels
+        return Schema(
+            self.op_name.replace("Gemm", "Experts"),
+            ("x", "router_logits"),
+            tuple(role for role, _ in roles),
+            attributes=self.gemm.attributes
+            | {"chosen": int, "expert_size": int, "routed_scale": float},
+            in_panels={role: in_panels[name] for role, name in roles if name in in_panels},
+            reference=self.mix_experts,
+        )
+
     @property
     def input_multiple(self) -> int:
         """A rank's share of the inputs must be a multiple of this, so that no group is split."""
@@ -78,3 +95,9 @@ class WeightFormat:
         """The reference for the format's GEMM, with activations left unquantized."""
         weight = self.dequantize(*tensors, **named)
         return x @ weight[:, : x.shape[1]].T  # an odd number of inputs leaves half a byte unused
+
+    def mix_experts(self, *inputs: "Tensor", **attributes: Any) -> "Tensor":
+        """The reference for the format's experts."""
+        from mbuild_plugins import reference  # imported on demand, as it needs torch
+
+        return reference.experts(self.multiply, *inputs, **attributes)

@@ -18,12 +18,13 @@ _SLOWEST_DISK_BYTES = 1e7
 
 def seconds_for_work(spec: DecoderSpec, tokens: int, context: int, *, on_gpu: bool) -> float:
     """Returns how long the largest step could take on a machine far slower than any in use."""
-    attention = 4 * len(spec.layers) * spec.heads * spec.head_dim * context
+    attention = len(spec.layers) * spec.flops_per_key * context
     head = 2 * spec.hidden_size * spec.vocab_size
     flops = tokens * (spec.flops_per_token + attention + head)
     if on_gpu:
         return flops / _SLOWEST_GPU_FLOPS
-    weight_bytes = spec.flops_per_token + head  # a BF16 weight takes two bytes, and two FLOPs
+    # A BF16 weight takes two bytes, and two FLOPs. A large step reads every expert.
+    weight_bytes = spec.flops_per_token + head + 2 * spec.idle_parameters
     return flops / _SLOWEST_CPU_FLOPS + weight_bytes / _SLOWEST_DISK_BYTES
 
 

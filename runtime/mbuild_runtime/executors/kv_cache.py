@@ -17,9 +17,7 @@ class KvGeometry:
     def __init__(self, spec: DecoderSpec) -> None:
         groups = spec.groups
         self.windows = groups.windows
-        token_bytes = (
-            2 * spec.one_rank().kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
-        )
+        token_bytes = spec.one_rank().cached_token_bytes
         self.page_bytes = groups.layers_per_group * _core.PAGE_TOKENS * token_bytes
 
     def pages_for(self, tokens: int) -> int:

@@ -150,6 +150,8 @@ def is_engine(folder: Path) -> bool:
 
 
 def _format_version(spec: DecoderSpec) -> int:
+    if spec.experts or spec.latent:
+        return 2
     layers = (name for layer in spec.layers for name in layer.weight_formats.values())
     ends_in_bf16 = spec.embedding_format == spec.head_format == "bf16"
     return 1 if ends_in_bf16 and all(name in _VERSION_1_LAYERS for name in layers) else 2

@@ -41,6 +41,34 @@ class QueryScaling:
     length: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of SwiGLU experts. A token's weights are the softmax of its largest logits."""
+
+    count: int
+    chosen: int
+    size: int
+    """The number of channels in one expert."""
+    shared_size: int = 0
+    """The number of channels in the shared expert, which every token takes. 0 is none."""
+    routed_scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Latent attention. A head of a query or key is its plain channels, then its rotary ones."""
+
+    query_rank: int
+    size: int
+    """The number of channels in the latent, from which each head's key and value are projected."""
+    rotary_dim: int
+    value_dim: int
+    softmax_scale: float
+    norm_epsilon: float
+    interleaved: bool = True
+    """Whether RoPE pairs channels 2i and 2i + 1."""
+
+
 def stacked_format(formats: Sequence[str]) -> str:
     """Returns the format of a linear layer whose stacked projections have these formats."""
     return formats[0] if len(set(formats)) == 1 else "+".join(formats)
@@ -56,6 +84,7 @@ class LayerSpec:
     """What may differ between one decoder layer and the next.
 
     A linear layer whose projections differ in format lists them all, as in "fp8+fp8+bf16".
+    The format is empty if the layer has no such linear layer.
     """
 
     window: int
@@ -64,11 +93,27 @@ class LayerSpec:
     out: str = "bf16"
     gate_up: str = "bf16"
     down: str = "bf16"
+    q_down: str = ""
+    q_up: str = ""
+    kv_down: str = ""
+    experts_gate_up: str = ""
+    experts_down: str = ""
+    """One op runs all of a layer's experts, so this equals `experts_gate_up`."""
+    shared_gate_up: str = ""
+    shared_down: str = ""
+
+    def with_latent_attention(self) -> Self:
+        return replace(self, qkv="", q_down="bf16", q_up="bf16", kv_down="bf16")
+
+    def with_experts(self, experts: ExpertsSpec) -> Self:
+        shared = "bf16" if experts.shared_size else ""
+        routed = replace(self, gate_up="", down="", experts_gate_up="bf16", experts_down="bf16")
+        return replace(routed, shared_gate_up=shared, shared_down=shared)
 
     @property
     def weight_formats(self) -> dict[str, str]:
         """The name of each linear layer's weight format, by that layer's name."""
-        return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
+        return {name: each for name, each in vars(self).items() if each and name != "window"}
 
     def with_formats(self, choose: Callable[[str], str]) -> Self:
         """Returns the layer in the formats that `choose` gives for its linear layers' names."""
@@ -163,6 +208,9 @@ class DecoderSpec:
     """BF16 or symmetric int8."""
     head_format: str = "bf16"
     """A tied head has the embedding's format."""
+    experts: ExpertsSpec | None = None
+    latent: LatentSpec | None = None
+    """With latent attention, `kv_heads` is 1, and `head_dim` is the size of a query's head."""
 
     @property
     def weight_formats(self) -> dict[str, str]:
@@ -200,8 +248,12 @@ class DecoderSpec:
     def one_rank(self) -> Self:
         """Returns the decoder that one rank runs: its share of the heads and MLP channels."""
         heads, kv_heads = self.heads // self.tp, max(self.kv_heads // self.tp, 1)
+        if experts := self.experts:
+            size, shared_size = experts.size // self.tp, experts.shared_size // self.tp
+            experts = replace(experts, size=size, shared_size=shared_size)
+        mlp_size = self.mlp_size // self.tp
         return replace(
-            self, heads=heads, kv_heads=kv_heads, mlp_size=self.mlp_size // self.tp, tp=1
+            self, heads=heads, kv_heads=kv_heads, mlp_size=mlp_size, experts=experts, tp=1
         )
 
     @property
@@ -209,7 +261,51 @@ class DecoderSpec:
         return LayerGroups.of([layer.window for layer in self.layers])
 
     @property
+    def rotary_dim(self) -> int:
+        return self.latent.rotary_dim if self.latent else self.head_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def cached_key_dim(self) -> int:
+        """The size of a key in the cache. A latent and its rotary key are padded to 16."""
+        if self.latent is None:
+            return self.head_dim
+        return math.ceil((self.latent.size + self.latent.rotary_dim) / 16) * 16
+
+    @property
+    def cached_token_bytes(self) -> int:
+        """The bytes that one layer caches for a token. A latent serves as the value too."""
+        values = self.kv_heads * self.cached_key_dim * (1 if self.latent else 2)
+        return values * (1 if self.kv_dtype == "fp8" else 2)
+
+    @property
+    def flops_per_key(self) -> int:
+        """The arithmetic of one layer's attention, for one token and one key that it sees."""
+        value = self.latent.size if self.latent else self.head_dim
+        return 2 * self.heads * (self.cached_key_dim + value)
+
+    @property
+    def idle_parameters(self) -> int:
+        """The number of weights in the experts that a token does not choose."""
+        if (experts := self.experts) is None:
+            return 0
+        layers = sum(bool(layer.experts_down) for layer in self.layers)
+        return layers * (experts.count - experts.chosen) * 3 * experts.size * self.hidden_size
+
+    @property
     def flops_per_token(self) -> int:
         """The arithmetic of the layers' GEMMs for one token."""
-        outputs = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
-        return 2 * len(self.layers) * self.hidden_size * outputs
+        hidden, heads = self.hidden_size, self.heads
+        attention = 2 * (heads + self.kv_heads) * self.head_dim * hidden
+        if latent := self.latent:
+            attention = latent.query_rank * (hidden + heads * self.head_dim)
+            attention += (latent.size + latent.rotary_dim + heads * latent.value_dim) * hidden
+            attention += latent.size * heads * (self.head_dim - latent.rotary_dim + self.value_dim)
+        dense = sparse = 3 * self.mlp_size
+        if experts := self.experts:
+            sparse = experts.count + 3 * (experts.chosen * experts.size + experts.shared_size)
+        channels = sum(sparse if layer.experts_down else dense for layer in self.layers)
+        return 2 * (len(self.layers) * attention + hidden * channels)

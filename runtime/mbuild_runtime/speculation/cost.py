@@ -12,8 +12,7 @@ class StepCost:
         spec = folder.spec.one_rank()
         self.weight_bytes, self._token_flops = folder.step_bytes(), spec.flops_per_token
         self._windows = Counter(layer.window for layer in spec.layers)
-        self._key_bytes = 2 * spec.kv_heads * spec.head_dim * (1 if spec.kv_dtype == "fp8" else 2)
-        self._key_flops = 4 * spec.heads * spec.head_dim
+        self._key_bytes, self._key_flops = spec.cached_token_bytes, spec.flops_per_key
 
     def _keys(self, context: int) -> int:
         """Returns how many keys one token attends to, summed over the layers."""

@@ -39,7 +39,7 @@ def read_fp8(block: Fields) -> Quantization:
         scheme = read_blocks(block, "weight_block_size")
     block.choice("fmt", "e4m3")
     block.choice("scale_fmt", "float", "ue8m0")
-    # The stored tensors show what was converted, and a model with experts is refused elsewhere.
+    # The stored tensors show what was converted, and to which type.
     block.ignore("dequantize", "expert_dtype", "modules_to_convert")
     block.ignore("kv_cache_scheme", "kv_cache_quant_algo")
     excluded = Modules.listed(block, "modules_to_not_convert", "ignored_layers")
