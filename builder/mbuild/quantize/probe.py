@@ -108,7 +108,7 @@ class Probe:
             if role == "bias":
                 biases.append(rows)
             else:
-                products += [some.double() @ x.T for some in rows.split(_ROWS_AT_ONCE)]
+                products += [some.double() @ x.T for some in torch.split(rows, _ROWS_AT_ONCE)]
         y = torch.cat(products).T.contiguous()
         return y + torch.cat(biases) if biases else y
 

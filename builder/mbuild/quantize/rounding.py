@@ -39,7 +39,7 @@ def quantize_rows(
     `importance` has a value for each input. Without it, all inputs count the same.
     """
     inputs, size = rows.shape[1], target.group_size
-    chunks = rows.split(max(1, _CHUNK_ELEMENTS // inputs))
+    chunks = torch.split(rows, max(1, _CHUNK_ELEMENTS // inputs))
     weighting = _weighting(torch.ones(inputs) if importance is None else importance, size)
     weighting = weighting.repeat(1, len(chunks[0]), 1)  # broadcasting it is slower
     search = _search_int4 if target.codes == "int4" else _search_int8
