@@ -1,4 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
 targets: [cpu, l40s]
 serve:
   served_model_name: smollm2

@@ -13,6 +13,7 @@ from support.cli import compile_engine
 from support.exports import remember_exports
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
+from support.real_models import SMOLLM_135M, at_its_commit
 from support.tiers import is_quick, longest_first
 
 # Triton reads this when it is first imported. The builder's workers compile whatever it says.
@@ -115,4 +116,6 @@ def vision_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm(tmp_path_factory):
     """The engine of SmolLM2-135M-Instruct, with its real weights."""
-    return compile_engine("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("smollm"))
+    return compile_engine(
+        SMOLLM_135M, tmp_path_factory.mktemp("smollm"), *at_its_commit(SMOLLM_135M)
+    )

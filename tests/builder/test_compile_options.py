@@ -5,6 +5,7 @@ import shlex
 import shutil
 from fnmatch import fnmatch
 
+import huggingface_hub
 import pytest
 import transformers
 
@@ -14,8 +15,8 @@ from mbuild.config.recipe import read_recipe
 from mbuild_runtime import MbuildError
 from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import mbuild, refusal
+from support.real_models import COMMITS, SMOLLM_135M
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING = {"temperature": 0.15, "top_p": 0.9, "top_k": 7, "min_p": 0.05, "repetition_penalty": 1.1}
 
 
@@ -53,10 +54,16 @@ def test_an_unused_generation_setting_is_noted(content, defaults, said, tmp_path
 
 
 def test_a_revision_is_read_and_recorded(tmp_path, monkeypatch):
+    def with_main_held(model, revision, download=huggingface_hub.snapshot_download, **options):
+        return download(
+            model, revision=COMMITS[model] if revision in (None, "main") else revision, **options
+        )
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", with_main_held)
     monkeypatch.chdir(tmp_path)
     recipe = tmp_path / "pinned.yaml"
-    recipe.write_text(f"model: {SMOLLM}\ntargets: cpu\nrevision: main\n")
-    mbuild("compile", recipe, "--no-weights", "--draft", SMOLLM)
+    recipe.write_text(f"model: {SMOLLM_135M}\ntargets: cpu\nrevision: main\n")
+    mbuild("compile", recipe, "--no-weights", "--draft", SMOLLM_135M)
     engine = EngineFolder(tmp_path / "engines/pinned")
     source = engine.manifest.source
     assert (source.requested_revision, len(source.revision)) == ("main", 40)
@@ -64,7 +71,7 @@ def test_a_revision_is_read_and_recorded(tmp_path, monkeypatch):
     assert f"--revision {source.revision}" in engine.compile_command()
     assert f"at {source.revision}" in mbuild("inspect", engine.path).stdout
 
-    recipe.write_text(f"model: {SMOLLM}\ntargets: cpu\nrevision: no-such-branch\n")
+    recipe.write_text(f"model: {SMOLLM_135M}\ntargets: cpu\nrevision: no-such-branch\n")
     assert "has revision main, where the recipe has no-such-branch" in refusal("serve", recipe)
     assert "did not supply its revision no-such-branch" in refusal("compile", recipe)
 

@@ -14,6 +14,7 @@ from mbuild.cli.build import compile_command
 from mbuild_runtime import InputError
 from mbuild_runtime.format.manifest import Manifest
 from support import cli
+from support.real_models import COMMITS, SMOLLM_135M
 
 
 def test_its_keywords_are_the_commands_flags():
@@ -67,12 +68,12 @@ def test_inspect_shows_what_quantizing_would_build(windowed_checkpoint, windowed
     assert "inspect its checkpoint" in cli.refusal("inspect", windowed_engine, "--quantize", "fp8")
 
 
-BARS = """
+BARS = f"""
 import time
 from mbuild.checkpoints import hub
 from mbuild.utils.progress import progress
 
-hub.download("HuggingFaceTB/SmolLM2-135M-Instruct", None, ["config.json"])
+hub.download({SMOLLM_135M!r}, {COMMITS[SMOLLM_135M]!r}, ["config.json"])
 with progress("ours", 2) as bar:
     time.sleep(0.2)
     bar.update()

@@ -11,11 +11,11 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from support.cli import compile_engine
+from support.real_models import COMMITS, SMOLLM_1_7B
 from support.servers import serving
 
 pytestmark = pytest.mark.clients
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = "What is the weather in Oslo?"
 
 
@@ -29,7 +29,9 @@ def server(tmp_path_factory):
     """The clients send no temperature, so the checkpoint's is set to 0 to make the turns repeat."""
     checkpoint = tmp_path_factory.mktemp("checkpoint")
     for file in Path(
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+        snapshot_download(
+            SMOLLM_1_7B, revision=COMMITS[SMOLLM_1_7B], allow_patterns=["*.json", "*.safetensors"]
+        )
     ).iterdir():
         if file.name == "generation_config.json":
             config = json.loads(file.read_text()) | {"temperature": 0}

@@ -24,6 +24,7 @@ from support.parity import (
     mean_gap,
     random_prompts,
 )
+from support.real_models import COMMITS, SMOLLM_360M, at_its_commit
 
 PROMPTS = random_prompts(5 * WINDOW + 1, 7 * YARN_LENGTH - 4, 13 * YARN_LENGTH)
 OTHER_THETA = {"rope_theta": 100.0}
@@ -141,14 +142,14 @@ def test_every_step_across_a_short_window_matches_an_uncached_pass(tmp_path):
 def test_smollm2_360m_agrees_with_transformers(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    name = SMOLLM_360M
     params = SamplingParams(max_tokens=32, temperature=0, logprobs=5)
-    with Engine(compile_engine(name, tmp_path / "engine")) as engine:
+    with Engine(compile_engine(name, tmp_path / "engine", *at_its_commit(name))) as engine:
         results = [
             engine.chat([{"role": "user", "content": question}], params)
             for question in ("Why is the sky blue?", "Write a Python function that sorts a list.")
         ]
-    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    model = AutoModelForCausalLM.from_pretrained(name, revision=COMMITS[name], dtype="float32")
     assert_agrees(model, results, 0.1)
     model.model.rotary_emb.inv_freq *= 2
     assert mean_gap(model, results) > 0.1

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from mbuild_runtime import Engine, SamplingParams
 from support.cli import mbuild
+from support.real_models import COMMITS, SMOLLM_135M
 
 QUESTION = "What is the capital of France?"
 
@@ -19,7 +20,7 @@ def engine(smollm):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return AutoTokenizer.from_pretrained(SMOLLM_135M, revision=COMMITS[SMOLLM_135M])
 
 
 def test_run_answers(smollm):

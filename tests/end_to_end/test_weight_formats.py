@@ -29,6 +29,7 @@ from support.quantizers import (
     save_in_format,
     weights_only_reference,
 )
+from support.real_models import SMOLLM_135M, at_its_commit
 from support.stored_weights import FIXTURES
 
 MIXED = {
@@ -109,7 +110,7 @@ def test_our_own_formats_pass_both_references(engine, name, method, ranks):
 @pytest.mark.clients
 def test_a_trained_model_passes_in_int4(tmp_path):
     """Its 30 layers and outlying channels lose far more to int8 activations than a miniature's."""
-    compile_engine("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, "--quantize", "int4")
+    compile_engine(SMOLLM_135M, tmp_path, "--quantize", "int4", *at_its_commit(SMOLLM_135M))
     mbuild("verify", tmp_path, "--against", "transformers")
 
 

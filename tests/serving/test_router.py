@@ -7,10 +7,12 @@ from pathlib import Path
 
 import openai
 import pytest
+from huggingface_hub import snapshot_download
 
 from mbuild.bench.results import Results, Row
 from mbuild_runtime import SamplingParams
 from support.cli import invoke
+from support.real_models import COMMITS, SMOLLM_135M
 from support.servers import free_ports, get, running, serving
 from support.tools import QUESTION, WEATHER, assert_valid
 
@@ -55,7 +57,10 @@ def test_both_servers_answer(url, servers, engine):
 def test_bench_loads_one_server_and_then_the_router(servers, folder, tmp_path):
     """aiperf checks every reply. The baseline is impossibly fast, so the run must fail."""
     workload = {"input_tokens": 20, "output_tokens": 8, "requests_per_stream": 2}
-    bench = {"concurrency": 2, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", **workload}
+    tokenizer = snapshot_download(
+        SMOLLM_135M, revision=COMMITS[SMOLLM_135M], allow_patterns="*.json"
+    )
+    bench = {"concurrency": 2, "tokenizer": tokenizer, **workload}
     content = {"model": "a/b", "targets": "cpu", "serve": {"prefix_cache": False, "threads": 1}}
     content["bench"] = bench | {"peers": {"other": shlex.join(router(servers, "{port}"))}}
     (recipe := tmp_path / "r.yaml").write_text(json.dumps(content))
