@@ -14,9 +14,13 @@ from safetensors.torch import save_file
 
 HERE = Path(__file__).parent
 SMALL = HERE.parent / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503/config.json"
-HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size.upper()}-Instruct" for size in ("360m", "1.7b")}
-MODELS = (*HUB_NAMES, "wide")
-"""`wide` is four layers of Small 3.1."""
+COMMITS = {
+    "360m": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "1.7b": "31b70e2e869a7173562077fd711b654946d38674",
+}
+HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size.upper()}-Instruct" for size in COMMITS}
+MODELS = (*HUB_NAMES, "wide", "granite")
+"""`wide` is four layers of Small 3.1, and `granite` is a Granite model written as a Mixtral."""
 MBUILD = (sys.executable, "-m", "mbuild")
 
 Command = list[str | Path]
@@ -27,6 +31,12 @@ def output(command: Command) -> str:
     if done.returncode:
         raise click.ClickException(f"{command} failed: {done.stderr[-1000:]}")
     return done.stdout
+
+
+def download(model: str, *patterns: str) -> str:
+    return snapshot_download(
+        HUB_NAMES[model], revision=COMMITS[model], allow_patterns=list(patterns)
+    )
 
 
 @dataclass(frozen=True)
@@ -45,9 +55,12 @@ class ModelFiles:
 
     def checkpoint(self) -> str:
         if self.model in HUB_NAMES:
-            return HUB_NAMES[self.model]
+            return download(self.model, "*.json", "*.txt", "model*.safetensors")
         if not (path := self.folder / "checkpoint").exists():
-            write_wide_checkpoint(path)
+            if self.model == "granite":
+                output([sys.executable, self.peers / "granite_as_mixtral.py", path])
+            else:
+                write_wide_checkpoint(path)
         return str(path)
 
     def engine(self, weights: str) -> Path:
@@ -62,8 +75,6 @@ class ModelFiles:
         self.folder.mkdir(parents=True, exist_ok=True)
         if precision.startswith("Q"):
             output([*self.peer_script("quantize_gguf.py"), self.gguf("F16"), path, precision])
-        elif self.model in HUB_NAMES:
-            output([*self.peer_script("to_gguf.py"), self.checkpoint(), path, precision])
         else:
             output([*self.llama_extras, "convert", self.checkpoint(), path, precision])
         return path
@@ -72,7 +83,7 @@ class ModelFiles:
 def write_wide_checkpoint(folder: Path) -> None:
     """Writes four layers of Small 3.1 with random weights and SmolLM2's vocabulary."""
     shutil.copytree(
-        snapshot_download(HUB_NAMES["360m"], allow_patterns=["*.json", "*.txt"]), folder
+        download("360m", "*.json", "*.txt"), folder, ignore=shutil.ignore_patterns("*.safetensors")
     )
     config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": 4}
     widths = (

@@ -33,6 +33,8 @@ def contenders(
 ) -> Iterator[tuple[str, Command]]:
     for name in dict.fromkeys(name for each in formats for name in RIVALS[each]):
         if name == "OpenVINO":
+            if files.model == "granite":  # its GGUF reader has no experts
+                continue
             yield name, [*files.peer_script("openvino_speed.py"), files.gguf("F16")]
             continue
         gguf = files.gguf(name.split()[1])
@@ -64,7 +66,7 @@ def print_table(medians: dict[str, dict[str, float]]) -> None:
         if (rate := medians[name].get(workload)) is None:
             return ""
         rivals = RIVALS.get(name.removeprefix("mbuild "), ())
-        best = max((medians[rival].get(workload, 0) for rival in rivals), default=0)
+        best = max((medians.get(rival, {}).get(workload, 0) for rival in rivals), default=0)
         return f"{rate:.1f} ({rate / best:.2f}x)" if best else f"{rate:.1f}"
 
     workloads = list(next(reversed(medians.values())))

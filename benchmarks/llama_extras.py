@@ -10,7 +10,9 @@ import json
 import os
 import statistics
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -33,24 +35,49 @@ def decode_after_a_long_prompt(path: str, tokens: str) -> None:
     print(json.dumps({f"decode_1_at_{context}": 1 / statistics.median(steps)}))
 
 
-def convert_a_folder(checkpoint: str, out: str, precision: str) -> None:
-    """Adapts the peers' converter, which expects a hub name and a head size of hidden / heads."""
-    script: Any = importlib.import_module("to_gguf")
-    config, add_tokenizer = (
-        json.loads(Path(checkpoint, "config.json").read_bytes()),
-        script.add_tokenizer,
-    )
+def with_stacked_experts(path: Path, experts: int, vocabulary: int) -> dict[str, Any]:
+    """Reads a checkpoint's tensors, with each layer's experts as GGUF stacks them."""
+    import torch
+    from safetensors.torch import load_file
 
-    def with_head_size(writer: Any, folder: Path) -> None:
-        for add in (
-            writer.add_key_length,
-            writer.add_value_length,
-            writer.add_rope_dimension_count,
-        ):
-            add(config["head_dim"])
+    tensors = load_file(path)
+    for first in [name for name in tensors if ".experts.0." in name]:
+        names = (first.replace(".experts.0.", f".experts.{n}.") for n in range(experts))
+        stacked = first.removeprefix("model.").replace(
+            "block_sparse_moe.experts.0", "feed_forward.experts"
+        )
+        tensors[stacked] = torch.stack([tensors.pop(name) for name in names])
+    # The converter leaves out a tokenizer's added tokens, of which Granite has three.
+    for name in tensors.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        tensors[name] = tensors[name][:vocabulary]
+    return tensors
+
+
+def convert_a_folder(checkpoint: str, out: str, precision: str) -> None:
+    """Adapts the peers' converter, which expects a hub name, no experts and the usual head size."""
+    script: Any = importlib.import_module("to_gguf")
+    config, tokenizer = (
+        json.loads(Path(checkpoint, name).read_bytes())
+        for name in ("config.json", "tokenizer.json")
+    )
+    experts, add_tokenizer = config.get("num_local_experts", 0), script.add_tokenizer
+
+    def with_more_keys(writer: Any, folder: Path) -> None:
+        if head_dim := config.get("head_dim"):
+            writer.add_key_length(head_dim)
+            writer.add_value_length(head_dim)
+            writer.add_rope_dimension_count(head_dim)
+        if experts:
+            writer.add_expert_count(experts)
+            writer.add_expert_used_count(config["num_experts_per_tok"])
         add_tokenizer(writer, folder)
 
-    script.snapshot_download, script.add_tokenizer = lambda *_, **__: checkpoint, with_head_size
+    def opened(path: Path, _: str) -> Any:
+        tensors = with_stacked_experts(path, experts, len(tokenizer["model"]["vocab"]))
+        return nullcontext(SimpleNamespace(keys=tensors.keys, get_tensor=tensors.get))
+
+    script.snapshot_download = lambda *_, **__: checkpoint
+    script.add_tokenizer, script.safe_open = with_more_keys, opened
     script.main(checkpoint, out, precision)
 
 
