@@ -20,6 +20,7 @@ def read(folder, content):
     return config.spec, config.read_vision and config.read_vision()
 
 
+@pytest.mark.filterwarnings("ignore:.*mscale_all_dim")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_that_transformers_saved_again_reads_the_same(family, tmp_path):
     expected = read(tmp_path, published(family))

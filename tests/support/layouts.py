@@ -13,6 +13,15 @@ _NATIVE_NAMES = {
     r"^embed_tokens": "tok_embeddings",
     r"(self_attn|attention)\.([qkvo])_proj": r"attention.w\2",
     r"self_attn": "attention",
+    r"q_([ab])_proj": r"wq_\1",
+    r"kv_a_proj": "wkv_a",
+    r"kv_b_proj": "wkv_b",
+    r"_a_layernorm": "_a_norm",
+    r"block_sparse_moe": "feed_forward",
+    r"(experts(\.\d+)?)\.gate_proj": r"\1.w1",
+    r"(experts(\.\d+)?)\.down_proj": r"\1.w2",
+    r"(experts(\.\d+)?)\.up_proj": r"\1.w3",
+    r"mlp\.(gate\.|experts|shared_experts)": r"\1",
     r"(mlp|feed_forward)\.gate_proj": "feed_forward.w1",
     r"(mlp|feed_forward)\.down_proj": "feed_forward.w2",
     r"(mlp|feed_forward)\.up_proj": "feed_forward.w3",
@@ -51,20 +60,26 @@ def to_native(source, folder, params, *, reorder=True):
     """
     tower, tensors = params.get("vision_encoder"), {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        by_row = re.search(r"[qk]_proj\.(weight(_scale)?|bias)$", name) and tensor.numel() > 1
+        by_row = (
+            re.search(r"[qk]_proj\.(weight(_scale|_packed)?|bias)$", name) and tensor.numel() > 1
+        )
         if reorder and by_row:
             head_dim = params["head_dim"]
             if name.startswith("vision_tower"):
                 head_dim = tower["hidden_size"] // tower["num_attention_heads"]
             interleaved = torch.arange(len(tensor)).view(-1, 2, head_dim // 2).transpose(1, 2)
             tensor = tensor[interleaved.flatten()]
-        for pattern, replacement in _NATIVE_NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        tensors[name] = tensor
+        tensors[native_name(name)] = tensor
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "consolidated.safetensors")
     (folder / "params.json").write_text(json.dumps(params))
     return folder
+
+
+def native_name(name):
+    for pattern, replacement in _NATIVE_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def stored_weights_in(model, folder):

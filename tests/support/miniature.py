@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -23,6 +24,10 @@ FAMILIES = {
     "codestral": "Codestral-22B-v0.1",
     "large-2": "Mistral-Large-Instruct-2411",
     "pixtral-large": "Pixtral-Large-Instruct-2411",
+    "mixtral": "Mixtral-8x7B-Instruct-v0.1",
+    "mixtral-8x22b": "Mixtral-8x22B-Instruct-v0.1",
+    "small-4": "Mistral-Small-4-119B-2603",
+    "medium-3.5": "Mistral-Medium-3.5-128B",
     "draft": "Mistral-Small-3.1-DRAFT-0.5B",
     "llama": "SmolLM2-135M-Instruct",
 }
@@ -81,9 +86,12 @@ class Miniature:
         if "vision_config" in self.config:
             self.config["vision_config"].update(_VISION_SIZES, head_dim=16)
 
+    def _published_params(self):
+        return published(self.family, "params.json")
+
     @cached_property
     def params(self):
-        params = published(self.family, "params.json")
+        params = self._published_params()
         params.update({native: text_of(self.config)[key] for key, (native, _) in _SIZES.items()})
         if isinstance(windows := params.get("sliding_window"), list):
             params["sliding_window"] = [window and WINDOW for window in windows]
@@ -105,7 +113,7 @@ class Miniature:
             if weight.ndim == 1:
                 values = 0.5 * noise if name.endswith("bias") else 1 + 0.2 * noise
             else:
-                values = noise * _gain(name) / weight.shape[1] ** 0.5
+                values = noise * _gain(name) / weight.shape[2 if weight.ndim == 3 else 1] ** 0.5
             weight.data = values.bfloat16().float()
         return model
 
@@ -131,7 +139,7 @@ class Miniature:
 
 
 def loader(config):
-    if "text_config" in config:
+    if "text_config" in config or "kv_lora_rank" in config:  # Mistral4ForCausalLM is listed there
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -142,4 +150,6 @@ def _gain(name):
         return 2.5
     if "vision_tower" in name or "projector" in name:
         return 1.0
-    return 1.4 if "q_proj" in name or "k_proj" in name else 0.5
+    if "experts." in name or name.endswith(("gate.weight", "kv_b_proj.weight")):
+        return 0.8
+    return 1.4 if re.search("(q|k|q_b|kv_a)_proj", name) else 0.5

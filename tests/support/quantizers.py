@@ -80,6 +80,14 @@ def weights_only_reference(folder):
 def save_compressed(model, folder, *schemes, ignore=KEPT_IN_BF16, kv_cache=None, calibrate=None):
     """Saves a quantized copy of the model. `calibrate` may set more of the copy's scales."""
     model = copy.deepcopy(model).bfloat16()
+    compressor = compressed(model, *schemes, ignore=ignore, kv_cache=kv_cache, calibrate=calibrate)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return folder
+
+
+def compressed(model, *schemes, ignore, kv_cache=None, calibrate=None):
+    """Quantizes and packs a module's linear layers in place, and returns their compressor."""
     groups = {f"group_{n}": each for n, each in enumerate(schemes)}
     config = QuantizationConfig(config_groups=groups, ignore=ignore, kv_cache_scheme=kv_cache)
     apply_quantization_config(model, config)
@@ -95,9 +103,7 @@ def save_compressed(model, folder, *schemes, ignore=KEPT_IN_BF16, kv_cache=None,
             calibrate(model)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    return folder
+    return compressor
 
 
 def _observe_weight(module):
