@@ -263,23 +263,23 @@ class _UnclaimedTensors:
         return key, value
 
     def check_empty(self, *, encoder_left_out: bool) -> None:
-        rest = [
-            tensor.name
+        left = {
+            name: tensor.name
             for name, tensor in self._tensors.items()
             if not (encoder_left_out and self._layout.is_vision(name))
             and not (_HARMLESS_IF_ZERO.fullmatch(name) and _is_zero(tensor))
-        ]
-        not_needed = [name for name in rest if _NOT_NEEDED.fullmatch(name)]
-        rest = [name for name in rest if not _NOT_NEEDED.fullmatch(name)]
-        if unused := [name for name in rest if not _ACTIVATION_SCALE.fullmatch(name)]:
+        }
+        not_needed = [left.pop(name) for name in list(left) if _NOT_NEEDED.fullmatch(name)]
+        scales = [left.pop(name) for name in list(left) if _ACTIVATION_SCALE.fullmatch(name)]
+        if unused := list(left.values()):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise MbuildError(
                 f"{self._model} holds unused tensors, for which the model in "
                 f"{self._layout.config_file} has no place: {', '.join(unused[:3])}{more}"
             )
-        if rest:
+        if scales:
             note(
-                f"not using {len(rest)} activation scales, such as {rest[0]}: where the engine "
+                f"not using {len(scales)} activation scales, such as {scales[0]}: where the engine "
                 "rounds these activations, it takes their scales from the activations themselves"
             )
         if not_needed:
