@@ -80,12 +80,23 @@ void* ThreadPool::thread_scratch(int thread) { return lanes_[thread].scratch.res
 
 int64_t ThreadPool::take_most_tasks() { return std::exchange(most_tasks_, 0); }
 
+// A model and its draft take turns on one caller's cores, so the other's workers sleep at once.
+void ThreadPool::take_turn() {
+  thread_local std::shared_ptr<std::atomic<bool>> previous;
+  if (previous != resting_) {
+    if (previous) *previous = true;
+    previous = resting_;
+  }
+  if (*resting_) *resting_ = false;
+}
+
 void ThreadPool::run(int64_t tasks, const void* context, Call call) {
   if (tasks > most_tasks_) most_tasks_ = tasks;
   if (tasks <= 1 || workers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) call(context, task, 0);
     return;
   }
+  take_turn();
   context_ = context;
   call_ = call;
   for (int thread = 0; thread < size(); ++thread) {
@@ -113,7 +124,8 @@ void ThreadPool::drain(int thread) {
 void ThreadPool::work(int thread) {
   uint32_t seen = 0;
   while (!stopping_) {
-    if (!spin_until([&] { return epoch_ != seen; })) epoch_.wait(seen);
+    spin_until([&] { return epoch_ != seen || *resting_; });
+    epoch_.wait(seen);
     seen = epoch_;
     if (seen % 2 == 0) continue;
     ++inside_;

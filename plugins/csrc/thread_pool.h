@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -65,6 +66,7 @@ class ThreadPool {
   };
 
   void run(int64_t tasks, const void* context, Call call);
+  void take_turn();
   void drain(int thread);
   void work(int thread);
   void stop();
@@ -80,6 +82,7 @@ class ThreadPool {
   // so a worker that the OS has descheduled delays nobody.
   alignas(64) std::atomic<uint32_t> epoch_{0};
   std::atomic<bool> stopping_{false};
+  std::shared_ptr<std::atomic<bool>> resting_ = std::make_shared<std::atomic<bool>>();
   alignas(64) std::atomic<int> inside_{0};
 };
 
