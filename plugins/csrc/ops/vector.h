@@ -92,30 +92,6 @@ MBUILD_INLINE void request_floats(const float* first, int64_t count) {
   prefetch_bytes(first, 0, count * sizeof(float));
 }
 
-// Prefetches the same range of several panels, a share in each of `requests` calls.
-template <int Panels, int Level>
-class Prefetcher {
- public:
-  Prefetcher(const void* first, int64_t stride, int64_t bytes, int64_t requests)
-      : at_(reinterpret_cast<uintptr_t>(first)),
-        end_(at_ + bytes),
-        stride_(stride),
-        share_(round_up(ceil_div(bytes, requests), kCacheLine)) {}
-
-  MBUILD_INLINE void request() {
-    if (at_ >= end_) return;
-    for (const uintptr_t end = at_ + share_; at_ < end; at_ += kCacheLine) {
-      MBUILD_UNROLLED(int panel = 0; panel < Panels; ++panel) {
-        prefetch_bytes<Level>(reinterpret_cast<const void*>(at_), panel * stride_, 1);
-      }
-    }
-  }
-
- private:
-  uintptr_t at_, end_;
-  int64_t stride_, share_;
-};
-
 // Returns a vector whose first lane combines all of the lanes of `v`.
 template <int Half = kLanes / 2, class Vector, class Combine>
 MBUILD_INLINE Vector across_lanes(Vector v, const Combine& combine) {

@@ -35,6 +35,11 @@ class BlockAttention {
     constexpr int kRows = 2 * kAmxRows;
     alignas(kCacheLine) float scores[kRows * kBlockKeys];
     alignas(kCacheLine) Bf16 weights[kRows * kBlockKeys];
+    const int64_t key_steps = ceil_div(key_dim_, kStepDepth), pairs = block.pages / 2;
+    const int64_t steps = pairs * (key_steps + ceil_div(value_dim_, 2 * kPanelWidth));
+    Ahead ahead([&](int i) { return block.next_keys[i]; }, block.page_bytes,
+                ceil_div(count_, kRows) * steps + block.pages * value_dim_ / kPanelWidth);
+    const auto between = [&]() __attribute__((always_inline)) { ahead.request(); };
     const Bf16* keys[kBlockPages];
     for (int page = 0; page < block.pages; ++page) keys[page] = keys_of(block, page);
 
@@ -42,45 +47,34 @@ class BlockAttention {
       Query* queries = queries_ + first;
       const int64_t rows = min_of(kRows, count_ - first);
       for (int page = 0; page < block.pages; page += 2) {
-        const TileProduct product{queries->operands,
-                                  kQueryOperands,
-                                  keys[page],
-                                  keys[page + 1],
-                                  ceil_div(key_dim_, kStepDepth),
-                                  scores + page * kPageTokens,
-                                  kBlockKeys,
-                                  false};
-        int64_t requested = first ? value_dim_ : 0;
-        product.run<false>(rows, [&]() __attribute__((always_inline)) {
-          if (requested >= value_dim_) return;
-          for (int i = 0; i < 2; ++i) {
-            prefetch_bytes<kL2>(block.values[page + i], requested * kPageTokens * sizeof(Cache),
-                                kStepElements * sizeof(Cache));
-          }
-          requested += kStepDepth;
-        });
+        const TileProduct product{queries->operands, kQueryOperands, keys[page],
+                                  keys[page + 1],    key_steps,      scores + page * kPageTokens,
+                                  kBlockKeys,        false};
+        product.run<false>(rows, between);
       }
       for (int64_t r = 0; r < rows; ++r) {
         weigh(queries[r], block.first_key, block.pages * kPageTokens, value_dim_,
               scores + r * kBlockKeys, weights + r * kBlockKeys);
       }
-      if (first == 0) gather_values(block);
+      if (first == 0) gather_values(block, ahead);
       for (int64_t channel = 0; channel < value_dim_; channel += 2 * kPanelWidth) {
         const int64_t right = min_of(channel + kPanelWidth, value_dim_ - kPanelWidth);
         const TileProduct product{weights,
                                   kBlockKeys,
                                   values_ + channel * kBlockKeys,
                                   values_ + right * kBlockKeys,
-                                  block.pages / 2,
+                                  pairs,
                                   queries->weighted + channel,
                                   kQueryFloats,
                                   true};
-        product.run<false>(rows, [] {});
+        product.run<false>(rows, between);
       }
     }
   }
 
  private:
+  using Ahead = Prefetcher<kBlockPages, kL2>;
+
   // Returns a page's keys as whole steps of BF16.
   const Bf16* keys_of(const KeyBlock<Cache>& block, int page) const {
     if constexpr (std::is_same_v<Cache, Bf16>) {
@@ -92,13 +86,11 @@ class BlockAttention {
     return to;
   }
 
-  // Joins the pages' values into one panel for each 16 channels, and prefetches the next keys.
-  void gather_values(const KeyBlock<Cache>& block) const {
-    constexpr int kPanelBytes = kPageTokens * kPanelWidth * sizeof(Cache);
+  // Joins the pages' values into one panel for each 16 channels.
+  void gather_values(const KeyBlock<Cache>& block, Ahead& ahead) const {
     for (int page = 0; page < block.pages; ++page) {
       for (int64_t channel = 0; channel < value_dim_; channel += kPanelWidth) {
-        prefetch_bytes<kL2>(block.next_keys[page], channel / kPanelWidth * kPanelBytes,
-                            kPanelBytes);
+        ahead.request();
         copy_quads(block.values[page] + channel * kPageTokens, kPageTokens / kQuad,
                    values_ + channel * kBlockKeys + page * kPageTokens * kPanelWidth);
       }

@@ -102,10 +102,12 @@ class FloatGemm : public GemmKernel {
                                column + kPanelWidth < task.outputs ? left + kPanelWidth : left};
     const bool last = input + kBlockDepth >= depth_;
     const bool in_place = std::is_same_v<Weight, Bf16> && depth % kStepDepth == 0;
-    const bool few_rows = task.rows <= kPairRows;
-    Prefetcher<2, kL2> ahead(next, depth_ * kPanelWidth * sizeof(Weight),
-                             min_of(kBlockDepth, depth_) * kPanelWidth * sizeof(Weight),
-                             ceil_div(task.rows, kPairRows) * steps);
+    const int64_t quarter = min_of(kBlockDepth, depth_) * kPanelWidth * sizeof(Weight) / 4;
+    Prefetcher<8, kL2> ahead(
+        [&](int i) {
+          return past(next, i / 4 * depth_ * kPanelWidth * sizeof(Weight) + i % 4 * quarter);
+        },
+        quarter, (ceil_div(task.rows, kPairRows) + !in_place) * steps);
 
     const Bf16* panels[2];
     for (int i = 0; i < 2; ++i) {
@@ -114,7 +116,7 @@ class FloatGemm : public GemmKernel {
     }
     if (!in_place) {
       for (int64_t first = 0; first < depth; first += kStepDepth) {
-        if (few_rows) ahead.request();
+        ahead.request();
         for (int i = 0; i < 2; ++i) {
           copy_quads(at(outputs[i], input + first), min_of(kStepDepth, depth - first) / kQuad,
                      workspace.upcast[i] + first * kPanelWidth);

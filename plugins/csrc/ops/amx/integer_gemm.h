@@ -84,13 +84,15 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
                               ? this->weight_.at(task.first_output + column + kWidth, input)
                           : last ? this->weight_.at(task.next_output, 0)
                                  : this->weight_.at(task.first_output, input + kChunkDepth);
-    Prefetcher<kPanels, kL2> ahead(next, this->weight_.panel_bytes,
-                                   kChunkDepth / Codes::kPerByte * kPanelWidth, products * kBlocks);
+    Prefetcher<kPanels, kL2> ahead(
+        [&](int panel) { return past(next, panel * this->weight_.panel_bytes); },
+        kChunkDepth / Codes::kPerByte * kPanelWidth,
+        (products + 1) * kBlocks / 4 + kPanels * kBlocks / 4);
 
     bool centred = true;
     for (int panel = 0; panel < kPanels; ++panel) {
       centred &= unpack(this->weight_.at(Base::panel_output(task, column, panel), input), chunk,
-                        chunk.panels[panel], workspace.panels[panel]);
+                        chunk.panels[panel], workspace.panels[panel], ahead);
     }
     float* sums = workspace.sums[column / kWidth];
     const auto product = [&](int64_t i) -> Product {
@@ -113,11 +115,12 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
 
   // Returns whether every zero point was subtracted whole.
   static bool unpack(const uint8_t* from, const Chunk& chunk, const ChunkScales& stored,
-                     Unpacked& to) {
+                     Unpacked& to, Prefetcher<kPanels, kL2>& ahead) {
     constexpr int kSteps = Codes::kZeroPointSteps, kShift = __builtin_ctz(kSteps);
     const Floats limit = splat(128);
     Words left_over{};
     for (int64_t block = 0; block < chunk.blocks; ++block) {
+      if (block % 4 == 0) ahead.request();
       const int64_t group = (block >> chunk.blocks_per_group_shift) * kPanelWidth;
       const Floats zero = load(stored.zero_points + group);
       const Floats subtracted = Codes::kPerByte == 1 ? limit : (zero < limit ? zero : limit);
@@ -141,11 +144,10 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
   template <bool Adds, bool Corrects>
   __attribute__((noinline)) static void run_step(const Product& ready, const Product& next,
                                                  bool resume, Ints (*dots)[kAmxRows],
-                                                 Prefetcher<kPanels, kL2>& shared_ahead) {
+                                                 Prefetcher<kPanels, kL2>& ahead) {
     const auto [x, weights, sums_at] = ready;
     const Activations* next_x = next.x;
     const Unpacked* next_weights = next.weights;
-    Prefetcher<kPanels, kL2> ahead = shared_ahead;
     Floats sums[kAmxRows];
     MBUILD_UNROLLED(int r = 0; r < kAmxRows; ++r) {
       sums[r] = Adds && resume ? load(sums_at + r * kWidth) : Floats{};
@@ -162,7 +164,6 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
         tile_zero<Turn>();
         tile_dot_int8<Turn, 4 + Turn % 2, 6 + Turn % 2>();
       }
-      ahead.request();
       if constexpr (Adds) {
         const Floats scale = weights->scales[block], zero = weights->zero_points[block];
         MBUILD_UNROLLED(int r = 0; r < kAmxRows; ++r) {
@@ -174,6 +175,7 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
     };
 #pragma GCC unroll 1
     for (int block = 0; block < kBlocks; block += 4) {
+      ahead.request();
       run_block(Count<0>{}, block);
       run_block(Count<1>{}, block + 1);
       run_block(Count<2>{}, block + 2);
@@ -182,7 +184,6 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
     if constexpr (Adds) {
       MBUILD_UNROLLED(int r = 0; r < kAmxRows; ++r) store(sums_at + r * kWidth, sums[r]);
     }
-    shared_ahead = ahead;
   }
 };
 

@@ -5,6 +5,7 @@
 // batch-invariant provided that even a lone row goes through the tiles.
 #pragma once
 
+#include "ops/prefetcher.h"
 #include "ops/tile.h"
 
 namespace mbuild {
@@ -88,8 +89,10 @@ struct TileProduct {
 template <class Element>
 MBUILD_INLINE void copy_quads(const Element* from, int64_t quads, Bf16* to) {
   for (int64_t i = 0; i < quads * kQuadElements; i += kQuadElements) {
-    const OperandVector slices[] = {load_slice(from + i, 0, 0), load_slice(from + i, 1, 0)};
-    std::memcpy(to + i, slices, sizeof slices);
+    MBUILD_UNROLLED(int slice = 0; slice < kQuadSlices; ++slice) {
+      const OperandVector pairs = load_slice(from + i, slice, 0);
+      std::memcpy(to + i + slice * kSliceDepth * kPanelWidth, &pairs, sizeof pairs);
+    }
   }
 }
 

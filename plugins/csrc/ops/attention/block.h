@@ -22,6 +22,10 @@ class BlockAttention {
 
   // Tiles of near-equal height keep the multipliers busier than a short last one.
   void attend(const KeyBlock<Cache>& block) const {
+    // The tiles prefetch only as many pages as this block has.
+    for (int page = block.pages; page < kBlockPages; ++page) {
+      prefetch_bytes<kL2>(block.next_keys[page], 0, kPageTokens * key_dim_ * sizeof(Cache));
+    }
     for (int64_t tiles = ceil_div(count_, kTileRows), first = 0; tiles > 0; --tiles) {
       const int64_t height = ceil_div(count_ - first, tiles);
       with_rows<kTileRows>(height,

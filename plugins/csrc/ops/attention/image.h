@@ -10,7 +10,7 @@ namespace mbuild {
 namespace {
 
 // A task has enough queries to reuse a block of keys from L2, unless threads would then be idle.
-constexpr int kMostTaskQueries = 192, kFewestTaskQueries = 48;
+constexpr int kMostTaskQueries = 192, kFewestTaskQueries = 12;
 
 MBUILD_INLINE void to_operands(const float* from, int64_t count, Operand* to) {
   for (int64_t i = 0; i < count; i += kLanes) store_operands(to + i, load(from + i));
@@ -66,7 +66,10 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
       rotate(head_of(first + q, 0), rotary.row(first + q), dim, rotated);
       softmax.set_query(q, rotated, 1 / sqrtf(static_cast<float>(dim)), 0, qkv.rows - 1);
     }
-    softmax.attend(0, pages, [&](int64_t page) { return cache + page * 2 * half_page; });
+    const auto keys_at = [&](int64_t page) {
+      return cache + min_of(page, pages - 1) * 2 * half_page;
+    };
+    softmax.attend(0, pages, keys_at, keys_at);
     for (int64_t q = 0; q < count; ++q) {
       write_scaled(softmax[q].weighted, 1 / sum_lanes(softmax[q].total), dim,
                    out.row(first + q) + part.head * dim);

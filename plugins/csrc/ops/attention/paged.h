@@ -58,7 +58,7 @@ class PagedAttention {
     pool.reserve_thread_scratch(own_bytes + shape_.scratch_bytes(most_queries));
     pool.parallel_for(count, [&](int64_t i, int thread) {
       float* own = static_cast<float*>(pool.thread_scratch(thread));
-      attend(tasks[i], own, own + most_queries * merged_floats_);
+      attend(tasks[i], tasks[min_of(i + 1, count - 1)], own, own + most_queries * merged_floats_);
     });
     if (floats == 0) return;
     pool.parallel_for(count, [&](int64_t i, int) {
@@ -75,7 +75,7 @@ class PagedAttention {
   // Some heads of a span, and either all of its pages or one partition.
   struct Task {
     Span span;
-    int32_t first_head, heads, first_page, end_page;
+    int32_t kv_head, first_head, heads, first_page, end_page;
     int32_t parts;  // how many tasks share the span's pages, or 0 if this one has them all
     float* merged;  // its result, if it is one of several parts
 
@@ -110,6 +110,7 @@ class PagedAttention {
             ceil_div(gqa_group_, ceil_div(gqa_group_ * span.tokens, kMaxTaskQueries));
         for (int32_t head = 0; head < gqa_group_; head += step) {
           Task task{span,
+                    kv_head,
                     int32_t(kv_head * gqa_group_ + head),
                     int32_t(min_of(step, gqa_group_ - head)),
                     first,
@@ -131,16 +132,15 @@ class PagedAttention {
     }
   }
 
-  void attend(const Task& task, float* own, void* scratch) const {
+  // The last page of a task stands in for any past it.
+  const Cache* keys(const Task& task, int64_t page) const {
+    return pages_.keys<Cache>(task.span, min_of(page, task.end_page - 1), task.kv_head);
+  }
+
+  // `next` is the task that the thread is likely to take after this one.
+  void attend(const Task& task, const Task& next, float* own, void* scratch) const {
     const Softmax<Cache> softmax(shape_, task.queries(), scratch);
-    const auto keys_at = [&, kv_head = task.first_head / gqa_group_](int64_t page) {
-      return pages_.keys<Cache>(task.span, page, kv_head);
-    };
     request(task, problem_.queries, shape_.key_dim);
-    for (int page = task.first_page; page < min_of(task.end_page, task.first_page + kBlockPages);
-         ++page) {
-      prefetch_bytes<kL2>(keys_at(page), 0, kPageTokens * shape_.key_dim * sizeof(Cache));
-    }
     set_queries(task, softmax);
     request(task, problem_.out, shape_.value_dim);
 
@@ -148,7 +148,12 @@ class PagedAttention {
         !task.parts && partition_end(task.first_page, task.end_page) == task.end_page;
     float* merged = task.parts ? task.merged : own;
     for (int32_t page = task.first_page, end; page < task.end_page; page = end) {
-      softmax.attend(page, end = partition_end(page, task.end_page), keys_at);
+      end = partition_end(page, task.end_page);
+      softmax.attend(
+          page, end, [&](int64_t at) { return keys(task, at); },
+          [&](int64_t i) {
+            return end < task.end_page ? keys(task, end + i) : keys(next, next.first_page + i);
+          });
       for (int64_t q = 0; q < task.queries(); ++q) {
         const Query& query = softmax[q];
         const Sums sums{query.weighted, query.peak, sum_lanes(query.total)};

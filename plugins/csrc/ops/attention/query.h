@@ -32,7 +32,9 @@ template <class Cache>
 struct KeyBlock {
   int32_t first_key, pages;
   const Cache *keys[kBlockPages], *values[kBlockPages];
-  const Cache* next_keys[kBlockPages];  // to prefetch
+  // The keys and values of the block that comes next, for prefetching.
+  const Cache* next_keys[kBlockPages];
+  int64_t page_bytes;
 };
 
 MBUILD_INLINE void rotate(const float* x, const float* rotary, int64_t dim, float* out) {
@@ -88,8 +90,8 @@ void raise_peak(Query& query, float peak, int64_t value_dim) {
 }
 
 // Turns the scores of `count` keys into weights.
-__attribute__((noinline)) void weigh(Query& query, int32_t first_key, int64_t count, int64_t value_dim,
-                         float* scores, Operand* weights) {
+__attribute__((noinline)) void weigh(Query& query, int32_t first_key, int64_t count,
+                                     int64_t value_dim, float* scores, Operand* weights) {
   for (int64_t i = 0; i < min_of(count, query.first_key - first_key); ++i) scores[i] = -INFINITY;
   for (int64_t i = query.last_key + 1 - first_key; i < count; ++i) scores[i] = -INFINITY;
 

@@ -43,8 +43,10 @@ class Softmax {
 
   // Starts each query's sums again, and attends over pages [first, end) in blocks that are aligned
   // to absolute positions. `keys_at` returns a page's keys, which its values follow.
-  template <class KeysAt>
-  void attend(int64_t first, int64_t end, const KeysAt& keys_at) const {
+  // `keys_after(i)` returns those of the ith page that the thread expects to read afterwards.
+  template <class KeysAt, class KeysAfter>
+  void attend(int64_t first, int64_t end, const KeysAt& keys_at,
+              const KeysAfter& keys_after) const {
     for (int64_t q = 0; q < count_; ++q) {
       Query& query = queries_[q];
       for (int64_t i = 0; i < shape_.value_dim; i += kLanes) store(query.weighted + i, Floats{});
@@ -59,18 +61,21 @@ class Softmax {
       return keys_at(max_of(first, min_of(page, end - 1)));
     };
     KeyBlock<Cache> block;
+    block.page_bytes = kPageTokens * (shape_.latent ? 1 : 2) * shape_.key_dim * sizeof(Cache);
     for (int64_t page = first - first % Block::kPageMultiple; page < end; page += block.pages) {
       block.first_key = page * kPageTokens;
       block.pages =
           min_of(round_up(end, Block::kPageMultiple), round_up(page + 1, kBlockPages)) - page;
       for (int64_t i = 0; i < block.pages; ++i) {
         block.keys[i] = nearest(page + i);
-        block.next_keys[i] = nearest(page + block.pages + i);
         block.values[i] = block.keys[i] + kPageTokens * shape_.key_dim;
         if (shape_.latent) {
           block.values[i] =
               transpose(block.keys[i], transposed + i * kPageTokens * shape_.value_dim);
         }
+      }
+      for (int64_t i = 0, next = page + block.pages; i < kBlockPages; ++i) {
+        block.next_keys[i] = next < end ? nearest(next + i) : keys_after(i);
       }
       attention.attend(block);
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/integer/kernel.h"
+#include "ops/prefetcher.h"
 
 namespace mbuild {
 namespace {
@@ -55,10 +56,11 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
     const bool last = input + kChunkDepth >= this->depth_;
     const int64_t output = task.first_output + column;
     const int64_t next = column + kWidth < task.outputs ? output + kWidth : task.next_output;
+    const uint8_t* codes =
+        last ? this->weight_.at(next, 0) : this->weight_.at(output, input + kChunkDepth);
     Prefetcher<kPanels, kL1> ahead(
-        last ? this->weight_.at(next, 0) : this->weight_.at(output, input + kChunkDepth),
-        this->weight_.panel_bytes, kChunkDepth / Codes::kPerByte * kPanelWidth,
-        tiles * kWidth / kTileWidth);
+        [&](int panel) { return past(codes, panel * this->weight_.panel_bytes); },
+        kChunkDepth / Codes::kPerByte * kPanelWidth, tiles * kWidth / kTileWidth);
 
     for (int first = 0; first < kWidth; first += kTileWidth) {
       unpack(this->stored(task, column + first, input), chunk.blocks, workspace.unpacked);
