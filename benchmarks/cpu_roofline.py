@@ -29,7 +29,7 @@ from mbuild_runtime.utils import host
 from processor import processor_name
 
 FLAGS = {
-    "amx": ["-mamx-tile", "-mamx-bf16", "-mamx-int8", "-mavx512f"],
+    "amx": ["-mamx-tile", "-mamx-bf16", "-mavx512f"],
     "avx512_bf16": ["-mavx512bf16", "-mavx512vnni"],
     "avx512_vnni": ["-mavx512vnni"],
     "avx512": ["-mavx512bw"],
@@ -100,15 +100,15 @@ class TimedEngine:
     def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:
         """Yields the seconds of each instruction, in each step of that shape."""
         scheduler = _core.Scheduler(self.executor.pages, self.geometry.windows, 512, 16, False)
-        for request in range(sequences if rows == 1 else 5):
-            prompt = np.random.randint(100, 40000, behind or rows).tolist()
+        for request in range(sequences if behind else 5):
+            prompt = np.random.randint(100, 40000, behind + rows).tolist()
             scheduler.add(request, prompt, len(prompt) + (24 if rows == 1 else 1))
         while (step := scheduler.plan()).requests:
             times = [time.perf_counter()]
             times += (time.perf_counter() for _ in self.executor.forward_in_parts(step, None))
             spans = step.sample_spans()
             scheduler.commit([[7] * (request in spans) for request in step.requests])
-            if len(step.tokens) == sequences * rows:
+            if len(step.tokens) == sequences * rows and step.positions[0] >= behind:
                 yield [end - start for start, end in pairwise(times)]
 
     def work(self, each: Instruction, sequences: int, behind: int, rows: int) -> tuple[int, int]:
@@ -140,18 +140,20 @@ class TimedEngine:
 @click.command(help=__doc__)
 @click.argument("folder", type=Path)
 @click.option("--executor", type=click.Choice(list(FLAGS)))
-def main(folder: Path, executor: str | None) -> None:
+@click.option("--short", is_flag=True, help="Leave out the steps with a long context.")
+def main(folder: Path, executor: str | None, short: bool) -> None:
+    shapes = {name: shape for name, shape in STEPS.items() if not (short and "at" in name)}
     kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
     # A shared machine's limits drift, so a peak is the best that is seen between the steps.
     seen, steps = [peak_rates(kernels, threads)], {}
-    for shape in STEPS.values():
+    for shape in shapes.values():
         steps[shape] = list(engine.steps(*shape))
         seen.append(peak_rates(kernels, threads))
     bandwidth, flops, integer_ops = map(max, zip(*seen, strict=True))
     print(f"{processor_name()}: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s, ", end="")
     print(f"{integer_ops / 1e9:.0f} billion integer operations a second\n")
-    for shape in STEPS.values():
+    for shape in shapes.values():
         taken: dict[str, float] = defaultdict(float)
         ideal: dict[str, float] = defaultdict(float)
         timings = zip(*steps[shape], strict=True)
@@ -165,7 +167,8 @@ def main(folder: Path, executor: str | None) -> None:
         for name in taken:
             share = f" ({ideal[name] / taken[name]:.0%})" if ideal[name] else ""
             cells[name].append(f"{taken[name] * 1e3:.1f}{share}")
-    print(f"| Milliseconds (share of the roofline) | {' | '.join(STEPS)} |\n{'|---' * 5}|")
+    print(f"| Milliseconds (share of the roofline) | {' | '.join(shapes)} |")
+    print("|---" * (len(shapes) + 1) + "|")
     for name in sorted(cells, key=str.islower):
         print(f"| {name} | {' | '.join(cells[name])} |")
 

@@ -31,6 +31,25 @@ extern "C" float read_bytes(const Vector* data, int64_t bytes, int64_t streams) 
   return (sums[0] + sums[1] + sums[2] + sums[3])[0];
 }
 
+#if defined(__AMX_TILE__)
+// The caller has opened an engine on the AMX kernels, so the process may use the tiles.
+extern "C" int64_t multiply(int64_t rounds) {
+  alignas(64) uint8_t config[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  asm volatile("ldtilecfg %0" ::"m"(config));
+  for (int64_t round = 0; round < rounds / 8; ++round) {
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_dpbf16ps(1, 4, 7);
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
+  }
+  _tile_release();
+  return rounds / 8 * 4 * 16 * 16 * 64;
+}
+
+// A block of 32 inputs fills half of an instruction, so bytes go no faster than BF16.
+extern "C" int64_t multiply_bytes(int64_t rounds) { return multiply(rounds); }
+#else
 // Returns the floating-point operations that it did.
 extern "C" int64_t multiply(int64_t rounds) {
   constexpr int kChains = 12;
@@ -74,3 +93,4 @@ extern "C" int64_t multiply_bytes(int64_t rounds) {
   }
   return rounds * kChains * sizeof(Vector) * 2;
 }
+#endif
