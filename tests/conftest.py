@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import signal
 import pytest
 
 from mbuild_runtime import _core
+from mbuild_runtime.speculation import timing
 from support.cli import compile_engine
 from support.exports import remember_exports
 from support.layouts import save_hugging_face
@@ -50,6 +52,12 @@ def shared_exports(tmp_path_factory):
         folder = folder.parent
     (folder / "exports").mkdir(exist_ok=True)
     remember_exports(folder / "exports")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_speculation():
+    """Makes every step that speculation times take a second, whatever else the machine is doing."""
+    timing.perf_counter = itertools.count().__next__
 
 
 @pytest.fixture(params=_KERNELS)

@@ -68,6 +68,16 @@ def test_every_rank_pads_a_speculative_step_alike(two_ranks, driver):
     assert_agrees(miniature.model, [result], BF16_GAP)
 
 
+@pytest.mark.clients
+def test_steps_are_timed_on_every_rank(two_ranks, driver):
+    miniature, folder = two_ranks
+    with Engine(folder, speculate="ngram", **SMALL | {"max_batch_tokens": 2}) as engine:
+        assert [*engine._runner.loop._speculator._cost._sizes[:-1]] == [1, 2]
+        prompts = random_prompts(2, vocabulary=VOCABULARY)
+        results = engine.generate(prompts, replace(PARAMS, max_tokens=2))
+    assert_agrees(miniature.model, results, BF16_GAP)
+
+
 def test_when_a_rank_dies_its_step_gives_no_token(two_ranks, driver):
     with Engine(two_ranks[1], speculate="off", **SMALL) as engine, ThreadPoolExecutor() as pool:
         [follower] = engine._runner.loop._executor._followers

@@ -20,8 +20,7 @@ from mbuild_runtime.executors.choose import open_executor
 from mbuild_runtime.executors.interface import Limits
 from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.speculation.cost import StepCost
-from mbuild_runtime.speculation.draft import DraftModelProposer
-from mbuild_runtime.speculation.draft_state import AcceptanceRate, DraftState
+from mbuild_runtime.speculation.draft_state import DraftState
 from mbuild_runtime.speculation.ngram import NgramProposer
 from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.utils import host
@@ -61,11 +60,12 @@ def test_greedy_output_is_identical_and_the_draft_length_adapts(engines, draft):
         results = [engine.generate(prompt, LONG)[0] for prompt in PROMPTS]
     assert replies(results) == replies(expected)
     assert [result.drafted_tokens for result in expected] == [0] * 3
-    for result in results:
-        if draft == "right":
+    if draft == "right":
+        for result in results:
             assert result.accepted_tokens == result.drafted_tokens > 0.7 * LONG.max_tokens
-        else:
-            assert result.accepted_tokens == 0 < result.drafted_tokens < 0.1 * LONG.max_tokens
+    else:
+        assert [result.accepted_tokens for result in results] == [0] * 3
+        assert 0 < max(result.drafted_tokens for result in results) < 0.1 * LONG.max_tokens
 
 
 def test_a_full_batch_drafts_less(engines):
@@ -73,27 +73,6 @@ def test_a_full_batch_drafts_less(engines):
         [alone] = engine.generate(PROMPTS[1], LONG)
         crowded = engine.generate([PROMPTS[1]] * 128, LONG)
     assert crowded[0].drafted_tokens < alone.drafted_tokens / 4
-
-
-@pytest.mark.parametrize(("right", "drafts"), [(1, False), (8, True)])
-def test_a_batch_waits_for_the_draft_only_if_enough_of_it_gains(windowed_engine, right, drafts):
-    folder = EngineFolder(windowed_engine)
-    limits = Limits(context=64, sequences=8, max_batch_tokens=512, kv_cache_bytes=2**23)
-    executor = open_executor(folder, limits, threads=1)
-    proposer = DraftModelProposer(executor, folder.spec, limits, cost=lambda *_: 0.2)
-    states = [
-        DraftState(
-            request_id=i,
-            prompt_length=len(PROMPTS[1]),
-            output=[],
-            proposer_state=proposer.add(i, PROMPTS[1]),
-            rates=[AcceptanceRate(0.9)] * 5,
-            overall_rate=AcceptanceRate(0.9 if i < right else 0.1),
-        )
-        for i in range(8)
-    ]
-    proposer.propose(states, token_cost=0.3, context=1)
-    assert bool(states[0].tokens) == drafts
 
 
 def test_a_drafts_pool_shrinks_to_the_free_memory(engines, monkeypatch):
@@ -156,11 +135,9 @@ def test_a_draft_is_shortened_at_the_end_of_the_context(engines):
 
 
 class AlwaysProposes30(NgramProposer):
-    priors = (1.0,)
-
-    def propose(self, states, token_cost, context):
+    def propose(self, states, load):
         for state in states:
-            state.append(30, 0, token_cost)
+            state.append(30, 0)
 
 
 class LenientExecutor:
@@ -189,9 +166,7 @@ def generate_with_token_30_drafted(folder, jobs, wrap_executor):
     limits = Limits(context=32, sequences=len(jobs), max_batch_tokens=tokens, kv_cache_bytes=None)
     executor = wrap_executor(open_executor(folder, limits, threads=1))
     scheduler = _core.Scheduler(executor.pages, folder.spec.groups.windows, tokens, tokens, False)
-    speculator = Speculator(
-        AlwaysProposes30(), StepCost(folder), memory_bound_tokens=tokens, max_samples=tokens
-    )
+    speculator = Speculator(AlwaysProposes30(), StepCost(folder, {1: 1, tokens: 1}), tokens)
     loop, events = StepLoop(scheduler, executor, speculator=speculator), queue.SimpleQueue()
     try:
         loop.submit([RequestState(job, None, events.put) for job in jobs])
@@ -230,10 +205,7 @@ def test_extra_rows_of_logits_are_not_taken_for_draft_tokens():
     """The first request has logits for three prompt tokens, and the second verifies a draft."""
     requests = {i: RequestState(Job([1], GREEDY, 9, frozenset()), None, print) for i in (0, 1)}
     for i, request in requests.items():
-        request.id, request.draft_state = (
-            i,
-            DraftState(i, 1, request.tokens, None, [], tokens=[7, 8]),
-        )
+        request.id, request.draft_state = i, DraftState(None, None, None, [], tokens=[7, 8])
     step = SimpleNamespace(
         requests=[0, 1],
         sample_rows=range(5),
@@ -323,17 +295,3 @@ def test_a_drafts_scheduler_loses_no_page():
         scheduler.remove(request)
     assert drafted > 20
     assert scheduler.stats()["used_pages"] == 0
-
-
-def test_the_cost_of_a_draft_token_follows_the_context(engines):
-    """A long context adds arithmetic for one stream, but makes a batch more memory-bound."""
-    cost = StepCost(EngineFolder(engines["right"]))
-    assert cost.draft_token_cost(1, 2000, memory_bound_tokens=128) > 1.5 * cost.draft_token_cost(
-        1, 10, memory_bound_tokens=128
-    )
-    assert cost.draft_token_cost(64, 2000, memory_bound_tokens=128) < 0.5 * cost.draft_token_cost(
-        64, 10, memory_bound_tokens=128
-    )
-    assert (
-        cost.bytes_read(2, 2000) - cost.bytes_read(1, 2000) == (2000 + 3 * WINDOW) * 2 * 2 * 16 * 2
-    )

@@ -63,6 +63,7 @@ _PARTLY_QUICK = {
     "images/test_serving": (),
     "runtime/test_ranks": ("does_not_divide",),
     "runtime/test_speculation": ("greedy_output", "ngram_finds", "refused", "loses_no_page"),
+    "runtime/test_speculation_costs": ("timed", "context"),
     "runtime/test_windows": ("inspect",),
     "serving/test_bench": ("regression", "baseline"),
     "serving/test_block_images": (),

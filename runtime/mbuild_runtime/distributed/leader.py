@@ -92,7 +92,6 @@ class ShardedExecutor:
                 sys.exit(0)
             self._cleanup = stack.pop_all()
         self.max_batch_tokens = self._executor.max_batch_tokens
-        self.memory_bound_tokens = self._executor.memory_bound_tokens
         self.max_logit_rows = self._executor.max_logit_rows
         self.vocabulary = self._executor.vocabulary
         self.runs_ahead, self.encoder = self._executor.runs_ahead, self._executor.encoder

@@ -17,6 +17,7 @@ from mbuild_runtime.executors.interface import Executor
 from mbuild_runtime.grammar.compiler import GrammarCompiler
 from mbuild_runtime.grammar.masks import MaskFiller
 from mbuild_runtime.protocol.results import EngineStats
+from mbuild_runtime.speculation.draft_state import DraftRequest
 from mbuild_runtime.speculation.speculator import Speculator
 from mbuild_runtime.utils.log import logger
 
@@ -188,13 +189,23 @@ class StepLoop:
         states = []
         for request in map(self._scheduled.__getitem__, self._scheduler.running()):
             if request.draft_state is None:
-                job = request.job
-                request.draft_state = speculator.add(
-                    request.id, len(job.prompt), job.text_prompt, request.tokens, job.salt
-                )
+                request.draft_state = speculator.add(self._draft_request(request))
             states.append(request.draft_state)
         for request_id, draft_tokens in speculator.propose(states).items():
             self._scheduler.propose(request_id, draft_tokens)
+
+    def _draft_request(self, request: RequestState) -> DraftRequest:
+        job = request.job
+        return DraftRequest(
+            id=request.id,
+            text_prompt=job.text_prompt,
+            prompt_length=len(job.prompt),
+            output=request.tokens,
+            max_tokens=job.max_tokens,
+            temperature=job.params.temperature,
+            cached_tokens=self._scheduler.cached_tokens(request.id),
+            salt=job.salt,
+        )
 
     def _forward(self, batch: Batch) -> None:
         images = self._images.embeddings(batch.step) if self._images else None

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,7 @@ from mbuild_runtime.grammar.compiler import GrammarCompiler
 from mbuild_runtime.images.placement import MAX_IMAGES
 from mbuild_runtime.images.sources import ImageSources
 from mbuild_runtime.protocol.results import Delta
-from mbuild_runtime.speculation.choose import open_proposer
-from mbuild_runtime.speculation.cost import StepCost
-from mbuild_runtime.speculation.speculator import Speculator
+from mbuild_runtime.speculation.choose import open_proposer, open_speculator
 from mbuild_runtime.tokenizer.choose import open_tokenizer
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.structs import read_keywords
@@ -73,17 +72,20 @@ class Runner:
         mode = "off" if torchrun_rank(spec.tp) else config.speculate  # only rank 0 proposes
         proposer = open_proposer(mode, self.folder, limits, partial(open_executor, **hardware))
         executor: Executor
-        try:
+        with ExitStack() as on_failure:
+            if proposer:
+                on_failure.callback(proposer.close)
             if spec.tp == 1:
                 executor = open_executor(self.folder, limits, **hardware)
             else:
                 from mbuild_runtime.distributed.leader import ShardedExecutor
 
                 executor = sharded = ShardedExecutor(self.folder, limits, **hardware)
-        except BaseException:
+            on_failure.callback(executor.close)
+            speculator = None
             if proposer:
-                proposer.close()
-            raise
+                speculator = open_speculator(proposer, self.folder, executor, limits)
+            on_failure.pop_all()
 
         geometry, pages, step_tokens = KvGeometry(spec), executor.pages, executor.max_batch_tokens
         self._context, self._pages = limits.context, pages
@@ -97,16 +99,9 @@ class Runner:
         scheduler = _core.Scheduler(
             pages, geometry.windows, step_tokens, config.max_num_seqs, config.prefix_cache
         )
-        image_scheduler = speculator = None
+        image_scheduler = None
         if executor.encoder:
             image_scheduler = ImageScheduler(executor.encoder, spec, cells, step_tokens)
-        if proposer:
-            speculator = Speculator(
-                proposer,
-                StepCost(self.folder),
-                memory_bound_tokens=executor.memory_bound_tokens,
-                max_samples=min(limits.sequences, step_tokens),
-            )
         self.loop = StepLoop(scheduler, executor, image_scheduler, speculator, grammars)
         self._end_ranks = sharded.abort if spec.tp > 1 else lambda: None
         work = seconds_for_work(spec, step_tokens, limits.context, on_gpu=self._is_on_gpu)

@@ -57,8 +57,6 @@ class Executor(Protocol):
     max_batch_tokens: int
     max_logit_rows: int
     """The most rows of logits that a step may have."""
-    memory_bound_tokens: int
-    """The approximate step size at which the arithmetic takes as long as reading its weights."""
     runs_ahead: bool
     """Whether a step's forward() may be called before the previous step's collect()."""
 

@@ -1,4 +1,4 @@
-"""Opens the proposer that the `speculate` option asks for."""
+"""Opens the proposer that the `speculate` option asks for, and the speculator around it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,15 @@ from mbuild_runtime.format.engine_folder import EngineFolder
 from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.draft import DraftModelProposer
 from mbuild_runtime.speculation.ngram import NgramProposer
-from mbuild_runtime.speculation.speculator import Proposer
+from mbuild_runtime.speculation.speculator import Proposer, Speculator
+from mbuild_runtime.speculation.timing import time_steps
 
 MODES = ("off", "ngram", "draft")
 _DRAFT_CONTEXTS = 4
 """The draft model's KV cache holds at most this many full contexts."""
-# These two are fractions of the time of the target model's step.
-_DRAFT_STEP_OVERHEAD, _MAX_DRAFT_STEP_COST = 0.04, 0.3
+# A draft that is as large as its model can save no time, and is only a way to check speculation.
+# Nothing is timed then. These stand in, so that the draft runs while its tokens are accepted.
+_CHECK_TIMINGS, _CHECK_DRAFT_TIMINGS = {1: 1.0, 16: 1.5}, {1: 0.1, 16: 0.15}
 
 
 def open_proposer(
@@ -43,19 +45,37 @@ def open_proposer(
     max_bytes = min(max_bytes, limits.kv_cache_bytes or max_bytes)
     # Where memory is short, the two KV caches are sized to hold the same number of tokens.
     draft_bytes, target_bytes = (g.bytes_for(context) for g in (geometry, KvGeometry(folder.spec)))
-    draft_cost, target_cost = StepCost(draft), StepCost(folder)
     draft_limits = replace(
         limits,
         context=context,
         kv_cache_bytes=None,
         max_cache_bytes=max_bytes,
-        later_bytes=target_cost.weight_bytes + (limits.kv_cache_bytes or 0),
+        later_bytes=folder.step_bytes() + (limits.kv_cache_bytes or 0),
         cache_share=1 if limits.kv_cache_bytes else draft_bytes / (draft_bytes + target_bytes),
     )
+    executor = open_executor(draft, draft_limits)
+    try:
+        timings = (
+            _CHECK_DRAFT_TIMINGS
+            if _has_full_size_draft(folder)
+            else time_steps(executor, draft.spec, draft_limits)
+        )
+    except BaseException:
+        executor.close()
+        raise
+    return DraftModelProposer(executor, draft.spec, draft_limits, StepCost(draft, timings))
 
-    def cost(batch: int, context: int) -> float:
-        # The cap keeps an oversized draft model in use for as long as its tokens are accepted.
-        ratio = draft_cost.bytes_read(batch, context) / target_cost.bytes_read(batch, context)
-        return min(ratio + _DRAFT_STEP_OVERHEAD, _MAX_DRAFT_STEP_COST)
 
-    return DraftModelProposer(open_executor(draft, draft_limits), draft.spec, draft_limits, cost)
+def open_speculator(
+    proposer: Proposer, folder: EngineFolder, executor: Executor, limits: Limits
+) -> Speculator:
+    """Times the target model's steps, so call this before `executor` serves a request."""
+    is_check = isinstance(proposer, DraftModelProposer) and _has_full_size_draft(folder)
+    timings = _CHECK_TIMINGS if is_check else time_steps(executor, folder.spec, limits)
+    max_samples = min(limits.sequences, executor.max_batch_tokens)
+    return Speculator(proposer, StepCost(folder, timings), max_samples)
+
+
+def _has_full_size_draft(folder: EngineFolder) -> bool:
+    draft = folder.draft()
+    return draft is not None and draft.spec.flops_per_token >= folder.spec.flops_per_token

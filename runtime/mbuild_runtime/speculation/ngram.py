@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from mbuild_runtime.speculation.draft_state import DraftState
+from mbuild_runtime.speculation.cost import Load
+from mbuild_runtime.speculation.draft_state import DraftRequest, DraftState
 
 _NGRAM_SIZES = (2, 3, 5, 8)
 """A draft token's confidence level is the index of the largest size that its match reaches."""
@@ -15,8 +16,8 @@ class NgramProposer:
 
     priors: Sequence[float] = (0.2, 0.35, 0.55, 0.85)
 
-    def add(self, request_id: int, prompt: Sequence[int], salt: Sequence[int] | None = None) -> str:
-        return _as_text(prompt)
+    def add(self, request: DraftRequest) -> str:
+        return _as_text(request.text_prompt)
 
     def extend(self, state: DraftState, tokens: Sequence[int]) -> None:
         state.proposer_state += _as_text(tokens)
@@ -27,12 +28,14 @@ class NgramProposer:
     def close(self) -> None:
         pass
 
-    def propose(self, states: Sequence[DraftState], token_cost: float, context: int) -> None:
+    def propose(self, states: Sequence[DraftState], load: Load) -> None:
+        least_chance = load.least_chance
         for state in states:
             matched, continuation = _look_up(state.proposer_state)
-            for i, character in enumerate(continuation):
-                level = bisect.bisect(_NGRAM_SIZES, matched + i) - 1
-                state.append(ord(character), level, token_cost)
+            for i, character in enumerate(continuation[: state.tokens_left]):
+                state.append(ord(character), bisect.bisect(_NGRAM_SIZES, matched + i) - 1)
+                if state.chance < least_chance:
+                    break
 
 
 def _as_text(tokens: Sequence[int]) -> str:

@@ -1,19 +1,27 @@
 """Decides how many draft tokens each request verifies, from its acceptance rates and the load."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from mbuild_runtime.speculation.cost import StepCost
-from mbuild_runtime.speculation.draft_state import AcceptanceRate, DraftState
+import numpy as np
+
+from mbuild_runtime.speculation.cost import Load, StepCost, fastest_count
+from mbuild_runtime.speculation.draft_state import AcceptanceRate, DraftRequest, DraftState
+
+_OVERALL_PRIOR = 0.7
+_MAX_TEMPERATURE = 8
+_MAX_GROWTH = 16
+"""Draft tokens never make a step more than this many times as large."""
 
 
 class Proposer(Protocol):
     """A source of draft tokens, which gives each token one of its own confidence levels."""
 
     priors: Sequence[float]
-    """The acceptance rate that is assumed for each confidence level at the start of a request."""
+    """The acceptance rate that is assumed at first for each confidence level."""
 
-    def add(self, request_id: int, prompt: Sequence[int], salt: Sequence[int] | None) -> Any:
+    def add(self, request: DraftRequest) -> Any:
         """Starts a request, and returns the value for its `DraftState.proposer_state`."""
 
     def extend(self, state: DraftState, tokens: Sequence[int]) -> None:
@@ -21,8 +29,8 @@ class Proposer(Protocol):
 
     def remove(self, state: DraftState) -> None: ...
 
-    def propose(self, states: Sequence[DraftState], token_cost: float, context: int) -> None:
-        """Appends draft tokens to each state. `context` is the batch's mean sequence length."""
+    def propose(self, states: Sequence[DraftState], load: Load) -> None:
+        """Appends draft tokens to each state."""
 
     def close(self) -> None: ...
 
@@ -30,28 +38,25 @@ class Proposer(Protocol):
 class Speculator:
     """Asks the proposer for draft tokens, and keeps those that are worth verifying.
 
-    `memory_bound_tokens` is the step size at which arithmetic takes as long as reading the weights.
     `max_samples` is the maximum number of rows of logits in a step.
     """
 
-    def __init__(
-        self, proposer: Proposer, cost: StepCost, *, memory_bound_tokens: int, max_samples: int
-    ) -> None:
-        self._proposer, self._cost = proposer, cost
-        self._memory_bound_tokens, self._max_samples = memory_bound_tokens, max_samples
+    def __init__(self, proposer: Proposer, cost: StepCost, max_samples: int) -> None:
+        self._proposer, self._cost, self._max_samples = proposer, cost, max_samples
+        self._shared_rates: dict[float, list[AcceptanceRate]] = {}
+        """The overall rate and each level's, over the recent requests at a temperature."""
 
-    def add(
-        self,
-        request_id: int,
-        prompt_length: int,
-        text_prompt: Sequence[int],
-        output: Sequence[int],
-        salt: Sequence[int] | None = None,
-    ) -> DraftState:
-        """Starts a request. The caller keeps the state, and appends each new token to `output`."""
-        rates = [AcceptanceRate(prior) for prior in self._proposer.priors]
-        proposer_state = self._proposer.add(request_id, text_prompt, salt)
-        return DraftState(request_id, prompt_length, output, proposer_state, rates)
+    def add(self, request: DraftRequest) -> DraftState:
+        """Starts a request. The caller keeps the state."""
+        temperature = round(2 * min(request.temperature, _MAX_TEMPERATURE)) / 2
+        if temperature not in self._shared_rates:
+            # Above 1, a sample is ever less likely to be the token that a proposer expects.
+            self._shared_rates[temperature] = [
+                AcceptanceRate(prior / max(temperature, 1))
+                for prior in (_OVERALL_PRIOR, *self._proposer.priors)
+            ]
+        overall_rate, *rates = (rate.for_request() for rate in self._shared_rates[temperature])
+        return DraftState(request, self._proposer.add(request), overall_rate, rates)
 
     def remove(self, state: DraftState) -> None:
         self._proposer.remove(state)
@@ -61,20 +66,28 @@ class Speculator:
 
     def propose(self, states: Sequence[DraftState]) -> dict[int, list[int]]:
         """Returns the draft tokens to verify, by request id. It takes every running request."""
-        batch_size = max(len(states), 1)
-        context = sum(state.prompt_length + len(state.output) for state in states) // batch_size
-        token_cost = self._cost.draft_token_cost(batch_size, context, self._memory_bound_tokens)
-
-        advanced = [state for state in states if len(state.output) > state.drafted_at]
+        if not 0 < len(states) < self._max_samples:
+            return {state.request.id: [] for state in states if state.tokens}
+        load = self._load(states)
+        advanced = [state for state in states if len(state.request.output) > state.drafted_at]
         for state in advanced:
             self._proposer.extend(state, state.score_and_reset())
-        budget = max(self._max_samples - len(states), 0)
-        if budget:
-            self._proposer.propose(advanced, token_cost, context)
+        self._proposer.propose(advanced, load)
 
-        drafts = {}
-        for state in states:
-            count = min(state.num_worthwhile, budget)
-            drafts[state.request_id] = state.tokens[:count]
-            budget -= count
-        return drafts
+        drafting = [state for state in states if state.tokens]
+        if not drafting:
+            return {}
+        # A request's chances never rise, so the likeliest tokens are a prefix of each draft.
+        likeliest = sorted(
+            ((chance, state.request.id) for state in drafting for chance in state.chances),
+            key=lambda token: -token[0],
+        )
+        total = fastest_count(load.batch, [chance for chance, _ in likeliest], load.seconds)
+        counts = Counter(request_id for _, request_id in likeliest[:total])
+        return {state.request.id: state.tokens[: counts[state.request.id]] for state in drafting}
+
+    def _load(self, states: Sequence[DraftState]) -> Load:
+        batch = len(states)
+        context = sum(s.request.prompt_length + len(s.request.output) for s in states) // batch
+        sizes = np.arange(batch, min(self._max_samples, batch * _MAX_GROWTH) + 1)
+        return Load(batch, context, self._cost.seconds(sizes, batch, context))

@@ -26,7 +26,6 @@ from mbuild_runtime.utils.units import format_bytes
 TARGET = "cpu"
 TARGET_VERSION = 1
 """Increase this when a program of the previous version would no longer run."""
-_MEMORY_BOUND_TOKENS = {"avx512_bf16": 12, "avx512": 8}
 _USEFUL_CONTEXT = 256
 
 
@@ -110,7 +109,6 @@ class CpuExecutor:
     ) -> None:
         groups = spec.groups
         self.pages, self.max_batch_tokens = pages, max_batch_tokens
-        self.memory_bound_tokens = _MEMORY_BOUND_TOKENS.get(kernels, 6)
         self._samples: list[_core.Sample] = []
         self._outputs, self._logits = program.outputs, program.result
         self.vocabulary = spec.vocab_size

@@ -49,8 +49,6 @@ class GpuExecutor:
         trt = import_plan_library(target.folder, target.sku.name) if tensorrt else None
         spec, helpers = target.folder.spec, target.launches.helpers
         self.max_batch_tokens = min(limits.max_batch_tokens, MAX_BATCH_TOKENS)
-        # This assumes that GEMMs reach half of the stated peak when they become compute bound.
-        self.memory_bound_tokens = 500 * target.sku.teraflops // target.sku.gigabytes_per_second
         self.vocabulary, self._limits, self._geometry = spec.vocab_size, limits, KvGeometry(spec)
         self._graphs: dict[Bucket, Callable[[], None]] = {}
         self._communicator: Communicator | None = None
