@@ -1,21 +1,25 @@
 """Measures speculative decoding on SmolLM2-1.7B, with SmolLM2-135M as its draft.
 
-Prompts are cached first, so the figures are of decoding alone. Every reply must be the same.
+The machine should be idle. Prompts are cached first, so the figures are of decoding alone. Each
+workload gets new engines, which have learned no acceptance rate. Every reply must be the same.
 """
 
+import random
 import statistics
-import subprocess
-import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import click
 
+from cpu_models import HERE, HUB_NAMES, MBUILD, output
 from mbuild_runtime import Engine, Result, SamplingParams
+from processor import processor_name
 
-MODEL, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = ("off", "ngram", "draft")
 CODE = '''
 def read_orders(path):
@@ -36,62 +40,85 @@ PROSE = "Explain, in a few paragraphs, how the seasons come about."
 @dataclass(frozen=True)
 class Workload:
     question: str
-    temperature: float = 0
+    params: SamplingParams
     streams: int = 1
-    tokens: int = 128
+
+
+def misleading(tokens: int, streams: int) -> Workload:
+    """Returns work in which both proposers guess at every step, and are wrong.
+
+    A grammar holds the reply to a list of shuffled words. The prompt has each pair of neighbours
+    in that list, followed by a word that is not in it.
+    """
+    words = dict.fromkeys((HERE / "quality_text.txt").read_text().split())
+    short = [word for word in words if word.isalpha() and word.islower() and len(word) < 7]
+    generator = random.Random(0)
+    reply = generator.sample(short, tokens)
+    triples = [f"{first} {second} purple" for first, second in pairwise(reply)]
+    generator.shuffle(triples)
+    params = SamplingParams(max_tokens=tokens, temperature=0, choice=[" ".join(reply)])
+    return Workload(" ".join(triples), params, streams)
 
 
 WORKLOADS = {
-    "copy and edit": Workload(f"Rename `totals` to `sums`. Reply with the code.\n```{CODE}```"),
-    "prose": Workload(PROSE),
-    "noise (temperature 4)": Workload(PROSE, temperature=4, tokens=96),
-    "4 streams at temperature 1": Workload(PROSE, temperature=1, streams=4, tokens=64),
-    "8 streams at temperature 1": Workload(PROSE, temperature=1, streams=8, tokens=48),
-    "16 streams at temperature 1": Workload(PROSE, temperature=1, streams=16, tokens=32),
+    "copy and edit": Workload(
+        f"Rename `totals` to `sums`. Reply with the code.\n```{CODE}```",
+        SamplingParams(max_tokens=64, temperature=0),
+    ),
+    "prose": Workload(PROSE, SamplingParams(max_tokens=48, temperature=0)),
+    "no right guess": misleading(tokens=64, streams=1),
+    "4 streams": Workload(PROSE, SamplingParams(max_tokens=24, temperature=1), streams=4),
+    "16 streams": Workload(PROSE, SamplingParams(max_tokens=24, temperature=1), streams=16),
+    "16 streams, no right guess": misleading(tokens=16, streams=16),
 }
 
 
 def run(engine: Engine, workload: Workload) -> tuple[float, list[Result]]:
     chat = [{"role": "user", "content": workload.question}]
-    prompt = engine.chat(chat, SamplingParams(max_tokens=2)).prompt_token_ids
-    params = SamplingParams(max_tokens=workload.tokens, temperature=workload.temperature)
-    each = [replace(params, seed=stream) for stream in range(workload.streams)]
+    prompt = engine.chat(chat, replace(workload.params, max_tokens=1)).prompt_token_ids
+    each = [replace(workload.params, seed=stream) for stream in range(workload.streams)]
     start = time.perf_counter()
     results = engine.generate([prompt] * workload.streams, each)
     return sum(len(r.token_ids) for r in results) / (time.perf_counter() - start), results
 
 
-def compare(engines: dict[str, Engine], workload: Workload, rounds: int) -> list[str]:
+def compare(folder: Path, workload: Workload, rounds: int) -> list[str]:
     orders = (MODES[n % 3 :] + MODES[: n % 3] for n in range(rounds))
-    runs = [{mode: run(engines[mode], workload) for mode in order} for order in orders]
+    with ExitStack() as stack:
+        engines = {mode: stack.enter_context(Engine(folder, speculate=mode)) for mode in MODES}
+        runs = [{mode: run(engines[mode], workload) for mode in order} for order in orders]
     cells = [f"{statistics.median(each['off'][0] for each in runs):.1f}"]
+    plain = [result.token_ids for each in runs for result in each["off"][1]]
     for mode in MODES[1:]:
-        results, plain = runs[0][mode][1], runs[0]["off"][1]
-        assert [r.token_ids for r in results] == [r.token_ids for r in plain], f"{mode} differs"
-        ratio = statistics.median(each[mode][0] / each["off"][0] for each in runs)
-        kept, drafted = (
-            sum(r.accepted_tokens for r in results),
-            sum(r.drafted_tokens for r in results),
-        )
-        cells.append(f"{ratio:.2f}x ({kept} of {drafted})")
+        results = [result for each in runs for result in each[mode][1]]
+        assert [result.token_ids for result in results] == plain, f"{mode} differs"
+        ratios = [each[mode][0] / each["off"][0] for each in runs]
+        accepted = sum(result.accepted_tokens for result in results)
+        drafted = sum(result.drafted_tokens for result in results)
+        cells.append(f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        cells.append(f"{accepted} of {drafted}")
     return cells
 
 
 @click.command(help=__doc__)
-@click.option("--engine", "folder", type=Path, default="engines/speculation", show_default=True)
+@click.option(
+    "--engine",
+    "folder",
+    type=Path,
+    default="engines/speculation",
+    show_default=True,
+    help="An engine with a draft. It is compiled if the folder does not exist.",
+)
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--only", type=click.Choice(list(WORKLOADS)))
-def main(folder: Path, rounds: int, only: str | None) -> None:
+@click.option("--only", type=click.Choice(list(WORKLOADS)), multiple=True, default=list(WORKLOADS))
+def main(folder: Path, rounds: int, only: Sequence[str]) -> None:
     if not folder.exists():
-        command = ["-m", "mbuild", "compile", MODEL, "--draft", DRAFT, "-o", str(folder)]
-        subprocess.run([sys.executable, *command], check=True)
-    print("| | Tokens per second | `ngram` (accepted of drafted) | `draft` (accepted of drafted) |")
-    print("|---|---|---|---|")
-    with ExitStack() as stack:
-        engines = {mode: stack.enter_context(Engine(folder, speculate=mode)) for mode in MODES}
-        for name in [only] if only else WORKLOADS:
-            cells = compare(engines, WORKLOADS[name], rounds)
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        output([*MBUILD, "compile", HUB_NAMES["1.7b"], "--draft", DRAFT, "-o", folder])
+    print(f"{processor_name()}\n")
+    print("| | Tokens/s without | `ngram` (range) | Accepted | `draft` (range) | Accepted |")
+    print("|---" * 6 + "|")
+    for name in only:
+        print(f"| {name} | {' | '.join(compare(folder, WORKLOADS[name], rounds))} |", flush=True)
 
 
 if __name__ == "__main__":
