@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 
 import pytest
 
@@ -25,12 +26,23 @@ def test_what_counts_as_a_regression():
     assert found(figures(89, first=11.1)) == ["tokens/s", "first token, median ms"]
 
 
+def test_a_baseline_may_lack_the_p95(tmp_path):
+    row = asdict(figures(100).rows[0])
+    del row["first_token_p95_ms"]
+    (path := tmp_path / "results.json").write_text(
+        json.dumps({"workload": WORKLOAD, "rows": [row]})
+    )
+    assert Results.read(path) == figures(100)
+
+
 def test_a_baseline_of_other_work_is_refused_first(tmp_path):
     content = {"model": "a/b", "targets": "cpu", "bench": {"concurrency": 2, **WORKLOAD}}
     (recipe := tmp_path / "r.yaml").write_text(json.dumps(content))
     figures(1).write(tmp_path)
     command = ["bench", recipe, "--baseline", tmp_path / "results.json"]
     assert "the baseline's workload is" in refusal(*command, "--input-tokens", 21)
+    assert "the baseline's workload is" in refusal(*command, "--length-spread", 0.5)
+    assert "replies of under 2 tokens" in refusal(*command, "--length-spread", 0.8)
     assert "no figures for concurrency 3" in refusal(*command, "--concurrency", 3)
     assert "is not a results.json" in refusal("bench", recipe, "--baseline", recipe)
 

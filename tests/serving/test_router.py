@@ -56,7 +56,8 @@ def test_both_servers_answer(url, servers, engine):
 
 def test_bench_loads_one_server_and_then_the_router(servers, folder, tmp_path):
     """aiperf checks every reply. The baseline is impossibly fast, so the run must fail."""
-    workload = {"input_tokens": 20, "output_tokens": 8, "requests_per_stream": 2}
+    workload = {"input_tokens": 20, "output_tokens": 8, "length_spread": 0.5}
+    workload["requests_per_stream"] = 2
     tokenizer = snapshot_download(
         SMOLLM_135M, revision=COMMITS[SMOLLM_135M], allow_patterns="*.json"
     )
@@ -75,10 +76,12 @@ def test_bench_loads_one_server_and_then_the_router(servers, folder, tmp_path):
     ]
     assert (tmp_path / "out/results.png").read_bytes().startswith(b"\x89PNG")
     for row in Results.read(tmp_path / "out/results.json").rows:
-        assert 0 < row.first_token_median_ms <= row.first_token_p99_ms
+        assert 0 < row.first_token_median_ms <= row.first_token_p95_ms <= row.first_token_p99_ms
 
     def prompts(server):
         sent = json.loads((tmp_path / "out/logs" / server / "2/inputs.json").read_text())
         return [entry["payloads"] for entry in sent["data"]]
 
-    assert prompts("mbuild") == prompts("other") != []
+    assert prompts("mbuild") == prompts("other")
+    lengths = {payload["max_tokens"] for [payload] in prompts("mbuild")}
+    assert 4 <= min(lengths) < max(lengths) <= 12

@@ -13,10 +13,13 @@ OURS = "mbuild"
 _TITLES = {
     "tokens_per_second": "tokens/s",
     "first_token_median_ms": "first token, median ms",
+    "first_token_p95_ms": "first token, p95 ms",
     "first_token_p99_ms": "first token, p99 ms",
     "inter_token_median_ms": "inter-token, median ms",
     "inter_token_p99_ms": "inter-token, p99 ms",
 }
+_COMPARED = ("tokens_per_second", "first_token_median_ms", "inter_token_median_ms")
+"""The figures that can fail a run. A few dozen requests make the others too noisy."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Row:
     first_token_p99_ms: float
     inter_token_median_ms: float
     inter_token_p99_ms: float
+    first_token_p95_ms: float | None = None
+    """An older results.json lacks this."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Results:
         content = read_json_object(path)
         try:
             for row in content["rows"]:
-                for key in _TITLES:
+                for key in _COMPARED:
                     require_number(key, row[key], 0, float("inf"))
             return cls(dict(content["workload"]), [Row(**row) for row in content["rows"]])
         except (KeyError, TypeError, ValueError):
@@ -63,12 +68,9 @@ class Results:
         return {row.concurrency: row for row in self.rows if row.server == OURS}
 
     def regressions(self, baseline: "Results", tolerance: float) -> Iterator[str]:
-        """Describes each figure of mbuild's that is worse than the baseline.
-
-        The p99 figures are left out, since a few dozen requests make them too noisy.
-        """
+        """Describes each figure of mbuild's that is worse than the baseline."""
         for concurrency, row in self.ours().items():
-            for key in (key for key in _TITLES if "p99" not in key):
+            for key in _COMPARED:
                 now, before = getattr(row, key), getattr(baseline.ours()[concurrency], key)
                 slower = (
                     now < before * (1 - tolerance)

@@ -21,13 +21,20 @@ _WORKLOAD = ("input_tokens", "output_tokens", "requests_per_stream")
 
 
 def workload(bench: Bench) -> dict[str, Any]:
-    return {key: getattr(bench, key) for key in _WORKLOAD}
+    """A spread of 0 is left out, so that a baseline without that key still matches."""
+    spread = {"length_spread": bench.length_spread} if bench.length_spread else {}
+    return {key: getattr(bench, key) for key in _WORKLOAD} | spread
 
 
 def check(bench: Bench, baseline: Results | None) -> None:
     """Reports problems that would otherwise show only after the measurements."""
     if not find_spec("matplotlib"):
         raise MbuildError("matplotlib is missing: install mbuild with its `bench` extra")
+    if not bench.output_tokens * (1 - bench.length_spread) >= 2:
+        raise MbuildError(
+            f"a length_spread of {bench.length_spread} around {bench.output_tokens} output_tokens "
+            "allows replies of under 2 tokens, which have no inter-token latency"
+        )
     for peer, command in bench.peers.items():
         if not shutil.which(command[0]):
             raise MbuildError(

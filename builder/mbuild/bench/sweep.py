@@ -18,7 +18,7 @@ def aiperf() -> Path:
 def sweep(server: str, url: str, model: str, bench: Bench, logs: Path) -> Iterator[Row]:
     for concurrency in bench.concurrency:
         folder, requests = logs / str(concurrency), concurrency * bench.requests_per_stream
-        flags = {
+        flags: dict[str, object] = {
             "url": url,
             "model": model,
             "tokenizer": bench.tokenizer,
@@ -35,6 +35,8 @@ def sweep(server: str, url: str, model: str, bench: Bench, logs: Path) -> Iterat
             "artifact-dir": folder,
             "ui-type": "none",
         }
+        if bench.length_spread:
+            flags["random-range-ratio"] = bench.length_spread
         command = [
             str(aiperf()),
             "profile",
@@ -52,8 +54,11 @@ def sweep(server: str, url: str, model: str, bench: Bench, logs: Path) -> Iterat
             raise MbuildError(
                 f"{server} failed some requests at concurrency {concurrency}: see {log}"
             )
-        if (length := report["output_sequence_length"]["avg"]) != bench.output_tokens:
-            raise MbuildError(f"{server} gave {length:g} tokens a reply, not {bench.output_tokens}")
+        mismatch = report["osl_mismatch_diff_pct"]
+        if percent := max(mismatch["min"], mismatch["max"], key=abs):
+            raise MbuildError(
+                f"{server} gave a reply that is {percent:+.1f}% off the length that was asked for"
+            )
         first, between = report["time_to_first_token"], report["inter_token_latency"]
         yield Row(
             server,
@@ -63,4 +68,5 @@ def sweep(server: str, url: str, model: str, bench: Bench, logs: Path) -> Iterat
             first["p99"],
             between["p50"],
             between["p99"],
+            first["p95"],
         )

@@ -34,6 +34,11 @@ _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1)
 )
 @click.option("--input-tokens", type=_COUNT, help="The length of each prompt.")
 @click.option("--output-tokens", type=click.IntRange(2), help="The length of each reply.")
+@click.option(
+    "--length-spread",
+    type=click.FloatRange(0, 1, max_open=True),
+    help="Mix the lengths: each may be shorter or longer by this fraction.",
+)
 @click.option("--requests-per-stream", type=_COUNT, help="The requests that each client sends.")
 @click.option(
     "--startup-timeout", type=_COUNT, metavar="SECONDS", help="How long a server may take to start."

@@ -25,6 +25,8 @@ class Bench:
     concurrency: tuple[int, ...] = (1, 4, 16)
     input_tokens: int = 256
     output_tokens: int = 64
+    length_spread: float = 0
+    """The fraction by which a prompt or a reply may be shorter or longer than the lengths above."""
     requests_per_stream: int = 4
     startup_timeout: int = 600
     tokenizer: str | None = None
@@ -61,6 +63,7 @@ class _BenchKeys(Struct):
     concurrency: tuple[_Positive, ...] | None = None
     input_tokens: _Positive | None = None
     output_tokens: Annotated[int, Meta(ge=2, le=MAX_INT32)] | None = None
+    length_spread: Annotated[float, Meta(ge=0, lt=1)] | None = None
     requests_per_stream: _Positive | None = None
     startup_timeout: _Positive | None = None
     tokenizer: str | None = None
