@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KIT ?= build/gpu-kit
 RESULTS ?= build/gpu-check.json
+CXX_TESTS := $(BIN)/cmake -S . -G Ninja -DMBUILD_CXX_TESTS=ON --log-level=WARNING
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport MAKEFLAGS # ninja cannot join this make's pool of jobs
 unexport PYTHONDONTWRITEBYTECODE # or every process that a test starts compiles torch again
@@ -9,7 +10,7 @@ CXX_SOURCES := $(shell find benchmarks plugins runtime tests -name '*.h' -o -nam
 # torch and NumPy get one thread, since their idle threads would spin on the other worker's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-clients soak fuzz sanitize lint format wheels gpu-kit gpu-check recipes prebuilt nightly
+.PHONY: demo test test-quick test-clients soak fuzz sanitize test-arm lint format wheels gpu-kit gpu-check recipes prebuilt nightly
 
 demo: .venv/.built
 	$(BIN)/mbuild compile HuggingFaceTB/SmolLM2-135M-Instruct -o engines/demo
@@ -32,10 +33,20 @@ fuzz: .venv/.built
 	$(BIN)/pytest -qs tests/grammar/test_fuzz.py --fuzz 20000
 
 sanitize: .venv/.tools
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DMBUILD_SANITIZE=ON --log-level=WARNING
+	$(CXX_TESTS) -B build/sanitize -DMBUILD_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitize
 	build/sanitize/thread_pool_test
 	build/sanitize/engine_test
+	build/sanitize/kernel_test
+
+# This needs Debian's g++-aarch64-linux-gnu and qemu-user. BUILD_TYPE=Release optimizes as a wheel does.
+test-arm: .venv/.tools
+	$(CXX_TESTS) -B build/arm -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm
+	qemu-aarch64 -cpu cortex-a53 build/arm/kernel_test neon
+	qemu-aarch64 -cpu neoverse-n1 build/arm/kernel_test neon_dotprod
+	qemu-aarch64 -cpu max,sve=off build/arm/kernel_test neon_bf16
 
 lint: .venv/.built
 	$(BIN)/ruff check .

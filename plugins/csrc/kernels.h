@@ -48,8 +48,8 @@ struct Kernels {
   double (*exp_sum)(const float* x, int64_t count, float shift, float scale, float* out);
 };
 
-// The integer ops that are built for VNNI, apart from any instruction set's other ops.
-extern const List<Op> kAvx2VnniOps, kAvx512VnniOps;
+// The integer ops that are built for VNNI or `sdot`, apart from any instruction set's other ops.
+extern const List<Op> kAvx2VnniOps, kAvx512VnniOps, kNeonDotprodOps;
 
 // Returns the names of the instruction sets that this processor can run, fastest first.
 std::vector<std::string> available_kernels();

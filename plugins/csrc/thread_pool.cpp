@@ -22,6 +22,8 @@ bool spin_until(const Done& done) {
       if (done()) return true;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");  // `yield` does not wait on a core that has one thread
 #endif
     }
     std::this_thread::yield();

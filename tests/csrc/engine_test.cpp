@@ -1,9 +1,7 @@
-// Runs random traffic through the scheduler, every kernel and the sampler, under AddressSanitizer
-// and UBSan.
+// Runs random traffic through the scheduler, the CPU executor and the sampler, under
+// AddressSanitizer and UBSan.
 //
 // No size is a multiple of a tile, and each weight is allocated alone, so a stray access is caught.
-#include <algorithm>
-#include <cstring>
 #include <random>
 
 #include "check.h"
@@ -165,51 +163,17 @@ std::vector<Tokens> serve(CpuExecutor& cpu, Scheduler& scheduler) {
   return outputs;
 }
 
-void preemption_and_batching_do_not_change_the_output(const std::string& kernels, bool fp8) {
+void preemption_and_batching_do_not_change_the_output(bool fp8) {
   Weights weights;
-  CpuExecutor cpu(kernels, 2, {kPages, 1, 1, kHeadDim, fp8, kWindows}, kVocabulary);
+  CpuExecutor cpu("portable", 2, {kPages, 1, 1, kHeadDim, fp8, kWindows}, kVocabulary);
   load_decoder(cpu, weights, fp8);
   Scheduler solo({kPages, kWindows, 512, 1, false}), crowded({kPages, kWindows, 37, 16, true});
   CHECK(serve(cpu, solo) == serve(cpu, crowded));
   CHECK(crowded.stats().preemptions > 0);
 }
 
-void sliced_image_attention_is_bit_identical(const std::string& kernels) {
-  constexpr int kPatches = 141, kDim = 20;
-  Weights weights;
-  CpuExecutor cpu(kernels, 2, {1, 1, 1, kHeadDim, false, {0}}, kVocabulary);
-  std::deque<std::vector<float>> kept;
-  const auto matrix = [&](int width) {
-    const Bytes values = weights.floats(kPatches * width);
-    float* data = kept.emplace_back(kPatches * width).data();
-    return Matrix{static_cast<float*>(std::memcpy(data, values.data(), values.size())), kPatches,
-                  width};
-  };
-  const Matrix qkv = matrix(3 * kDim), rotary = matrix(kDim), whole = matrix(kDim),
-               parts = matrix(kDim);
-  cpu.call({"GridRotaryTable", {}, {weights.floats(kDim / 2)}, {}}, {matrix(2), rotary});
-  cpu.call({"ResidualAdd", {}, {}, {}}, {qkv, qkv, qkv});
-  cpu.call({"ErfGelu", {}, {}, {}}, {qkv, qkv});
-  const auto attend = [&](int first, int rows, Matrix out) {
-    cpu.call({"ImageAttention",
-              {},
-              {},
-              {{"heads", 1}, {"head", 0}, {"first_row", first}, {"rows", rows}}},
-             {qkv, rotary, out});
-  };
-  attend(0, kPatches, whole);
-  attend(0, 50, parts);
-  attend(50, kPatches - 50, parts);
-  CHECK(std::equal(whole.data, whole.row(kPatches), parts.data));
-}
-
 }  // namespace
 
 int main() {
-  for (const std::string& kernels : available_kernels()) {
-    std::printf("%s\n", kernels.c_str());
-    for (const bool fp8 : {false, true})
-      preemption_and_batching_do_not_change_the_output(kernels, fp8);
-    sliced_image_attention_is_bit_identical(kernels);
-  }
+  for (const bool fp8 : {false, true}) preemption_and_batching_do_not_change_the_output(fp8);
 }

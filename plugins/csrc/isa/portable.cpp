@@ -1,4 +1,4 @@
-// 128-bit vectors with no intrinsics: SSE2 on x86-64, NEON on Arm.
+// 128-bit vectors with no intrinsics, which any processor can run.
 #define MBUILD_LANES 4
 #include "isa/portable_integers.h"
 #include "ops/float_operands.h"

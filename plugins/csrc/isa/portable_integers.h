@@ -6,7 +6,7 @@
 namespace mbuild {
 namespace {
 constexpr int kRegisters = 16;
-constexpr bool kSumsIn16Bits = true;
+constexpr bool kSumsIn16Bits = true, kSignedWeights = false;
 }  // namespace
 }  // namespace mbuild
 

@@ -1,9 +1,11 @@
 // Loads kLanes narrow values into a whole vector. GCC 12's own conversions take several
-// instructions where x86 has one.
+// instructions where the processor has one.
 #pragma once
 
 #if defined(__AVX512F__) || (defined(__AVX2__) && MBUILD_LANES == 8)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "ops/vector.h"
@@ -31,6 +33,14 @@ MBUILD_INLINE Ints load_widened(const uint16_t* from) {
 }
 MBUILD_INLINE Floats load_float16(const uint16_t* from) {
   return _mm256_cvtph_ps(load_as<__m128i>(from));
+}
+#elif defined(__aarch64__)
+MBUILD_INLINE Ints load_widened(const uint8_t* from) {
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(load_as<uint32_t>(from)))));
+}
+MBUILD_INLINE Ints load_widened(const uint16_t* from) { return (Ints)vmovl_u16(vld1_u16(from)); }
+MBUILD_INLINE Floats load_float16(const uint16_t* from) {
+  return vcvt_f32_f16((float16x4_t)vld1_u16(from));
 }
 #else
 template <class Narrow>

@@ -7,7 +7,7 @@
 namespace mbuild {
 namespace {
 constexpr int kRegisters = kLanes == 16 ? 32 : 16;
-constexpr bool kSumsIn16Bits = !MBUILD_VNNI;
+constexpr bool kSumsIn16Bits = !MBUILD_VNNI, kSignedWeights = false;
 }  // namespace
 }  // namespace mbuild
 

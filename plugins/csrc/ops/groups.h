@@ -66,9 +66,9 @@ class Groups {
     }
   }
 
-  MBUILD_INLINE void read_zero_points(int64_t index, int64_t count, float* to) const {
+  MBUILD_INLINE void read_zero_points(int64_t index, int64_t count, int offset, float* to) const {
     for (int64_t i = 0; i < count; i += kLanes) {
-      store(to + i, to_floats(load_widened(zero_points_ + index + i)));
+      store(to + i, to_floats(load_widened(zero_points_ + index + i) - offset));
     }
   }
 

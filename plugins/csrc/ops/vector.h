@@ -11,8 +11,13 @@
 
 #include "kernels.h"
 
+#if defined(MBUILD_QUICK_BUILD)  // for kernels that only tests run, which then compile much sooner
+#define MBUILD_INLINE inline
+#define MBUILD_UNROLLED for
+#else
 #define MBUILD_INLINE inline __attribute__((always_inline))
 #define MBUILD_UNROLLED _Pragma("GCC unroll 16") for
+#endif
 
 namespace mbuild {
 namespace {

@@ -58,8 +58,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     executor: Annotated[
         str | None,
         _help(
-            "On the CPU, amx, avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2 or portable. "
-            "On a GPU, direct or tensorrt.",
+            "On the CPU, amx, avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2, neon_bf16, "
+            "neon_dotprod, neon or portable. On a GPU, direct or tensorrt.",
             default="the fastest on the CPU, and direct on a GPU",
         ),
     ] = None

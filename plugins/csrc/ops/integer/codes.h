@@ -9,8 +9,9 @@
 namespace mbuild {
 namespace {
 
-// An instruction set defines kSumsIn16Bits before this file, and these functions.
-// Adds the products of each lane's unsigned and signed bytes. The first of a block has no `sums`.
+// An instruction set defines kSumsIn16Bits and kSignedWeights before this file, and these
+// functions.
+// Adds the products of each lane's weights and signed bytes. The first of a block has no `sums`.
 MBUILD_INLINE Ints dot_bytes(Bytes weights, Bytes x);
 MBUILD_INLINE Ints dot_bytes(Bytes weights, Bytes x, Ints sums);
 // Returns what dot_bytes has summed in each lane, times `factor`.
@@ -25,7 +26,7 @@ MBUILD_INLINE Bytes load_nibbles(const uint8_t* from, bool high) {
 }
 
 struct Int4Codes {
-  static constexpr int kPerByte = 2, kPlanes = 1, kZeroPointSteps = 8, kMiddle = 8;
+  static constexpr int kPerByte = 2, kPlanes = 1, kZeroPointSteps = 8, kMiddle = 8, kOffset = 0;
   static constexpr float kGain = 1;
 
   // Returns four inputs of kLanes outputs, whose first run is at `first`.
@@ -36,7 +37,7 @@ struct Int4Codes {
 
 // Twice an e2m1 value is an integer from -12 to 12.
 struct E2m1Codes {
-  static constexpr int kPerByte = 2, kPlanes = 1, kZeroPointSteps = 1, kMiddle = 12;
+  static constexpr int kPerByte = 2, kPlanes = 1, kZeroPointSteps = 1, kMiddle = 12, kOffset = 0;
   static constexpr float kGain = 0.5f;
 
   static MBUILD_INLINE Bytes load(const uint8_t* first, int quad, int /*plane*/) {
@@ -50,11 +51,13 @@ struct E2m1Codes {
 struct Int8Codes {
   static constexpr int kPerByte = 1, kPlanes = kSumsIn16Bits ? 2 : 1;
   static constexpr int kZeroPointSteps = 1, kMiddle = 128;
+  // Where weights must be signed, this is subtracted from the codes and from their zero points.
+  static constexpr int kOffset = kSignedWeights ? 128 : 0;
   static constexpr float kGain = 1;
 
   static MBUILD_INLINE Bytes load(const uint8_t* first, int quad, int plane) {
     const uint8_t* run = first + quad * kRunBytes;
-    return kPlanes == 2 ? load_nibbles(run, plane) : load_as<Bytes>(run);
+    return kPlanes == 2 ? load_nibbles(run, plane) : load_as<Bytes>(run) ^ kOffset;
   }
 };
 

@@ -59,7 +59,9 @@ class IntegerKernel : public GemmKernel {
   void start(ChunkScales* scales) const {
     if (weight_.groups.asymmetric()) return;
     for (int panel = 0; panel < kPanels; ++panel) {
-      for (float& zero : scales[panel].zero_points) zero = Codes::kMiddle * Codes::kZeroPointSteps;
+      for (float& zero : scales[panel].zero_points) {
+        zero = Codes::kMiddle * Codes::kZeroPointSteps - Codes::kOffset;
+      }
     }
   }
 
@@ -72,7 +74,9 @@ class IntegerKernel : public GemmKernel {
       const int64_t index = groups.index(panel_output(task, column, panel), groups.group_of(input));
       groups.prefetch(index + 2 * count, count);
       groups.read_scales(index, count, to[panel].scales);
-      if (groups.asymmetric()) groups.read_zero_points(index, count, to[panel].zero_points);
+      if (groups.asymmetric()) {
+        groups.read_zero_points(index, count, Codes::kOffset, to[panel].zero_points);
+      }
     }
     return {to, 0, depth / Size, groups.shift() - __builtin_ctz(Size)};
   }

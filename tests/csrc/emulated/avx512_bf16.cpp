@@ -1,5 +1,5 @@
 // The kernels for AVX-512 with BF16 and VNNI, over emulated instructions.
-#include "emulated_avx512.h"
+#include "instructions.h"
 
 #define MBUILD_VNNI 1
 #include "isa/avx512_bf16.h"
