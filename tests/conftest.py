@@ -9,10 +9,10 @@ import signal
 
 import pytest
 
-from mbuild_runtime import _core
 from mbuild_runtime.speculation import timing
 from support.cli import compile_engine
 from support.exports import remember_exports
+from support.instruction_sets import WHOLE_SETS, native_or_emulated, summary
 from support.layouts import save_hugging_face
 from support.miniature import Miniature
 from support.real_models import SMOLLM_135M, at_its_commit
@@ -25,7 +25,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # torch and transformers make millions of objects that live for ever. Collecting less often saves
 # scanning them again and again.
 gc.set_threshold(50_000, 20, 100)
-_KERNELS = ["amx", "avx512_bf16", "avx512", "avx2", "portable"]
 
 
 def pytest_addoption(parser):
@@ -45,6 +44,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.quick)
 
 
+def pytest_terminal_summary(terminalreporter):
+    for line in summary(terminalreporter.stats.get("passed", [])):
+        terminalreporter.write_line(line)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_exports(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
@@ -60,13 +64,9 @@ def untimed_speculation():
     timing.perf_counter = itertools.count().__next__
 
 
-@pytest.fixture(params=_KERNELS)
+@pytest.fixture(params=WHOLE_SETS)
 def kernels(request):
-    """Names each version of the CPU kernels. AVX-512 BF16 is emulated where the CPU lacks it."""
-    for name in (request.param, f"{request.param}_emulated"):
-        if name in _core.available_kernels():
-            return name
-    pytest.skip(f"this processor cannot run {request.param}")
+    return native_or_emulated(request)
 
 
 @pytest.fixture(scope="session")

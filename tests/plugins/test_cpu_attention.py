@@ -8,6 +8,7 @@ import torch
 from mbuild_plugins import reference
 from mbuild_runtime import _core
 from support.cpu_ops import OneOp
+from support.instruction_sets import rounds_to_bf16
 from support.tensors import noise
 
 QUERY_SCALE = {"query_scale_beta": 0.3, "query_scale_length": 32}
@@ -16,7 +17,7 @@ FIRST_LAYER = {"group": 0, "slot": 0}
 
 def assert_close(kernels, ours, expected):
     # BF16 instructions round queries and softmax weights, and a key may round the other way.
-    tolerance = 0.03 if kernels.startswith(("amx", "avx512_bf16")) else 0.003
+    tolerance = 0.03 if rounds_to_bf16(kernels) else 0.003
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -79,7 +80,7 @@ def test_keys_split_among_threads_give_the_same_bits(kernels, window):
     qkv[[300, 700, 1050], 32:48] *= 6  # so that the peak moves, within and between partitions
     sequences = [[qkv, rotary_table(16, 1100)]]
     one_task = window_attention(kernels, 1, 512, sequences, shape, False)
-    if not kernels.startswith(("amx", "avx512_bf16")):
+    if not rounds_to_bf16(kernels):
         assert_close(kernels, one_task, reference.window_attention(*sequences[0], **shape))
     for budget in (1, 23):
         assert torch.equal(one_task, window_attention(kernels, 2, budget, sequences, shape, False))

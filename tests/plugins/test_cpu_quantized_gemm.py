@@ -9,6 +9,7 @@ from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime import _core
 from support.cpu_ops import OneOp, as_stored, multiply, random_tensors, step_of
+from support.instruction_sets import ALL_SETS, native_or_emulated
 from support.tensors import noise
 
 FORMATS = [
@@ -30,9 +31,9 @@ SHAPES = [(rows, 37, 50) for rows in range(1, 9)]
 SHAPES += [(1, 1, 1), (1, 130, 1101), (13, 64, 576), (41, 83, 1030), (200, 70, 66)]
 
 
-@pytest.fixture(params=_core.available_kernels())
+@pytest.fixture(params=ALL_SETS)
 def kernels(request):
-    return request.param
+    return native_or_emulated(request, integers_only=True)
 
 
 def rounded(x, weight_format):
