@@ -16,6 +16,12 @@ import click
 from mbuild_plugins.gpu.skus import SKUS
 
 CONFIGS = Path(__file__).parents[1] / "tests/configs"
+EXPERT_BUILDS = (
+    ("Mixtral-8x7B-Instruct-v0.1", "a100", "2"),
+    ("Mistral-Small-4-119B-2603", "h200", "1"),
+    ("Mistral-Small-4-119B-2603", "rtx5090", "8"),
+    ("Mistral-Large-3-675B-Instruct-2512", "h200", "8"),
+)
 
 
 def tree_bytes(pid: int | str) -> int:
@@ -49,7 +55,15 @@ def build(config: Path, target: str, tp: str) -> str:
 @click.option("--target", "targets", multiple=True, default=list(SKUS))
 @click.option("--model", default="", help="Only the configs with this in their names.")
 @click.option("--tp", default="1")
-def main(targets: list[str], model: str, tp: str) -> None:
+@click.option("--experts", is_flag=True, help="Instead, the usual builds of models with experts.")
+def main(targets: list[str], model: str, tp: str, experts: bool) -> None:
+    if experts:
+        print("| Model | Target | `--tp` | Build |\n|---|---|---|---|")
+        for name, target, ranks in EXPERT_BUILDS:
+            if model in name and target in targets:
+                figures = build(CONFIGS / name, target, ranks)
+                print(f"| {name} | `{target}` | {ranks} | {figures} |", flush=True)
+        return
     print(f"| Model | {' | '.join(targets)} |\n|---|{'---|' * len(targets)}")
     for config in sorted(
         path for path in CONFIGS.glob(f"*{model}*" if model else "*") if path.is_dir()

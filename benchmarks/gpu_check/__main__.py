@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-STAGES = ("kernels", "main_job", "tune", "speed", "formats", "sanitizer")
+STAGES = ("kernels", "main_job", "tune", "speed", "formats", "experts", "sanitizer")
 STAGE_SECONDS = 8 * 60
 _PACKAGES = ("builder/mbuild", "plugins/mbuild_plugins", "runtime/mbuild_runtime")
 

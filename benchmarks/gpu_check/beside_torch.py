@@ -137,7 +137,7 @@ def attention_figures(tester: bench.Bench, name: str, op: Op, spans: list[Span])
     bucket = Bucket.of(sum(rows for _, rows in spans), len(spans), len(spans))
     shape = op.shape(bucket.rows, bucket.sequences)
     tactic = tester.target.tactic(name, shape)
-    make = partial(attention_case, op, tester.target.folder.spec, spans, bench.COLD_BYTES)
+    make = partial(attention_case, op, tester.config, spans, bench.COLD_BYTES)
     with tester.trial(op, shape, make) as trial:
         settings = partial(attention_settings, op, spans, len(trial.case.turns))
         figures = compare(trial.timer(tactic), settings)

@@ -1,30 +1,23 @@
 """Checks and times the kernels of the grouped weight formats, which it compiles on the host."""
 
-import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from gpu_check.beside_torch import compare, gemm_settings
 from gpu_check.kernels import covering_shapes
-from mbuild.targets.cubins import compile_cubins
+from gpu_check.layers import LooseLayers, device_with, weight_types
 from mbuild.targets.gpu_graph import takes_fp8_input
-from mbuild.targets.stored_launches import LaunchCollector
 from mbuild.tune import bench
 from mbuild.tune.cases import gemm_case, rowwise_case
 from mbuild_plugins import schemas
-from mbuild_plugins.gpu.launch import Arena
 from mbuild_plugins.gpu.launchers.call import TargetConfig
 from mbuild_plugins.gpu.skus import Sku
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
-from mbuild_runtime.executors.gpu.cuda import Device, Gpu
-from mbuild_runtime.executors.gpu.step_inputs import StepLayout
+from mbuild_runtime.executors.gpu.cuda import Gpu
 from mbuild_runtime.format.launches import Op, StoredLaunches
-from mbuild_runtime.format.program import Buffer, Instruction, Program
-from mbuild_runtime.format.tensor_file import TensorType
+from mbuild_runtime.format.program import Buffer
 
 FORMATS = (
     "int4_g32_u8_asym",  # --quantize int4
@@ -53,19 +46,13 @@ def launches_for(
     largest: Bucket = LARGEST,
 ) -> StoredLaunches:
     """Returns what a target would store for these layers, and for an embedding, in each format."""
-    program = Program([], {}, [], {}, {})
+    loose = LooseLayers()
 
     def add(op: str, name: str, layer: str, buffers: list[Buffer]) -> None:
-        weight_format, (outputs, inputs) = WEIGHT_FORMATS[name], layers[layer]
-        weights = {
-            f"{name}.{layer}.{role}": TensorType(tensor.dtype, tensor.shape([outputs], inputs))
-            for role, tensor in weight_format.tensors.items()
-        }
-        numbers = [len(program.buffers) + n for n in range(len(buffers))]
-        program.buffers.extend(buffers)
-        program.weights.update(weights)
-        attributes: dict[str, int | float] = {**weight_format.attributes}
-        program.instructions.append(Instruction(op, numbers, [*weights], attributes, ["out"]))
+        weight_format = WEIGHT_FORMATS[name]
+        loose.add(
+            op, buffers, weight_types(weight_format, *layers[layer]), weight_format.attributes
+        )
 
     for name in formats:
         if name in schemas.EMBEDDING_FORMATS:  # a table with the shape of the first layer
@@ -79,19 +66,14 @@ def launches_for(
             if layer == "gate_up":
                 op, outputs = schemas.GATED[op].name, outputs // 2
             add(op, name, layer, [*reads, Buffer("BF16", outputs, False)])
-    collector = LaunchCollector(TargetConfig(sku, "BF16", 1), vocabulary=1)
-    collector.launches.helpers.clear()  # nothing is sampled
-    collector.add_graph("formats", program, StepLayout(Arena(), largest, 1, 1))
-    return collector.launches
+    return loose.launches(TargetConfig(sku, "BF16", 1), largest)
 
 
 def check_formats(gpu: Gpu, sku: Sku, report: dict[str, Any], *, small: bool) -> None:
     sizes: Any = (FORMATS[:1], {"down": (64, 256)}, Bucket(1, 1)) if small else (FORMATS,)
     launches = launches_for(sku, *sizes)
     errors, timings = report.setdefault("worst error", {}), report.setdefault("beside torch", [])
-    with tempfile.TemporaryDirectory() as work, closing(Device(gpu)) as device:
-        cubins = compile_cubins(launches.kernels(), sku.architecture, Path(work))
-        device.load(cubins, Path(work), overlap=False)
+    with device_with(launches, gpu, sku) as device:
         for name, op in launches.ops.items():
             is_gemm, checked = op.kind.endswith("Gemm"), covering_shapes(op, largest_too=True)
             timed = op.tactics.keys() & _TIMED_ROWS if is_gemm else set()
@@ -103,7 +85,7 @@ def check_formats(gpu: Gpu, sku: Sku, report: dict[str, Any], *, small: bool) ->
                     errors[name] = max(errors.get(name, 0), *map(trial.error, op.tactics[shape]))
                     if shape in timed:
                         timings.append({"op": name, "rows": shape} | _timing(trial, op, shape))
-    report["cubins"] = len(cubins)
+    report["cubins"] = len(launches.kernels())
     wrong = [name for name, error in errors.items() if error > bench.ERROR_LIMIT]
     assert not wrong, f"these give wrong results: {wrong}"
 

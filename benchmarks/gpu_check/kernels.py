@@ -38,9 +38,9 @@ def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too:
         for name, op in target.launches.ops.items():
             for shape, tactics in covering_shapes(op, largest_too).items():
                 make = None
-                if "kv_heads" in op.attributes:
-                    spans = _ragged_spans(shape, 2**14 if largest_too else 300)
-                    make = partial(attention_case, op, target.folder.spec, spans, 0)
+                if op.paged:
+                    spans = ragged_spans(shape, 2**14 if largest_too else 300)
+                    make = partial(attention_case, op, tester.config, spans, 0)
                 with tester.trial(op, shape, make) as trial:
                     errors[name] = max(errors.get(name, 0), *map(trial.error, tactics))
         _check_unpacking(tester.device, target)
@@ -65,7 +65,7 @@ def covering_shapes(op: Op, largest_too: bool) -> dict[str, list[Tactic]]:
     return {shape: list(tactics.values()) for shape, tactics in shapes.items()}
 
 
-def _ragged_spans(shape: str, longest: int) -> list[Span]:
+def ragged_spans(shape: str, longest: int) -> list[Span]:
     """Returns one long sequence among short ones. A mixed step has draft tokens and a chunk."""
     rows = int(shape.split()[0])
     if " " in shape:

@@ -80,6 +80,13 @@ def formats(work: Path, small: bool, report: Report) -> None:
     check_formats(target.gpu, target.sku, report, small=small)
 
 
+def experts(work: Path, small: bool, report: Report) -> None:
+    from gpu_check.experts import check_experts
+
+    target = open_target(work)
+    check_experts(target.gpu, target.sku, report, small=small)
+
+
 def sanitizer(work: Path, small: bool, report: Report) -> None:
     """Repeats stage 1 under compute-sanitizer, at each cubin's smallest shape.
 
@@ -102,7 +109,8 @@ def sanitizer(work: Path, small: bool, report: Report) -> None:
 
 
 _STAGES = {
-    stage.__name__: stage for stage in (gpu, kernels, main_job, tune, speed, formats, sanitizer)
+    stage.__name__: stage
+    for stage in (gpu, kernels, main_job, tune, speed, formats, experts, sanitizer)
 }
 
 

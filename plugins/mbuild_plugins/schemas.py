@@ -202,6 +202,8 @@ GEMMS = (*_PLAIN_GEMMS, FP8_STATIC_GEMM, *(GATED[each.name] for each in _PLAIN_G
 QUANTIZED_GEMMS = {each.op_name: each.codes for each in _GROUPED} | {BLOCK_W8A8_GEMM.name: "fp8"}
 """The ops that its kernel for grouped formats runs, each with its weight's key in `CODES`."""
 QUANTIZED_GEMMS |= {GATED[name].name: codes for name, codes in QUANTIZED_GEMMS.items()}
+QUANTIZED_EXPERTS = {each.experts.name: each.codes for each in _GROUPED}
+"""The mixtures of experts that use that kernel."""
 # Under tensor parallelism each GPU computes a share of the logits, and these two join the shares.
 ALL_GATHER = Schema("AllGather", ("x",))
 JOIN_SHARDS = Schema(

@@ -5,6 +5,7 @@ import re
 import struct
 import tomllib
 from collections import Counter
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,13 +13,15 @@ import onnx
 import pytest
 
 import gpu_waves
+from gpu_check import experts
 from gpu_check.formats import FORMATS, LAYERS, launches_for
 from mbuild.targets.cubins import compile_cubins
 from mbuild.targets.fit import working_bytes
 from mbuild_plugins.gpu.launch import Arena
+from mbuild_plugins.gpu.launchers.call import TargetConfig
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime import MbuildError
-from mbuild_runtime.executors.gpu.buckets import Bucket
+from mbuild_runtime.executors.gpu.buckets import LARGEST, Bucket
 from mbuild_runtime.executors.gpu.direct import place_activations
 from mbuild_runtime.executors.gpu.encoder import ImageLayout
 from mbuild_runtime.executors.gpu.executor import RESERVE_BYTES
@@ -41,14 +44,44 @@ BUILDS = {
     "ministral-8b": (HELD, ["--kv-dtype", "fp8"]),
     "ministral-3": (("b200", "rtx5090", "a10"), []),
 }
-FORMAT_BUILDS = {
-    "int4": {"l40s": ["int4_g32_u8_asym"]},
-    # The last format has the most scales and zero points, and so needs the most shared memory.
-    **{
-        f"every format on {sku}": {sku: [*FORMATS, "int8_g16_f32_asym"]}
-        for sku in (*HELD, "a10", "b200", "rtx5090")
-    },
+
+
+def format_launches(formats, sku):
+    """The other layers' kernels have the same main loops as these."""
+    return launches_for(sku, formats, {"gate_up": LAYERS["gate_up"]})
+
+
+def expert_launches(mixtures, latents, cache, sku, largest=LARGEST):
+    return experts.launches_for(TargetConfig(sku, cache, 36), mixtures, latents, largest)
+
+
+MIXTURES, LATENTS = experts.MIXTURES.values(), experts.LATENTS.values()
+# Each entry has a SKU, and a function that returns some layers' launches for it.
+LAYER_BUILDS = {
+    "int4": ("l40s", partial(format_launches, ["int4_g32_u8_asym"])),
+    # A latent of 512 needs the most shared memory, and this SKU has the least.
+    "large 3 decoding": (
+        "l40s",
+        partial(
+            expert_launches,
+            [experts.MIXTURES["Large 3 at tp 8"]],
+            [experts.LATENTS["Large 3 at tp 8"]],
+            "BF16",
+            largest=Bucket(1, 1),
+        ),
+    ),
 }
+for _sku in (*HELD, "a10", "b200", "rtx5090"):
+    LAYER_BUILDS |= {
+        # The last format has the most scales and zero points, and so needs the most shared memory.
+        f"every format on {_sku}": (
+            _sku,
+            partial(format_launches, [*FORMATS, "int8_g16_f32_asym"]),
+        ),
+        f"every mixture on {_sku}": (_sku, partial(expert_launches, MIXTURES, [], "BF16")),
+        f"every latent on {_sku}": (_sku, partial(expert_launches, [], LATENTS, "BF16")),
+        f"every FP8 latent on {_sku}": (_sku, partial(expert_launches, [], LATENTS, "F8_E4M3")),
+    }
 resources, hot_loop = functools.cache(sass.resources), functools.cache(sass.hot_loop)
 
 
@@ -69,27 +102,24 @@ def each_target(folder):
         yield SKUS[name], (files := folder / "targets" / name), StoredLaunches.read(files)
 
 
-def kernels_of_formats(build, folder):
-    """The other layers' kernels have the same main loops as these."""
-    layers = {"gate_up": LAYERS["gate_up"]}
-    for name, formats in FORMAT_BUILDS[build].items():
-        sku, launches = SKUS[name], launches_for(SKUS[name], formats, layers)
-        (files := folder / name).mkdir()
-        for kernel, cubin in compile_cubins(launches.kernels(), sku.architecture, files).items():
-            yield kernel, sku, cubin, files / f"{kernel.key}.cubin"
+def kernels_of_layers(build, folder):
+    name, launches = LAYER_BUILDS[build]
+    sku = SKUS[name]
+    for kernel, cubin in compile_cubins(launches(sku).kernels(), sku.architecture, folder).items():
+        yield kernel, sku, cubin, folder / f"{kernel.key}.cubin"
 
 
 @pytest.fixture(
     scope="module",
     params=[
         pytest.param(name, marks=[pytest.mark.clients] * name.startswith("every"))
-        for name in ("models", *FORMAT_BUILDS)
+        for name in ("models", *LAYER_BUILDS)
     ],
 )
 def kernels(request, builds, tmp_path_factory):
     """Every different one, with its architecture, its facts and its cubin's path."""
-    if (build := request.param) in FORMAT_BUILDS:
-        return list(kernels_of_formats(build, tmp_path_factory.mktemp("formats")))
+    if (build := request.param) in LAYER_BUILDS:
+        return list(kernels_of_layers(build, tmp_path_factory.mktemp("layers")))
     found = {}
     for family in BUILDS:
         for sku, files, launches in each_target(builds(family)[0]):
@@ -152,6 +182,20 @@ def test_no_format_uses_under_70_percent_of_its_waves(name):
     launches = launches_for(SKUS[name], FORMATS)
     rows = gpu_waves.table(launches, SKUS[name].multiprocessors)
     assert min(row.use for row in rows if row.has_enough_work) >= 0.7
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "h200",
+        *(pytest.param(n, marks=pytest.mark.clients) for n in ("a100", "l40s", "rtx5090", "b200")),
+    ],
+)
+def test_experts_and_latent_attention_use_70_percent_of_their_waves(name):
+    launches = expert_launches(MIXTURES, LATENTS, "BF16", SKUS[name])
+    rows = [r for r in gpu_waves.table(launches, SKUS[name].multiprocessors) if r.has_enough_work]
+    assert [row for row in rows if row.use < 0.7] == []
+    assert {row.op for row in rows} == set(launches.ops)
 
 
 def test_a_decode_step_takes_at_most_ten_launches_a_layer(builds):
@@ -217,7 +261,7 @@ def test_matrix_kernels_use_tensor_cores(kernels):
                 instruction = (FP8_INSTRUCTIONS if w8a8 else BF16_INSTRUCTIONS)[sm]
                 assert re.search(instruction, " ".join(hot_loop(path))), path
                 seen.add(kind)
-    if not any(function == "quantized_gemm.gemm" for *_, function in seen):
+    if len({sm for sm, *_ in seen}) > 1:  # as in the whole models
         assert all((sm, sm >= 89, "gemm.gemm") in seen for sm in BF16_INSTRUCTIONS)
 
 
@@ -241,7 +285,11 @@ def instruction_budget(kernel, loop):
     conversions = 1 if "GMMA" in loop else min(facts["BLOCK_QUERIES"] // 16, kernel.warps)
     cached = 2 * facts["BLOCK_KEYS"] * facts["DIM"] * conversions / threads
     each = {"u8": 4.5, "fp8e4nv": 2.25}.get(facts.get("CACHE"), 0)
-    return 260 + 3 * multiplies + 11 * scores + each * cached
+    budget = 260 + 3 * multiplies + 11 * scores + each * cached
+    if facts.get("ROTARY"):
+        # A thread has more sums to rescale than the base allows for, and more keys to load.
+        budget += facts["BLOCK_QUERIES"] * facts["DIM"] / threads + 3 * loads
+    return budget
 
 
 def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
@@ -256,10 +304,13 @@ def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):
         loop = hot_loop(path)
         text, context = "\n".join(loop), f"{sku.name} {kernel}"
         assert "LDGSTS" in text, context
+        if dict(kernel.constants).get("ROTARY"):  # the latents too, and not only the rotary keys
+            assert not re.search(r"\bLDG\b", text), context
         assert not re.search(r"^DEPBAR.LE SB0, 0x0", text, re.MULTILINE), context
         # Attention waits for its scores, and before it converts an FP8 cache's next values into
         # shared memory. Any other full wait for wgmma was injected by ptxas.
         waits = ("attend" in kernel.function) + (("CACHE", "fp8e4nv") in kernel.constants)
+        waits += bool(dict(kernel.constants).get("ROTARY"))  # whose scores take two products
         if kernel.function == "quantized_gemm.gemm":
             # W8A8 waits for a group's sums to scale them. Otherwise weights stay in registers.
             waits = "x_scale" in dict(kernel.parameters)
@@ -274,6 +325,24 @@ def test_the_gpu_extra_pins_the_torch_and_triton_that_the_tests_run():
     torch_series = ".".join(version("torch").split(".")[:2])
     pins = {f"torch=={torch_series}.*", f"triton=={version('triton')}"}
     assert pins <= set(project["optional-dependencies"]["gpu"])
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "token_bytes"),
+    [
+        ("Mistral-Small-4-119B-2603", 1, 36 * 320 * 2),
+        ("Mistral-Large-3-675B-Instruct-2512", 8, 61 * 576 * 2),
+    ],
+)
+def test_the_context_that_fits_is_that_of_a_latent_cache(model, tp, token_bytes):
+    """Every rank caches the whole latent and rotary key of each layer."""
+    shown = mbuild("inspect", CONFIGS / model, "--target", "h200", "--tp", tp).stdout
+    weights = re.findall(r"(?:parameters in|each with) ([\d.]+) GiB", shown)[-1]
+    fits = re.search(r"([\d,]+) x ([\d,]+) tokens of context in the ([\d.]+) GiB", shown)
+    sequences, tokens, usable = (float(each.replace(",", "")) for each in fits.groups())
+    room = (usable - float(weights)) * 2**30 / token_bytes
+    assert 0.98 * sequences * tokens < room < 1.02 * (sequences + 1) * tokens
+    assert f"KV cache    {131072 * token_bytes / 2**30:.1f} GiB" in shown
 
 
 def test_the_123b_builds_for_eight_gpus(tmp_path):

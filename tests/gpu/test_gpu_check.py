@@ -95,7 +95,7 @@ def test_a_rehearsal_on_the_simulated_driver(host, kit, tmp_path):
     }
     results = gpu_check(host, kit, tmp_path, **simulated)
     assert list(results) == ["gpu", *STAGES]
-    assert [results[stage]["status"] for stage in STAGES] == [*["passed"] * 5, "skipped"]
+    assert [results[stage]["status"] for stage in STAGES] == [*["passed"] * 6, "skipped"]
     assert results["kernels"]["cubins"] == len(list(kit.rglob("*.cubin")))
     assert list(results["main_job"]["mean log-probability gap"]) == [
         "batch",
@@ -105,5 +105,6 @@ def test_a_rehearsal_on_the_simulated_driver(host, kit, tmp_path):
     ]
     assert len(results["tune"]["beside torch"]) == 6  # five GEMMs and attention
     assert [row["rows"] for row in results["formats"]["beside torch"]] == ["1"]
+    assert [row["shape"] for row in results["experts"]["times"]] == ["1", "1 decoding"]
     assert list(results["speed"]["decode tokens/s"])[:2] == ["1 streams", "2 streams"]
     assert results["speed"]["encoder"]["patches"] == 16

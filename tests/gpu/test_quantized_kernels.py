@@ -6,15 +6,10 @@ import torch
 from gpu_check.formats import FORMATS
 from mbuild.tune.bench import worst_row
 from mbuild.tune.cases import random_weight
-from mbuild_plugins import panels, reference, schemas
-from mbuild_plugins.dtypes import from_torch
-from mbuild_plugins.gpu.launch import Array
+from mbuild_plugins import reference, schemas
 from mbuild_plugins.gpu.launchers import gemm
-from mbuild_plugins.gpu.launchers.unpack import unpack
 from mbuild_plugins.weight_formats import WEIGHT_FORMATS
 from mbuild_plugins.weight_formats.grouped import GROUPED_FORMATS, NVFP4
-from mbuild_runtime.executors.gpu.weights import device_bytes, upload_panels
-from mbuild_runtime.format.tensor_file import TensorType
 from support.tensors import noise
 
 # With FORMATS, these have every group size and type of scale.
@@ -36,24 +31,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def put_weight(rig, weight_format, tensors):
-    """Uploads the tensors as an engine does: packed in panels, and then unpacked on the GPU."""
-    arrays = {}
-    for role, tensor in tensors.items():
-        if not (layout := weight_format.tensors[role].layout):
-            arrays[role] = rig.put(tensor)
-            continue
-        kind = TensorType(from_torch(tensor.dtype), tuple(tensor.shape))
-        stored = panels.pack(tensor, layout).flatten().view(torch.uint8).numpy()
-        staging, out = rig.empty("U8", stored.size), rig.empty("U8", device_bytes(kind, layout))
-        unpacker = unpack(rig.config, layout, kind.dtype, kind.shape[1])
-        upload_panels(rig.device, unpacker, staging.address, stored, kind, layout, out.address)
-        arrays[role] = Array(out.address, kind.dtype, kind.shape)
-    return arrays
-
-
 def multiply(rig, weight_format, tensors, x):
-    arrays = put_weight(rig, weight_format, tensors) | {"x": rig.put(x.bfloat16())}
+    arrays = rig.put_weight(weight_format, tensors) | {"x": rig.put(x.bfloat16())}
     arrays["out"] = rig.empty("F32", len(x), len(tensors["weight"]))
     tactic, *_ = rig.tactics(weight_format.op_name, arrays, weight_format.attributes)
     return rig.run(tactic.launches, arrays, arrays["out"])[0]
@@ -96,7 +75,7 @@ def test_every_tile_whole_split_and_gated(rig_for, monkeypatch, case):
     for number, (rows, outputs, inputs) in enumerate(SHAPES):
         op, gated, x = weight_format.op_name, number == 2, noise(rows, inputs).bfloat16().float()
         tensors = random_weight(weight_format, outputs * (1 + gated), inputs)
-        arrays = put_weight(rig, weight_format, tensors) | {"x": rig.put(x.bfloat16())}
+        arrays = rig.put_weight(weight_format, tensors) | {"x": rig.put(x.bfloat16())}
         if weight_format.codes == "fp8" and rig.config.sku.architecture.fp8:
             codes, row_scales = reference.quantize(x)
             op, x = schemas.BLOCK_W8A8_GEMM.name, codes.float() * row_scales
@@ -119,7 +98,7 @@ def test_int8_embedding(rig, name, op):
     images = {role: noise(3, 530) for role in op.activations}
     if images:
         tokens[1] = schemas.IMAGE_TOKEN + 2
-    arrays = dict(zip(op.weights, put_weight(rig, weight_format, tensors).values(), strict=True))
+    arrays = dict(zip(op.weights, rig.put_weight(weight_format, tensors).values(), strict=True))
     arrays |= {role: rig.put(each) for role, each in (images | {"tokens": tokens}).items()}
     arrays["out"] = rig.empty("F32", 3, 530)
     [tactic] = rig.tactics(op.name, arrays, weight_format.attributes)

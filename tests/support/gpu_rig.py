@@ -8,13 +8,17 @@ import numpy as np
 import torch
 
 from mbuild.targets.cubins import compile_cubins
+from mbuild_plugins import panels
 from mbuild_plugins.dtypes import DTYPES, from_torch, to_torch
 from mbuild_plugins.gpu.launch import Array
 from mbuild_plugins.gpu.launchers import LAUNCHERS
 from mbuild_plugins.gpu.launchers.call import OpCall, TargetConfig, Tensor
+from mbuild_plugins.gpu.launchers.unpack import unpack
 from mbuild_plugins.gpu.skus import SKUS
 from mbuild_runtime.executors.gpu import cuda
+from mbuild_runtime.executors.gpu.weights import device_bytes, upload_panels
 from mbuild_runtime.format.launches import Cubin
+from mbuild_runtime.format.tensor_file import TensorType
 
 
 def skip_compiling(kernels, architecture, folder):
@@ -59,6 +63,24 @@ class Rig:
         array = self.empty(from_torch(tensor.dtype), *tensor.shape)
         self.write(array.address, tensor)
         return array
+
+    def put_weight(self, weight_format, tensors):
+        """Uploads the tensors as an engine does: packed in panels, and then unpacked on the GPU."""
+        arrays = {}
+        for role, tensor in tensors.items():
+            if not (layout := weight_format.tensors[role].layout):
+                arrays[role] = self.put(tensor)
+                continue
+            kind = TensorType(from_torch(tensor.dtype), tuple(tensor.shape))
+            stored = panels.pack(tensor, layout).flatten().view(torch.uint8).numpy()
+            staging, out = (
+                self.empty("U8", stored.size),
+                self.empty("U8", device_bytes(kind, layout)),
+            )
+            unpacker = unpack(self.config, layout, kind.dtype, kind.shape[1])
+            upload_panels(self.device, unpacker, staging.address, stored, kind, layout, out.address)
+            arrays[role] = Array(out.address, kind.dtype, kind.shape)
+        return arrays
 
     def write(self, address, tensor):
         self.device.upload(address, tensor.contiguous().flatten().view(torch.uint8).numpy())

@@ -17,10 +17,13 @@ from mbuild.graph.trace import hidden_name
 from mbuild_plugins import panels, schemas
 from mbuild_plugins.gpu.launch import ceil_div
 from mbuild_plugins.gpu.launchers.quantized import MIN_W8A8_GROUP
+from mbuild_plugins.weight_formats.fp8 import FP8
+from mbuild_plugins.weight_formats.grouped import grouped_format
 from mbuild_runtime.executors.gpu.weights import SHARD
 
-_FP8_GEMMS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name)
-_FLOAT32_OPS = (schemas.ROTARY_TABLE, schemas.GRID_ROTARY_TABLE, schemas.RESIDUAL_ADD)
+_FP8_OPS = (schemas.FP8_GEMM.name, schemas.FP8_STATIC_GEMM.name, FP8.experts.name)
+_BLOCK_FP8_OPS = (schemas.BLOCK_FP8_GEMM.name, grouped_format("fp8", 128, "F32").experts.name)
+_ROTARY_TABLES = (schemas.ROTARY_TABLE.name, schemas.GRID_ROTARY_TABLE.name)
 
 
 def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model:
@@ -31,7 +34,10 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
         drop_input_scales(graph)
     for node in list(graph):
         if w8a8 and takes_fp8_input(node.op_type, attributes_of(node)):
-            _quantize_input(graph, node)
+            if node.op_type in schemas.EXPERTS:  # they quantize for both of their GEMMs
+                node.attributes["quantize_input"] = ir.AttrInt64("quantize_input", 1)
+            else:
+                _quantize_input(graph, node)
         elif node.op_type == schemas.SWIGLU.name:
             _fuse_swiglu(graph, node)
     if head_shards > 1:
@@ -41,20 +47,35 @@ def specialize(model: ir.Model, *, w8a8: bool, head_shards: int = 1) -> ir.Model
 
 
 def takes_fp8_input(op: str, attributes: Mapping[str, float]) -> bool:
-    """Whether the op is a GEMM that can run as W8A8."""
-    if op == schemas.BLOCK_FP8_GEMM.name:
+    """Whether the op is a GEMM or a mixture of experts that can run as W8A8."""
+    if op in _BLOCK_FP8_OPS:
         return attributes["group_size"] >= MIN_W8A8_GROUP
-    return op in _FP8_GEMMS
+    return op in _FP8_OPS
 
 
 def with_bf16_activations(model: ir.Model) -> ir.Model:
-    """Returns a copy. The residual stream, the rotary table and the outputs stay float32."""
-    model, float32_ops = model.clone(), [schema.name for schema in _FLOAT32_OPS]
+    """Returns a copy, in which only the values of `_stays_float32` are not BF16."""
+    model = model.clone()
     for node in model.graph:
-        out = node.outputs[0]
-        if not (node.op_type in float32_ops or out.name == hidden_name(0) or out.is_graph_output()):
-            out.type = ir.TensorType(ir.DataType.BFLOAT16)
+        if not _stays_float32(node):
+            node.outputs[0].type = ir.TensorType(ir.DataType.BFLOAT16)
     return model
+
+
+def is_router(node: ir.Node) -> bool:
+    return any(
+        use.node.op_type in schemas.EXPERTS and use.idx == 1 for use in node.outputs[0].uses()
+    )
+
+
+def _stays_float32(node: ir.Node) -> bool:
+    """Whether it writes the residual stream, a rotary table, router logits or an output."""
+    out = node.outputs[0]
+    if out.name == hidden_name(0) or out.is_graph_output():
+        return True
+    if node.op_type == schemas.RESIDUAL_ADD.name:  # which also adds a shared expert to the others
+        return inputs_of(node)[0].dtype == ir.DataType.FLOAT
+    return node.op_type in _ROTARY_TABLES or is_router(node)
 
 
 def drop_input_scales(graph: ir.Graph) -> None:

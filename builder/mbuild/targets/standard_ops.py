@@ -145,7 +145,9 @@ EXPANSIONS: dict[str, Callable[..., list[Value]]] = {
     schemas.BF16_GEMM.name: lambda g, x, weight: [g.op("Gemm", g.bf16(x), weight, transB=1)],
     schemas.BIAS_ADD.name: lambda g, x, bias: [g.op("Add", g.float32(x), bias)],
     schemas.CONCAT.name: lambda g, left, right: [g.op("Concat", left, right, axis=1)],
-    schemas.RESIDUAL_ADD.name: lambda g, residual, x: [g.op("Add", residual, g.float32(x))],
+    schemas.RESIDUAL_ADD.name: lambda g, residual, x: [
+        g.op("Add", g.float32(residual), g.float32(x))
+    ],
     **{op.name: partial(_glu, name) for name, op in schemas.GLUS.items()},
     **{op.name: partial(_activate, name) for name, op in schemas.ACTIVATIONS.items()},
     schemas.MERGE_PATCHES.name: lambda g, x, patches: [g.reshape(x, -1, patches * _width(x))],

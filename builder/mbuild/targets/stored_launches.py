@@ -18,7 +18,11 @@ from mbuild_runtime.format.spec import DecoderSpec
 
 _COLLECTIVES = (schemas.ALL_REDUCE.name, schemas.ALL_GATHER.name)
 # These ops can add up the splits of the GEMM before them. The value is the input that it writes.
-_ADDS_SPLITS = {schemas.ADD_RMS_NORM.name: 1, schemas.PAGED_WINDOW_ATTENTION.name: 0}
+_ADDS_SPLITS = {
+    schemas.ADD_RMS_NORM.name: 1,
+    schemas.PAGED_WINDOW_ATTENTION.name: 0,
+    schemas.PAGED_LATENT_ATTENTION.name: 1,
+}
 _ADDS_SPLITS |= {
     fused.name: _ADDS_SPLITS[name]
     for (name, _), fused in schemas.QUANTIZING.items()
@@ -90,7 +94,7 @@ class LaunchCollector:
         ]
         words += [f"scales={w.shape[0]}" for role, w in op.weights.items() if role == "input_scale"]
         words += [f"{key}={value:g}" for key, value in op.attributes.items() if value]
-        if "kv_heads" in op.attributes:
+        if op.paged:
             words.append(f"cache={self._config.kv_dtype}")
         return " ".join(words)
 

@@ -13,12 +13,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mbuild.targets.stored_launches import target_config
 from mbuild.tune.attention_case import attention_case, usual_spans
 from mbuild.tune.cases import Case, gemm_case, image_attention_case, rowwise_case
+from mbuild.tune.experts_case import experts_case
 from mbuild_plugins import panels, reference
 from mbuild_plugins.dtypes import to_torch
 from mbuild_plugins.gpu.launch import Launch, Tactic
-from mbuild_plugins.schemas import SCHEMAS
+from mbuild_plugins.schemas import EXPERTS, SCHEMAS
 from mbuild_runtime.executors.gpu.cuda import Device, Gpu
 from mbuild_runtime.executors.gpu.target import GpuTarget
 from mbuild_runtime.executors.gpu.weights import device_bytes, unpacker_name, upload_panels
@@ -44,6 +46,7 @@ class Bench:
     def __init__(self, target: GpuTarget, *, overlap: bool = True) -> None:
         self.target, self.device = target, Device(target.gpu)
         self.device.load(target.launches.cubins, target.files, overlap=overlap)
+        self.config = target_config(target.folder.spec, target.sku.name)
         self._torch_device = torch_device(target.gpu)
 
     def close(self) -> None:
@@ -51,10 +54,13 @@ class Bench:
 
     def usual_case(self, op: Op, shape: str) -> Case:
         rows, spec = int(shape.split()[0]), self.target.folder.spec
-        if "kv_heads" in op.attributes:
+        if op.paged:
             token_bytes = KvGeometry(spec).bytes_for(1024) // 1024
             tokens = min(CACHED_TOKENS, self.target.gpu.memory // 6 // token_bytes)
-            return attention_case(op, spec, usual_spans(rows, " " in shape, tokens), COLD_BYTES)
+            spans = usual_spans(rows, " " in shape, tokens)
+            return attention_case(op, self.config, spans, COLD_BYTES)
+        if op.kind in EXPERTS:
+            return experts_case(op, rows)
         if "heads" in op.attributes:
             return image_attention_case(op, rows, MAX_PACKED_IMAGES)
         return (
@@ -148,7 +154,7 @@ class Trial:
                 return math.inf
             ours *= self._outputs["out_scale"]
             rounding = torch.maximum(expected.abs() / 16, scale / 1024)  # type: ignore[assignment]
-        return worst_row(ours, expected, rounding)
+        return max(worst_row(ours, expected, rounding) - self.case.allowance, 0)
 
     def timer(self, tactic: Tactic) -> Callable[[], float]:
         """Returns a function that measures the seconds of one run."""

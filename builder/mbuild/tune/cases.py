@@ -10,6 +10,9 @@ from torch import Tensor
 
 from mbuild_plugins import reference, schemas
 from mbuild_plugins.dtypes import from_onnx, to_torch
+from mbuild_plugins.weight_formats.base import WeightFormat
+from mbuild_plugins.weight_formats.bf16 import BF16
+from mbuild_plugins.weight_formats.fp8 import FP8
 from mbuild_plugins.weight_formats.grouped import CODES, GroupedFormat, grouped_format
 from mbuild_runtime.format.launches import Op
 
@@ -29,6 +32,8 @@ class Case:
     """The KV cache, whose address is the input `kv_pool`."""
     turns: list[dict[str, Any]] = field(default_factory=lambda: [{}])
     """What changes from one timed run to the next, so that none finds its operands in L2."""
+    allowance: float = 0.0
+    """The relative error that is due to rounding which the reference leaves out."""
 
 
 def noise(dtype: str, *shape: int) -> Tensor:
@@ -52,9 +57,8 @@ def add_scales_and_splits(op: Op, case: Case, product: str | None) -> Case:
 
 
 def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
-    codes = schemas.QUANTIZED_GEMMS.get(op.kind)
-    if not codes and schemas.SCHEMAS[op.kind] not in schemas.GEMMS:  # it has a kernel of its own
-        return rowwise_case(op, rows)
+    if op.kind not in schemas.QUANTIZED_GEMMS and schemas.SCHEMAS[op.kind] not in schemas.GEMMS:
+        return rowwise_case(op, rows)  # it has a kernel of its own
     given = {"x": noise(op.buffers["x"].dtype, rows, op.buffers["x"].width)}
     left = given["x"].float()
     if "x_scale" in op.buffers:
@@ -65,38 +69,36 @@ def gemm_case(op: Op, rows: int, cold_bytes: int) -> Case:
             given["input_scale"] = torch.full(stored.shape, 0.0155)
         in_fp8, row_scales = reference.quantize(left, given.get("input_scale"))
         left = in_fp8.float() * row_scales
-    weights, out = _grouped_product(op, codes, left) if codes else _plain_product(op, left)
+    weight_format = format_of(op)
+    weights = random_weight(weight_format, op.weights["weight"].shape[0], left.shape[1])
+    parts = zip(*(torch.split(each, _DEQUANTIZED_ROWS) for each in weights.values()), strict=True)
+    out = torch.cat([weight_format.multiply(left, *part) for part in parts], 1)
     gated = out.shape[1] != op.buffers["out"].width
     copies = min(cold_bytes // weights["weight"].nbytes, 32)
     turns = [{}, *({role: w.clone() for role, w in weights.items()} for _ in range(copies))]
     return Case(given | weights, {"out": reference.swiglu(out) if gated else out}, turns=turns)
 
 
-def _plain_product(op: Op, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    """Returns a random BF16 or FP8 weight, and its product with `x`."""
-    outputs, inputs = op.weights["weight"].shape
-    weight = noise(op.weights["weight"].dtype, outputs, inputs)
-    if "scale" in op.weights:
-        scale = (torch.rand(outputs) + 0.5) / inputs**0.5
-        return {"weight": weight, "scale": scale}, reference.fp8_gemm(x, weight, scale)
-    weight /= inputs**0.5
-    return {"weight": weight}, reference.bf16_gemm(x, weight)
+def format_of(op: Op) -> WeightFormat:
+    """Returns the format of a GEMM's weight, or of every expert's."""
+    roles = {role.removeprefix("down_") for role in op.weights}
+    if codes := (schemas.QUANTIZED_GEMMS | schemas.QUANTIZED_EXPERTS).get(op.kind):
+        return _grouped_format(op, codes, asymmetric="zero_point" in roles)
+    return FP8 if "scale" in roles else BF16
 
 
-def _grouped_product(op: Op, codes: str, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    weight_format = _format_of(op, codes)
-    tensors = random_weight(weight_format, op.weights["weight"].shape[0], x.shape[1])
-    parts = zip(*(torch.split(each, _DEQUANTIZED_ROWS) for each in tensors.values()), strict=True)
-    return tensors, torch.cat([weight_format.multiply(x, *part) for part in parts], 1)
-
-
-def _format_of(op: Op, codes: str) -> GroupedFormat:
+def _grouped_format(op: Op, codes: str, *, asymmetric: bool = False) -> GroupedFormat:
     group_size, scale_type = (int(op.attributes[key]) for key in ("group_size", "scale_type"))
-    return grouped_format(codes, group_size, from_onnx(scale_type), "zero_point" in op.weights)
+    return grouped_format(codes, group_size, from_onnx(scale_type), asymmetric)
 
 
-def random_weight(weight_format: GroupedFormat, outputs: int, inputs: int) -> dict[str, Tensor]:
+def random_weight(weight_format: WeightFormat, outputs: int, inputs: int) -> dict[str, Tensor]:
     """Returns the tensors of a weight whose products are about 1 in size."""
+    if not isinstance(weight_format, GroupedFormat):
+        weight = noise(weight_format.tensors["weight"].dtype, outputs, inputs)
+        if weight_format is BF16:
+            return {"weight": weight / inputs**0.5}
+        return {"weight": weight, "scale": (torch.rand(outputs) + 0.5) / inputs**0.5}
     codes, declared = CODES[weight_format.codes], weight_format.tensors
     shapes = {role: tensor.shape([outputs], inputs) for role, tensor in declared.items()}
     typical_code = {"int4": 6, "int8": 100, "e2m1": 3, "fp8": 1}[weight_format.codes]
@@ -133,7 +135,7 @@ def rowwise_case(op: Op, rows: int) -> Case:
     schema, height = schemas.SCHEMAS[plain], rows * int(attributes.get("patches", 1))
     given = {r: noise(op.buffers[r].dtype, height, op.buffers[r].width) for r in schema.activations}
     if schema in (schemas.INT8_EMBEDDING, schemas.INT8_EMBEDDING_WITH_IMAGES):
-        table = random_weight(_format_of(op, "int8"), *op.weights["table"].shape)
+        table = random_weight(_grouped_format(op, "int8"), *op.weights["table"].shape)
         given |= dict(zip(schema.weights, table.values(), strict=True))
     else:
         given |= {r: noise(op.weights[r].dtype, *op.weights[r].shape) for r in schema.weights}

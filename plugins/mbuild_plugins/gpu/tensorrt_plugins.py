@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mbuild_plugins.schema import Schema
-from mbuild_plugins.schemas import DOMAIN, SCHEMAS, VERSION
+from mbuild_plugins.schemas import DOMAIN, EXPERTS, SCHEMAS, VERSION
 
 FIELD = "node"
 
@@ -144,7 +144,9 @@ def _plugin_class(trt: Any) -> Any:
             stream: int,
         ) -> None:
             assert self.binding is not None, "the plan was loaded outside an engine"
-            names = (*self.schema.inputs, *self.schema.outputs)
+            # In a plan, experts also get the offsets, by which they tell tokens from padding.
+            offsets = ["sequence_offsets"] if self.schema.name in EXPERTS else []
+            names = (*self.schema.inputs, *offsets, *self.schema.outputs)
             values = dict(zip(names, [*inputs, *outputs], strict=True))
             values |= self.config.cache_slot | {"workspace": workspace}
             if "sequence_offsets" in names:

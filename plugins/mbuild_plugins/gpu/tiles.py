@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 _NO_LIMIT = 2**31
+LATENT_TILE_DIM = 256
+"""The latent size that tiles are given for. A larger latent takes fewer queries and keys."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class GemmTile:
         min_rows = 1 if self.rows <= 32 else self.rows // 2 + 1
         return range(min_rows, {16: 16, 32: 64, 64: 1024}.get(self.rows, _NO_LIMIT) + 1)
 
+    def for_experts(self) -> "GemmTile":
+        """Scattered rows need registers for their addresses, which four full warps do not have."""
+        if (self.rows, self.outputs, self.warps) == (128, 128, 4):
+            return replace(self, warps=8, stages=4, blocks_per_sm=1)
+        return self
+
 
 @dataclass(frozen=True)
 class AttentionTile:
@@ -38,6 +46,15 @@ class AttentionTile:
     @property
     def name(self) -> str:
         return f"{self.queries}x{self.keys} stages {self.stages}"
+
+
+@dataclass(frozen=True)
+class LatentTiles:
+    """A latent's sums take most of the registers, which leaves one tile for each use."""
+
+    decode: AttentionTile
+    verify: AttentionTile
+    chunk: AttentionTile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +72,9 @@ class Architecture:
     """Tiles for the short sequences of a step that is not all decodes, such as a speculative step.
     """
     chunk_tiles: tuple[AttentionTile, ...]
+    latent_tiles: LatentTiles
+    fp8_latent_tiles: LatentTiles
+    """Tiles for an FP8 cache, whose conversion needs registers too."""
     image_tiles: tuple[AttentionTile, ...]
 
     def block_shared_bytes(self, blocks_per_sm: int) -> int:
@@ -105,6 +125,16 @@ HOPPER = Architecture(
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 3)),
     verify_tiles=(AttentionTile(64, 64, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 64, 4, 5, 2)),
+    latent_tiles=LatentTiles(
+        AttentionTile(16, 64, 4, 5, 2),
+        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(128, 32, 8, 5, 1),
+    ),
+    fp8_latent_tiles=LatentTiles(
+        AttentionTile(16, 32, 4, 5, 2),
+        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+    ),
     image_tiles=(AttentionTile(128, 64, 8, 3, 2), AttentionTile(128, 128, 8, 3, 1)),
 )
 AMPERE = Architecture(
@@ -133,6 +163,16 @@ AMPERE = Architecture(
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 4)),
     verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 32, 4, 5, 2)),
+    latent_tiles=LatentTiles(
+        AttentionTile(16, 64, 4, 5, 1),
+        AttentionTile(64, 64, 8, 5, 1),
+        AttentionTile(64, 64, 8, 5, 1),
+    ),
+    fp8_latent_tiles=LatentTiles(
+        AttentionTile(16, 32, 4, 5, 2),
+        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+    ),
     image_tiles=(AttentionTile(128, 64, 4, 3, 2),),
 )
 ADA = Architecture(
@@ -160,6 +200,16 @@ ADA = Architecture(
     decode_tiles=(AttentionTile(16, 32, 4, 5, 2), AttentionTile(16, 64, 4, 5, 1)),
     verify_tiles=(AttentionTile(32, 32, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 32, 8, 5, 1),),
+    latent_tiles=LatentTiles(
+        AttentionTile(16, 32, 4, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+    ),
+    fp8_latent_tiles=LatentTiles(
+        AttentionTile(16, 32, 4, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(64, 32, 8, 5, 1),
+    ),
     image_tiles=(AttentionTile(128, 32, 4, 3, 2),),
 )
 AMPERE_RTX = replace(ADA, sm=86)
@@ -189,5 +239,15 @@ BLACKWELL = replace(
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2),),
     verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
     chunk_tiles=(AttentionTile(128, 32, 8, 5, 1),),
+    latent_tiles=LatentTiles(
+        AttentionTile(16, 64, 4, 5, 1),
+        AttentionTile(32, 64, 8, 5, 1),
+        AttentionTile(32, 64, 8, 5, 1),
+    ),
+    fp8_latent_tiles=LatentTiles(
+        AttentionTile(16, 32, 4, 5, 2),
+        AttentionTile(32, 32, 8, 5, 1),
+        AttentionTile(32, 32, 8, 5, 1),
+    ),
     image_tiles=(AttentionTile(128, 64, 8, 3, 1),),
 )

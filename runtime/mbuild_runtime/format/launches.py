@@ -11,6 +11,7 @@ import msgspec
 
 from mbuild_plugins import gpu
 from mbuild_plugins.gpu.launch import Kernel, Launch, Tactic
+from mbuild_plugins.schemas import SCHEMAS
 from mbuild_runtime.format.program import Buffer
 from mbuild_runtime.format.tensor_file import TensorType
 
@@ -54,11 +55,16 @@ class Op:
     measured: dict[str, str]
     """The tactic that was fastest on the target's SKU, by shape name, where that is known."""
 
+    @property
+    def paged(self) -> bool:
+        """Whether it is an attention that uses the KV cache."""
+        return "kv_pool" in SCHEMAS[self.kind].step
+
     def shape(self, rows: int, sequences: int) -> str:
         """Returns the name of the op's shape in a step of this size."""
         if self.buffers["out"].per_sample:
             return shape_name(sequences)
-        return shape_name(rows, rows == sequences and "kv_heads" in self.attributes)
+        return shape_name(rows, rows == sequences and self.paged)
 
 
 class Use(NamedTuple):

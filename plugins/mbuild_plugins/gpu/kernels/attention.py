@@ -6,13 +6,17 @@ writes a partial result to one slot of `attended` and `log_totals`. The first sp
 the slot with that row's number, and later splits use extra slots after the last row.
 `split_index[row]` holds the first extra slot, the number of them and their stride, which
 attention_merge.py reads.
+
+ROTARY is 0, except in latent attention (see latent.py). There a key has that many channels after
+its DIM, and those DIM are also the value. Every "KV head" then reads the same cache. KEY_DIM is the
+distance from one key or query to the next.
 """
 
 import triton
 import triton.language as tl
 
 from mbuild_plugins.gpu.kernels.fp8 import dequantize
-from mbuild_plugins.gpu.kernels.kv_cache import PAGE_TOKENS, head_cache
+from mbuild_plugins.gpu.kernels.kv_cache import PAGE_TOKENS, head_cache, latent_cache
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.gpu.kernels.softmax import add_block
 
@@ -53,6 +57,8 @@ def _attend(
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
@@ -63,8 +69,13 @@ def _attend(
     lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     token, head = lane // GQA_GROUP, kv_head * GQA_GROUP + lane % GQA_GROUP
     inside = (token < rows)[:, None] & (channel < DIM)
-    query_index = ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * DIM + channel
-    query = tl.load(queries + query_index, inside, 0.0).to(DTYPE)
+    queries += ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * KEY_DIM
+    query = tl.load(queries + channel, inside, 0.0).to(DTYPE)
+    if ROTARY:
+        # Tensor cores take at least 16 channels.
+        turned = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
+        present = (token < rows)[:, None] & (turned < ROTARY)
+        rotary_query = tl.load(queries + DIM + turned, present, 0.0).to(DTYPE)
 
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -73,13 +84,23 @@ def _attend(
         key = start + tl.arange(0, BLOCK_KEYS)
         stored = tl.minimum(key, end_key - 1).to(tl.uint32)
         page = tl.load(table + stored // PAGE_TOKENS).to(tl.uint32).to(tl.int64)
-        keys = cache + (page * PAGE_SIZE + stored % PAGE_TOKENS * DIM)[:, None] + channel
-        scores = tl.dot(query, dequantize(_load_heads(keys, channel, DIM), DTYPE).T)
+        keys = cache + (page * PAGE_SIZE + stored % PAGE_TOKENS * KEY_DIM)[:, None]
+        values = dequantize(_load_heads(keys + channel, channel, DIM), DTYPE)
+        scores = tl.dot(query, values.T)
+        if ROTARY:
+            rotary_keys = dequantize(_load_heads(keys + DIM + turned, turned, ROTARY), DTYPE)
+            scores = tl.dot(rotary_query, rotary_keys.T, scores)
         # Only the blocks at the diagonal and at the window's edge hold a key that a row cannot see.
         if (start + BLOCK_KEYS > position + 1) | (position + rows - start > window):
             distance = (position + tl.minimum(token, rows - 1))[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-        values = dequantize(_load_heads(keys + PAGE_TOKENS * DIM, channel, DIM), DTYPE)
+        if not ROTARY:
+            stored_values = _load_heads(keys + channel + PAGE_TOKENS * DIM, channel, DIM)
+            values = dequantize(stored_values, DTYPE)
+        elif DTYPE.is_fp16():
+            # Triton does not prefetch an FP8 load that two dots convert, so latents are read again,
+            # from L2. The eviction policy keeps it from merging the two loads.
+            values = dequantize(_load_heads(keys + channel, channel, DIM, "evict_first"), DTYPE)
         weighted, total, peak = add_block(weighted, total, peak, scores, values)
 
     total = tl.maximum(total, 1e-30)  # a row may see none of this split's keys
@@ -95,8 +116,31 @@ def _attend(
 
 
 @triton.jit
-def _load_heads(pointers: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers) if channel.shape[1] == DIM else tl.load(pointers, channel < DIM, 0.0)
+def _load_heads(
+    pointers: tl.tensor, channel: tl.tensor, DIM: tl.constexpr, EVICTION: tl.constexpr = ""
+) -> tl.tensor:
+    if channel.shape[1] == DIM:
+        heads = tl.load(pointers, eviction_policy=EVICTION)
+    else:
+        heads = tl.load(pointers, channel < DIM, 0.0, eviction_policy=EVICTION)
+    return heads
+
+
+@triton.jit
+def _own_cache(
+    kv_pool: tl.tensor,
+    slot: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tl.tensor:
+    if ROTARY:
+        cache = latent_cache(kv_pool, slot, KEY_DIM, CACHE)
+    else:
+        cache = head_cache(kv_pool, slot * KV_HEADS + kv_head, KEY_DIM, CACHE)
+    return cache
 
 
 @triton.jit
@@ -121,6 +165,8 @@ def attend_decodes(
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     DECODE_ROWS: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -150,7 +196,7 @@ def attend_decodes(
         tl.min(tl.where(in_share, all_sequences, sequences)),
         tl.max(tl.where(in_share, all_sequences, -1)),
     )
-    cache = head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE)
+    cache = _own_cache(kv_pool, slot, kv_head, KV_HEADS, ROTARY, KEY_DIM, CACHE)
 
     wait_for_inputs(OVERLAP)
     for sequence in range(first, last + 1):
@@ -180,6 +226,8 @@ def attend_decodes(
                     DIM,
                     PAGE_SIZE,
                     BLOCK_DIM,
+                    ROTARY,
+                    KEY_DIM,
                     BLOCK_QUERIES,
                     BLOCK_KEYS,
                 )
@@ -209,6 +257,8 @@ def attend_chunks(
     PAGE_SIZE: tl.constexpr,
     CACHE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     DECODE_ROWS: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -230,8 +280,11 @@ def attend_chunks(
     counts = tl.where(all_rows > DECODE_ROWS, tl.cdiv(all_rows, ROWS), 0)
     tiles, longest = tl.sum(counts), tl.max(tl.where(counts > 0, all_keys, 0))
     choices = 1 + tl.arange(0, 128)
-    # Starting and merging a task costs about as much as 128 keys.
-    times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (longest // choices + 128)
+    # Starting and merging a task costs about as much as 128 keys. Over several waves, a program's
+    # long and short tasks even out to those of a chunk's middle tile.
+    middle = tl.max(tl.where(counts > 0, all_keys - all_rows // 2, 0))
+    times = tl.cdiv(tiles * choices * KV_HEADS, programs) * (middle // choices + 128)
+    times = tl.maximum(times, longest // choices + 128)
     times = tl.where(tiles * (choices - 1) <= max_extra_tiles, times, 2**31 - 1)
     splits = tl.min(tl.where(times == tl.min(times), choices, 128))
     tasks, ends = tiles * splits * KV_HEADS, tl.cumsum(counts)
@@ -259,7 +312,7 @@ def attend_chunks(
             result_slot = first_extra_slot + tile * (splits - 1) * ROWS
             _attend(
                 (queries, attended, log_totals, split_index),
-                head_cache(kv_pool, slot * KV_HEADS + kv_head, DIM, CACHE),
+                _own_cache(kv_pool, slot, kv_head, KV_HEADS, ROTARY, KEY_DIM, CACHE),
                 page_table + tl.load(table_offsets + group * sequences + sequence),
                 kv_head,
                 row,
@@ -275,6 +328,8 @@ def attend_chunks(
                 DIM,
                 PAGE_SIZE,
                 BLOCK_DIM,
+                ROTARY,
+                KEY_DIM,
                 BLOCK_QUERIES,
                 BLOCK_KEYS,
             )

@@ -24,10 +24,14 @@ def merge_splits(
     BLOCK_DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Combines a row's splits by their softmax totals, and may quantize. One program per row."""
+    """Combines a row's splits by their softmax totals, and may quantize.
+
+    The grid is (rows, blocks of heads). To quantize, a row must be one block.
+    """
     let_next_kernel_start(OVERLAP)
     row, rows = tl.program_id(0), tl.load(sequence_offsets + sequences)
-    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    channel = tl.arange(0, BLOCK_DIM)[None, :]
     index, inside = head * DIM + channel, (head < HEADS) & (channel < DIM)
     wait_for_inputs(OVERLAP)
     if row >= rows:

@@ -11,7 +11,11 @@ _BAND_ROWS = tl.constexpr(1024)
 
 @triton.jit
 def tile_origin(
-    rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    first_program: tl.tensor,
 ) -> tl.tensor:
     """Returns the first row and first output of this program's tile.
 
@@ -19,7 +23,8 @@ def tile_origin(
     """
     BAND: tl.constexpr = _BAND_ROWS // ROWS
     band_tiles = BAND * tl.cdiv(outputs, OUTPUTS)
-    band, within = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
+    tile = tl.program_id(0) - first_program
+    band, within = tile // band_tiles, tile % band_tiles
     height = tl.minimum(BAND, tl.cdiv(rows, ROWS) - band * BAND)
     return (band * BAND + within % height) * ROWS, within // height * OUTPUTS
 
@@ -31,6 +36,55 @@ def weight_rows(
     """A gated tile has its gate rows and then its up rows. Rows past the end repeat the last."""
     lane = tl.arange(0, BLOCK_OUTPUTS)
     return lane // OUTPUTS * outputs + tl.minimum(first_output + lane % OUTPUTS, outputs - 1)
+
+
+@triton.jit
+def find_tile(
+    pair_counts: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tensor:
+    """Returns this program's expert, that expert's number of rows, and the tile's origin.
+
+    With EXPERTS, the rows are the pairs that experts.py describes, and the weight stacks every
+    expert's. The experts' tiles follow one another, and a program after the last gets the expert
+    EXPERTS. That is rounded up to a power of two, and the experts which this adds have no pairs.
+    """
+    if EXPERTS:
+        program = tl.program_id(0)
+        wait_for_inputs(OVERLAP)
+        counts = tl.load(pair_counts + tl.arange(0, EXPERTS))
+        ends = tl.cumsum(tl.cdiv(counts, ROWS)) * tl.cdiv(outputs, OUTPUTS)
+        expert = tl.sum((ends <= program).to(tl.int32))
+        count = tl.load(pair_counts + expert, expert < EXPERTS, 1)
+        start = tl.where(expert < EXPERTS, tl.max(tl.where(ends <= program, ends, 0)), program)
+    else:
+        expert, count, start = 0, rows, 0
+    first_row, first_output = tile_origin(count, outputs, ROWS, OUTPUTS, start)
+    return expert, count, first_row, first_output
+
+
+@triton.jit
+def tile_rows(
+    pair_lists: tl.tensor,
+    expert: tl.tensor,
+    count: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the tile's rows of `out`, with `rows` or more for those that it lacks.
+
+    A kernel calls this again after its loop, which has no registers to keep them in.
+    """
+    row = first_row + tl.arange(0, ROWS)
+    if pair_lists is not None:
+        row = tl.load(pair_lists + expert * rows + row, row < count, rows, volatile=True)
+    return row
 
 
 @triton.jit
@@ -68,12 +122,16 @@ def gemm(
     x_scale: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    pair_lists: tl.tensor,
+    pair_counts: tl.tensor,
+    pairs_per_row: tl.tensor,
     out: tl.tensor,
     partial_sums: tl.tensor,
     keep_float32: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    EXPERTS: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
@@ -87,15 +145,21 @@ def gemm(
     With `keep_float32`, split s writes partial_sums[s] instead of `out`. GATED applies SwiGLU, so
     the weight has twice `outputs` rows. WEIGHT_FIRST makes the weight the left operand: Hopper's
     instructions need 64 rows there but only 16 columns on the right, so a decode step can use them
-    too.
+    too. `find_tile` describes EXPERTS.
     """
     let_next_kernel_start(OVERLAP)
     OUTPUTS: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
     blocks, split, splits = tl.cdiv(inputs, BLOCK_INPUTS), tl.program_id(1), tl.num_programs(1)
-    first_row, first_output = tile_origin(rows, outputs, BLOCK_ROWS, OUTPUTS)
-    row, depth = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_INPUTS)[None, :]
-    weight_row = weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
-    xs = x + row.to(tl.int64)[:, None] * inputs + depth
+    depth = tl.arange(0, BLOCK_INPUTS)[None, :]
+    expert, count, first_row, first_output = find_tile(
+        pair_counts, rows, outputs, EXPERTS, BLOCK_ROWS, OUTPUTS, OVERLAP
+    )
+    if EXPERTS > 0 and expert == EXPERTS:
+        return
+    row = tile_rows(pair_lists, expert, count, first_row, rows, BLOCK_ROWS)
+    x_row = row // pairs_per_row if EXPERTS else row
+    weight_row = expert * outputs + weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
+    xs = x + x_row.to(tl.int64)[:, None] * inputs + depth
     weights = weight + weight_row.to(tl.int64)[:, None] * inputs + depth
 
     if WEIGHT_FIRST:
@@ -118,6 +182,7 @@ def gemm(
 
     if scale is not None:
         product *= tl.load(scale + weight_row)[None, :]
+    row = tile_rows(pair_lists, expert, count, first_row, rows, BLOCK_ROWS)
     store_product(
         product, x_scale, out, partial_sums, keep_float32, row, first_output, rows, outputs, GATED
     )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mbuild_plugins.gpu.kernels.gemm import store_product, tile_origin, weight_rows
+from mbuild_plugins.gpu.kernels.gemm import find_tile, store_product, tile_rows, weight_rows
 from mbuild_plugins.gpu.kernels.overlap import let_next_kernel_start, wait_for_inputs
 from mbuild_plugins.gpu.kernels.weight_tiles import (
     load_fp8_codes,
@@ -72,12 +72,16 @@ def gemm(
     scale: tl.tensor,
     output_scale: tl.tensor,
     zero_point: tl.tensor,
+    pair_lists: tl.tensor,
+    pair_counts: tl.tensor,
+    pairs_per_row: tl.tensor,
     out: tl.tensor,
     partial_sums: tl.tensor,
     keep_float32: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    EXPERTS: tl.constexpr,
     CODES: tl.constexpr,
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -102,10 +106,15 @@ def gemm(
     DEPTH: tl.constexpr = BLOCK_INPUTS // DOTS
     WHOLE: tl.constexpr = WHOLE_BLOCKS
     blocks, split, splits = tl.cdiv(inputs, BLOCK_INPUTS), tl.program_id(1), tl.num_programs(1)
-    first_row, first_output = tile_origin(rows, outputs, BLOCK_ROWS, OUTPUTS)
-    row = first_row + tl.arange(0, BLOCK_ROWS)
-    output = weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
-    x_rows, present = x + row.to(tl.int64) * inputs, row < rows
+    expert, count, first_row, first_output = find_tile(
+        pair_counts, rows, outputs, EXPERTS, BLOCK_ROWS, OUTPUTS, OVERLAP
+    )
+    if EXPERTS > 0 and expert == EXPERTS:
+        return
+    row = tile_rows(pair_lists, expert, count, first_row, rows, BLOCK_ROWS)
+    x_row = row // pairs_per_row if EXPERTS else row
+    output = expert * outputs + weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
+    x_rows, present = x + x_row.to(tl.int64) * inputs, row < rows
 
     sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
     wait_for_inputs(OVERLAP)
@@ -138,6 +147,7 @@ def gemm(
                 sums += tl.dot(codes, values.T) * scales
 
     product = sums.T * load_output_scales(scale, output_scale, output, CODES, SCALE, GROUP)[None, :]
+    row = tile_rows(pair_lists, expert, count, first_row, rows, BLOCK_ROWS)
     store_product(
         product, x_scale, out, partial_sums, keep_float32, row, first_output, rows, outputs, GATED
     )

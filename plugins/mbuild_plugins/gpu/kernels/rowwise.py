@@ -142,7 +142,8 @@ def residual_add(
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    tl.store(out + index, tl.load(residual + index, inside) + tl.load(x + index, inside), inside)
+    total = tl.load(residual + index, inside).to(tl.float32) + tl.load(x + index, inside)
+    tl.store(out + index, total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit

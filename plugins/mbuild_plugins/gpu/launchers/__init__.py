@@ -8,7 +8,15 @@ from functools import partial
 
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launch import Tactic
-from mbuild_plugins.gpu.launchers import attention, gemm, images, quantized, rowwise
+from mbuild_plugins.gpu.launchers import (
+    attention,
+    experts,
+    gemm,
+    images,
+    latent,
+    quantized,
+    rowwise,
+)
 from mbuild_plugins.gpu.launchers.call import OpCall
 
 LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
@@ -24,6 +32,11 @@ LAUNCHERS: dict[str, Callable[[OpCall], list[Tactic]]] = {
     **{schema.name: gemm.gemm for schema in schemas.GEMMS},
     **{name: partial(quantized.gemm, codes) for name, codes in schemas.QUANTIZED_GEMMS.items()},
     schemas.PAGED_WINDOW_ATTENTION.name: attention.attention,
+    schemas.PAGED_LATENT_ATTENTION.name: latent.latent_attention,
+    **{
+        name: partial(experts.experts, schemas.QUANTIZED_EXPERTS.get(name))
+        for name in schemas.EXPERTS
+    },
     schemas.EMBEDDING_WITH_IMAGES.name: rowwise.embedding_with_images,
     schemas.INT8_EMBEDDING.name: quantized.int8_embedding,
     schemas.INT8_EMBEDDING_WITH_IMAGES.name: quantized.int8_embedding,

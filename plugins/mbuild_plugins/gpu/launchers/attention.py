@@ -1,5 +1,7 @@
 """The launcher of paged attention. Each tile is a tactic, and the kernels split the keys."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from mbuild_plugins.gpu.launch import (
@@ -8,6 +10,7 @@ from mbuild_plugins.gpu.launch import (
     Launch,
     Symbol,
     Tactic,
+    ceil_div,
     power_of_two,
 )
 from mbuild_plugins.gpu.launchers.call import PARTIAL_SUMS, OpCall, Tensor, Workspace
@@ -18,21 +21,13 @@ _PAGE_TOKENS = 16
 _NO_WINDOW = 2**30
 _EXTRA_WAVES = 3
 """How many waves of tasks the splits of prefill chunks may add."""
+_Tiles = Sequence[AttentionTile]
 
 
 def attention(call: OpCall) -> list[Tactic]:
-    """Every tile fills the GPU, so the architecture's first tile is the default."""
-    architecture, layer = call.config.sku.architecture, _Layer(call)
-    verifying = architecture.verify_tiles
-    options: list[tuple[AttentionTile, AttentionTile | None]]
-    if call.decoding:
-        options = [(tile, None) for tile in architecture.decode_tiles]
-    elif layer.rows <= layer.tile_rows(verifying[0]):
-        options = [(tile, None) for tile in verifying if layer.rows <= layer.tile_rows(tile)]
-    else:
-        options = [(verifying[0], tile) for tile in architecture.chunk_tiles]
-    # Small heads are found only in small models, where attention has little to tune.
-    return [_Layer(call).tactic(*option) for option in options[: None if layer.dim > 32 else 1]]
+    tiles = call.config.sku.architecture
+    layer = _WindowLayer(call, int(call.attributes["kv_heads"]), call.tensors["rotary"].shape[1])
+    return layer.tactics(tiles.decode_tiles, tiles.verify_tiles, tiles.chunk_tiles)
 
 
 def tiling(
@@ -49,26 +44,51 @@ def tiling(
     }
 
 
-class _Layer:
-    def __init__(self, call: OpCall) -> None:
-        self.call, self.launch, self.workspace = call, call.config.launch, Workspace()
-        self.heads, self.kv_heads = int(call.attributes["heads"]), int(call.attributes["kv_heads"])
-        self.gqa_group = self.heads // self.kv_heads
-        self.rows, self.dim = call.tensors["rotary"].shape
-        self.window = min(int(call.attributes["window"]) or _NO_WINDOW, _NO_WINDOW)
-        self.queries = self.workspace.take("BF16", self.rows, self.heads, self.dim)
+class PagedLayer(ABC):
+    """Describes the launches that attend and merge. A subclass adds those before and after."""
 
-    def _tiling(self, tile: AttentionTile) -> dict[str, Any]:
+    def __init__(self, call: OpCall, kv_heads: int, dim: int) -> None:
+        self.call, self.launch, self.workspace = call, call.config.launch, Workspace()
+        self.heads, self.kv_heads, self.dim = int(call.attributes["heads"]), kv_heads, dim
+        self.gqa_group, self.rows = self.heads // kv_heads, call.tensors["rotary"].shape[0]
+        self.window = min(int(call.attributes.get("window", 0)) or _NO_WINDOW, _NO_WINDOW)
+        self.rotary, self.key_dim = 0, dim
+        self.token_size = 2 * kv_heads * dim
+        """The number of values that the layer caches for a token."""
+
+    @abstractmethod
+    def prepare(self, queries: Tensor) -> list[Launch]:
+        """Returns the launches that write the queries and the cache."""
+
+    @abstractmethod
+    def finish(self, queries: Tensor, results: dict[str, Any]) -> list[Launch]:
+        """Returns the launches that turn the splits' results into the op's output."""
+
+    def tactics(self, decode: _Tiles, verify: _Tiles, chunk: _Tiles) -> list[Tactic]:
+        """Every tile fills the GPU, so the architecture's first tile is the default."""
+        options: list[tuple[AttentionTile, AttentionTile | None]]
+        if self.call.decoding:
+            options = [(tile, None) for tile in decode]
+        elif self.rows <= self.tile_rows(verify[0]):
+            options = [(tile, None) for tile in verify if self.rows <= self.tile_rows(tile)]
+        else:
+            options = [(verify[0], tile) for tile in chunk]
+        # Small heads are found only in small models, where attention has little to tune.
+        return [self.tactic(*option) for option in options[: None if self.dim > 32 else 1]]
+
+    def tiling(self, tile: AttentionTile) -> dict[str, Any]:
         return tiling(tile, self.dim, power_of_two(self.gqa_group))
 
     def tile_rows(self, tile: AttentionTile) -> int:
-        return int(self._tiling(tile)["BLOCK_QUERIES"]) // self.gqa_group
+        return int(self.tiling(tile)["BLOCK_QUERIES"]) // self.gqa_group
 
     def _wave(self, tile: AttentionTile) -> int:
         """The most programs that one KV head can have at once."""
         return MAX_MULTIPROCESSORS * tile.blocks_per_sm // self.kv_heads
 
     def tactic(self, decode: AttentionTile, chunk: AttentionTile | None) -> Tactic:
+        self.workspace = Workspace()
+        queries = self.workspace.take("BF16", self.rows, self.heads * self.key_dim)
         decode_rows = 1 if self.call.decoding else self.tile_rows(decode)
         first_chunk_slot = self.rows + (self._wave(decode) + 1) * decode_rows
         max_extra_tiles = _EXTRA_WAVES * self._wave(chunk) if chunk else 0
@@ -83,13 +103,15 @@ class _Layer:
             return self.launch(
                 f"attention.{function}",
                 grid,
-                queries=self.queries,
+                queries=queries,
                 **results,
                 **extra_slots,
                 window=self.window,
-                **self._paging(),
+                **self.paging(),
+                ROTARY=self.rotary,
+                KEY_DIM=self.key_dim,
                 DECODE_ROWS=decode_rows,
-                **self._tiling(tile),
+                **self.tiling(tile),
                 BLOCK_SEQUENCES=MAX_SEQUENCES,
             )
 
@@ -101,10 +123,10 @@ class _Layer:
             grid = (Symbol("multiprocessors", times=chunk.blocks_per_sm),)
             extra_slots = {"first_extra_slot": first_chunk_slot, "max_extra_tiles": max_extra_tiles}
             launches.append(attend("attend_chunks", grid, chunk, **extra_slots))
-        launches = [self._rotate_and_cache(), *launches, self._merge(results)]
+        launches = [*self.prepare(queries), *launches, *self.finish(queries, results)]
         return Tactic((chunk or decode).name, tuple(launches), self.workspace.used)
 
-    def _paging(self) -> dict[str, Any]:
+    def paging(self) -> dict[str, Any]:
         config, arrays = self.call.config, ("positions", "sequence_offsets", "table_offsets")
         return {
             **{name: Tensor.named(name, "I32") for name in (*arrays, "page_table")},
@@ -113,45 +135,51 @@ class _Layer:
             "KV_HEADS": self.kv_heads,
             "GQA_GROUP": self.gqa_group,
             "DIM": self.dim,
-            "PAGE_SIZE": config.layers_per_group * self.kv_heads * 2 * _PAGE_TOKENS * self.dim,
+            "PAGE_SIZE": config.layers_per_group * _PAGE_TOKENS * self.token_size,
             "CACHE": config.triton_type(config.kv_dtype),
             "BLOCK_DIM": power_of_two(self.dim),
             "OVERLAP": self.call.overlap,
         }
 
-    def _rotate_and_cache(self) -> Launch:
-        block = power_of_two(self.gqa_group + 2)
-        product: dict[str, Any] = PARTIAL_SUMS
-        return self.launch(
-            "kv_cache.rotate_and_cache",
-            (self.rows, self.kv_heads),
-            warps=warps_for(block * power_of_two(self.dim), 16),
-            qkv=self.call.tensors["qkv"],
-            **product,
-            rotary=self.call.tensors["rotary"],
-            queries=self.queries,
-            beta=float(self.call.attributes["query_scale_beta"]),
-            scale_length=int(self.call.attributes["query_scale_length"]),
-            **self._paging(),
-            BLOCK_HEADS=block,
-        )
-
-    def _merge(self, results: dict[str, Any]) -> Launch:
+    def merge(self, results: dict[str, Any], out: Tensor, block_heads: int) -> Launch:
         tensors = self.call.tensors
         return self.launch(
             "attention_merge.merge_splits",
-            (self.rows,),
-            warps=min(warps_for(power_of_two(self.heads) * power_of_two(self.dim), 8), 16),
+            (self.rows, ceil_div(self.heads, block_heads)),
+            warps=min(warps_for(block_heads * power_of_two(self.dim), 8), 16),
             **results,
             input_scale=tensors.get("input_scale"),
-            out=tensors["out"],
+            out=out,
             out_scale=tensors.get("out_scale"),
             sequence_offsets=Tensor.named("sequence_offsets", "I32"),
             sequences=Symbol("sequences"),
             HEADS=self.heads,
             DIM=self.dim,
             SCALES=self.call.stored_scales,
-            BLOCK_HEADS=power_of_two(self.heads),
+            BLOCK_HEADS=block_heads,
             BLOCK_DIM=power_of_two(self.dim),
             OVERLAP=self.call.overlap,
         )
+
+
+class _WindowLayer(PagedLayer):
+    def prepare(self, queries: Tensor) -> list[Launch]:
+        block = power_of_two(self.gqa_group + 2)
+        product: dict[str, Any] = PARTIAL_SUMS
+        launch = self.launch(
+            "kv_cache.rotate_and_cache",
+            (self.rows, self.kv_heads),
+            warps=warps_for(block * power_of_two(self.dim), 16),
+            qkv=self.call.tensors["qkv"],
+            **product,
+            rotary=self.call.tensors["rotary"],
+            queries=queries,
+            beta=float(self.call.attributes["query_scale_beta"]),
+            scale_length=int(self.call.attributes["query_scale_length"]),
+            **self.paging(),
+            BLOCK_HEADS=block,
+        )
+        return [launch]
+
+    def finish(self, queries: Tensor, results: dict[str, Any]) -> list[Launch]:
+        return [self.merge(results, self.call.tensors["out"], power_of_two(self.heads))]

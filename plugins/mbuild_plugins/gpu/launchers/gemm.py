@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from mbuild_plugins.dtypes import DTYPES
-from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div
+from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div, power_of_two
 from mbuild_plugins.gpu.launchers import rowwise
 from mbuild_plugins.gpu.launchers.call import OpCall, Tensor, Width, Workspace
+from mbuild_plugins.gpu.launchers.routing import Routing
 from mbuild_plugins.gpu.tiles import UNALIGNED_TILE, GemmTile
 
 MIN_WAVE_USE = 0.7
@@ -42,10 +43,17 @@ def _filling_the_gpu(tactics: Iterable[Tactic], multiprocessors: int) -> list[Ta
 class Gemm:
     """A GEMM with BF16 or FP8 weights. Another kernel's launcher can derive from it."""
 
-    def __init__(self, call: OpCall) -> None:
-        self.call, self.sku = call, call.config.sku
+    def __init__(self, call: OpCall, routing: Routing | None = None) -> None:
+        self.call, self.sku, self.routing = call, call.config.sku, routing
         self.x, self.weight, self.out = (call.tensors[name] for name in ("x", "weight", "out"))
         self.rows, self.inputs = self.x.shape
+        self.rows_per_weight = routing.usual_rows if routing else self.rows
+        self.weights_read = routing.usual_experts if routing else 1
+        self.grouping: dict[str, Any] = dict.fromkeys(
+            ("pair_lists", "pair_counts", "pairs_per_row")
+        )
+        """The arguments that divide the rows among experts."""
+        self.grouping["EXPERTS"] = power_of_two(routing.experts) if routing else 0
         self.gated = self.weight.shape[0] != self.out.shape[1]
         self.quantizes = bool(call.attributes.get("quantize_input"))
         self.x_item = 1 if self.quantizes else DTYPES[self.x.dtype].bytes
@@ -54,24 +62,34 @@ class Gemm:
         self.converts = self.x_item != self.weight_item
 
     def tactics(self) -> list[Tactic]:
+        return [self.with_launches(tactic, tile) for tactic, tile in self.best().items()]
+
+    def best(self) -> dict[Tactic, GemmTile]:
+        """Returns the tactics that are worth keeping, best first, with no launches."""
         multiprocessors = self.sku.multiprocessors
         options = self.options(self.usual_tiles())
         if not _filling_the_gpu(options, multiprocessors):
             # Shorter tiles make more thread blocks.
-            shorter = self.options(tile for tile in self.tiles() if tile.rows < self.rows)
+            shorter = self.options(
+                tile for tile in self.tiles() if tile.rows < self.rows_per_weight
+            )
             options |= {each: shorter[each] for each in _filling_the_gpu(shorter, multiprocessors)}
-        weight_bytes = int(self.weight.shape[0] * self.inputs * self.weight_item)
+        weight_bytes = int(
+            self.weights_read * self.weight.shape[0] * self.inputs * self.weight_item
+        )
         kept = best_few(list(options), multiprocessors, weight_bytes)
-        return [self.with_launches(tactic, options[tactic]) for tactic in kept]
+        return {tactic: options[tactic] for tactic in kept}
 
     def usual_tiles(self) -> Sequence[GemmTile]:
-        return [tile for tile in self.tiles() if self.rows in tile.useful_rows] or self.tiles()
+        usual = [tile for tile in self.tiles() if self.rows_per_weight in tile.useful_rows]
+        return usual or self.tiles()
 
     def tiles(self) -> Sequence[GemmTile]:
         architecture = self.sku.architecture
         if self.unaligned:
             return [UNALIGNED_TILE]
-        return architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
+        tiles = architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
+        return [tile.for_experts() for tile in tiles] if self.routing else tiles
 
     def options(self, tiles: Iterable[GemmTile]) -> dict[Tactic, GemmTile]:
         return {self.estimated(tile, n): tile for tile in tiles for n in self.splits(tile)}
@@ -88,8 +106,20 @@ class Gemm:
     def depth(self, tile: GemmTile) -> int:
         return tile.input_bytes // self.x_item
 
-    def _tile_count(self, tile: GemmTile) -> int:
-        return ceil_div(self.rows, tile.rows) * ceil_div(self.weight.shape[0], tile.outputs)
+    def _row_tiles(self, tile: GemmTile, splits: int) -> int:
+        """With experts, this is the likely number that uses its waves worst."""
+        if not self.routing:
+            return ceil_div(self.rows, tile.rows)
+        across, wave = (
+            self._output_tiles(tile) * splits,
+            self.sku.multiprocessors * tile.blocks_per_sm,
+        )
+        return min(
+            self.routing.likely_tiles(tile.rows), key=lambda n: n / ceil_div(n * across, wave)
+        )
+
+    def _output_tiles(self, tile: GemmTile) -> int:
+        return ceil_div(self.weight.shape[0], tile.outputs)
 
     def converting_seconds(self, weights: float) -> float:
         """Returns the time that one SM takes to convert so many weights, if that is significant."""
@@ -100,23 +130,23 @@ class Gemm:
 
         A tile is bound by its arithmetic, its loads from L2, or its share of memory bandwidth.
         """
-        sku, inputs = self.sku, self.inputs / splits
+        sku, inputs, row_tiles = self.sku, self.inputs / splits, self._row_tiles(tile, splits)
         flops = sku.teraflops * 1e12 * (2 if self.x_item == 1 else 1) / sku.multiprocessors
         bandwidth = sku.gigabytes_per_second * 1e9 / sku.multiprocessors
         weights = tile.outputs * inputs * self.weight_item
-        loaded = weights + min(tile.rows, self.rows) * inputs * self.x_item
+        loaded = weights + min(tile.rows, self.rows_per_weight) * inputs * self.x_item
         multiplying = 2 * tile.rows * tile.outputs * inputs / (flops * _SHARE_OF_PEAK_FLOPS)
         seconds = max(
             multiplying + self.converting_seconds(tile.outputs * inputs),
             loaded / _L2_BYTES_PER_SECOND,
-            weights / ceil_div(self.rows, tile.rows) / bandwidth,
+            weights * self.weights_read / row_tiles / bandwidth,
         )
         partial_bytes = 4 * splits * self.rows * self.out.shape[1] if splits > 1 else 0
         return Tactic(
             f"{tile.name} split {splits}" if splits > 1 else tile.name,
             (),
             splits=splits,
-            tiles=self._tile_count(tile) * splits,
+            tiles=row_tiles * self._output_tiles(tile) * splits,
             blocks_per_sm=tile.blocks_per_sm,
             tile_seconds=seconds + _TILE_START_SECONDS / tile.blocks_per_sm,
             other_seconds=2 * partial_bytes / (sku.multiprocessors * _SUMMED_BYTES_PER_SECOND),
@@ -155,6 +185,7 @@ class Gemm:
             "x_scale": x_scale,
             "weight": self.weight,
             "scale": self.call.tensors.get("scale"),
+            **self.grouping,
             "WEIGHT_FIRST": tile.rows < 128 or self.converts,
         }
         return self.launch("gemm.gemm", tile, splits, sums, operands)
@@ -163,9 +194,12 @@ class Gemm:
         self, function: str, tile: GemmTile, splits: int, sums: Tensor, operands: dict[str, Any]
     ) -> Launch:
         """Adds to a kernel's own operands the arguments that all GEMM kernels take."""
+        row_tiles = (
+            self.routing.max_tiles(tile.rows) if self.routing else ceil_div(self.rows, tile.rows)
+        )
         return self.call.config.launch(
             function,
-            (self._tile_count(tile), splits),
+            (row_tiles * self._output_tiles(tile), splits),
             warps=tile.warps,
             stages=tile.stages,
             blocks_per_sm=tile.blocks_per_sm,

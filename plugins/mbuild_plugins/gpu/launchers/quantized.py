@@ -8,6 +8,7 @@ from mbuild_plugins.dtypes import DTYPES
 from mbuild_plugins.gpu.launch import Launch, Tactic, ceil_div
 from mbuild_plugins.gpu.launchers.call import OpCall, Tensor
 from mbuild_plugins.gpu.launchers.gemm import Gemm
+from mbuild_plugins.gpu.launchers.routing import Routing
 from mbuild_plugins.gpu.launchers.rowwise import only
 from mbuild_plugins.gpu.tiles import UNALIGNED_TILE, GemmTile
 from mbuild_plugins.weight_formats.grouped import CODES
@@ -23,7 +24,7 @@ _INSTRUCTIONS_PER_SECOND = 128 * 1.7e9
 
 
 def gemm(codes: str, call: OpCall) -> list[Tactic]:
-    return _QuantizedGemm(codes, call).tactics()
+    return QuantizedGemm(codes, call).tactics()
 
 
 def int8_embedding(call: OpCall) -> list[Tactic]:
@@ -50,9 +51,9 @@ def _as_words(tensor: Tensor | None) -> Tensor | None:
     return tensor and replace(tensor, dtype="I32")
 
 
-class _QuantizedGemm(Gemm):
-    def __init__(self, codes: str, call: OpCall) -> None:
-        super().__init__(call)
+class QuantizedGemm(Gemm):
+    def __init__(self, codes: str, call: OpCall, routing: Routing | None = None) -> None:
+        super().__init__(call, routing)
         self.codes, self.group = codes, int(call.attributes["group_size"])
         self.code_bytes = 1 / CODES[codes].per_element
         self.w8a8, self.mma_sync = self.x_item == 1, self.sku.architecture.mma_sync
@@ -75,9 +76,9 @@ class _QuantizedGemm(Gemm):
 
     def usual_tiles(self) -> Sequence[GemmTile]:
         """The last tile serves any number of rows that is too large for the others."""
-        *others, last = self.tiles()
-        usual = [tile for tile in others if self.rows in tile.useful_rows]
-        return [*usual, last] if self.rows >= last.useful_rows.start or not usual else usual
+        (*others, last), rows = self.tiles(), self.rows_per_weight
+        usual = [tile for tile in others if rows in tile.useful_rows]
+        return [*usual, last] if rows >= last.useful_rows.start or not usual else usual
 
     def depth(self, tile: GemmTile) -> int:
         return tile.input_bytes // min(self.x_item, 2)
@@ -113,6 +114,7 @@ class _QuantizedGemm(Gemm):
             "scale": _as_words(tensors["scale"]),
             "output_scale": tensors["output_scale"],
             "zero_point": _as_words(tensors.get("zero_point")),
+            **self.grouping,
             "CODES": self.codes,
             "SCALE": tensors["scale"].dtype,
             "GROUP": self.group,

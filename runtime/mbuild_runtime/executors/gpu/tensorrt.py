@@ -61,7 +61,8 @@ def run_plugin(
     device: Device, target: GpuTarget, op: str, rows: int, values: dict[str, int], stream: int
 ) -> None:
     """Submits an op's stored launches, on behalf of its plugin's `enqueue`."""
-    shape = target.launches.ops[op].shape(rows, values.get("sequences", rows))
+    stored = target.launches.ops[op]
+    shape = stored.shape(rows, values["sequences"] if stored.paged else rows)
     for launch in target.tactic(op, shape).launches:
         device.launch(launch, values | {"splits": 1, "partial_sums": 0}, stream)
 
