@@ -21,7 +21,7 @@ def read(folder, family, file, **changes):
     return (read_hf_config if file == "config.json" else read_native_config)(folder / file).spec
 
 
-# Large 3 has one layout, and Small 4's two disagree, as test_experts_configs.py shows.
+# Large 3 has one layout, and Small 4's two disagree, as test_experts_checkpoints.py shows.
 IN_BOTH_LAYOUTS = [
     params
     for params in sorted(CONFIGS.glob("*/params.json"))

@@ -86,33 +86,6 @@ def test_keys_split_among_threads_give_the_same_bits(kernels, window):
         assert torch.equal(one_task, window_attention(kernels, 2, budget, sequences, shape, False))
 
 
-def expanded_latent_attention(q, kv, rotary, weights, shape, fp8):
-    """Expands every key and value, as transformers does, where the kernel absorbs them."""
-    norm, key_up, value_up = (weight.float() for weight in weights)
-    heads, tokens, dim = shape["heads"], len(q), rotary.shape[1]
-
-    def rotated(x):
-        halves = torch.cat([x[..., 0::2], x[..., 1::2]], -1) if shape["interleaved"] else x
-        return reference.rotate(halves, rotary)
-
-    def cached(x):
-        return (reference.to_fp8(x) if fp8 else x.bfloat16()).float()
-
-    latent = cached(reference.rms_norm(kv[:, :-dim], norm, shape["epsilon"]))
-    plain_keys = torch.einsum("tl,hlp->thp", latent, key_up.unflatten(0, (heads, -1)))
-    keys = torch.cat([plain_keys, cached(rotated(kv[:, None, -dim:])).expand(-1, heads, -1)], -1)
-    values = (latent @ value_up.T).view(tokens, heads, -1)
-    q = q.view(tokens, heads, -1)
-    growth = 1 + 0.3 * torch.log(1.0 + torch.arange(tokens) // 32)
-    q = torch.cat([q[..., :-dim], rotated(q[..., -dim:])], -1) * growth[:, None, None]
-    out = torch.nn.functional.scaled_dot_product_attention(
-        *(x.transpose(0, 1) for x in (q, keys, values)),
-        is_causal=True,
-        scale=shape["softmax_scale"],
-    )
-    return out.transpose(0, 1).flatten(1)
-
-
 @pytest.mark.parametrize(
     ("heads", "latent", "plain", "rot", "value", "lengths"),
     [
@@ -151,6 +124,14 @@ def test_latent_attention(kernels, heads, latent, plain, rot, value, lengths, fp
         return in_chunks(op, budget, 0, sequences)
 
     ours = attend(1, 41)
-    expected = [expanded_latent_attention(*each, weights, shape, fp8) for each in sequences]
+    options = (
+        shape
+        | QUERY_SCALE
+        | {"cached": lambda x: (reference.to_fp8(x) if fp8 else x.bfloat16()).float()}
+    )
+    expected = [
+        reference.latent_attention(*each, *weights, torch.arange(len(each[0])), **options)
+        for each in sequences
+    ]
     assert_close(kernels, ours, torch.cat(expected))
     assert torch.equal(ours, attend(2, 1))

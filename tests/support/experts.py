@@ -28,7 +28,7 @@ _MISTRAL4_SIZES = LATENT_SIZES | {
     "head_dim": 40,
     "qk_head_dim": 40,
     "num_key_value_heads": 4,
-    "intermediate_size": 96,
+    "intermediate_size": 192,
     "moe_intermediate_size": 64,
     "n_routed_experts": 12,
     "routed_scaling_factor": 1.25,

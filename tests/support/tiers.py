@@ -36,6 +36,7 @@ _PARTLY_QUICK = {
     "chat/test_tool_calls": ("one_call", "none_forbids", "cut_off", "sent_back"),
     "compatibility/test_old_files": ("same_output", "folder_alone", "gpu_target", "recipes"),
     "end_to_end/test_endings": (),
+    "end_to_end/test_experts": ("transformers[mixtral",),
     "end_to_end/test_install": (),
     "end_to_end/test_parity": ("ministral-3-native", "each_kernel", "fp8_cache"),
     "end_to_end/test_published_formats": (),

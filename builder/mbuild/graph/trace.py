@@ -26,7 +26,7 @@ from torch import nn
 
 from mbuild.graph.export import example_input, export_module
 from mbuild.graph.retype import retype
-from mbuild.models.decoder import Head, Layer, Stem
+from mbuild.models.decoder import Expert, Head, Layer, Stem
 from mbuild.models.encoder import PREFIX, PatchStem, Projector, tower_layer
 from mbuild.models.linear import IN_STANDARD_OPS
 from mbuild_plugins.schemas import SAMPLES, TOKENS
@@ -92,6 +92,13 @@ def _as_exported(layer: LayerSpec) -> LayerSpec:
     first, *others = set(layer.weight_formats.values())
     as_it_is = first in IN_STANDARD_OPS and not others and layer.qkv and layer.gate_up
     return layer if as_it_is else layer.with_formats(lambda _: "bf16")
+
+
+def trace_expert(hidden_size: int, size: int, format_name: str) -> Part:
+    """Traces one expert, so that `verify` can run a layer's experts one at a time."""
+    with torch.device("meta"):
+        expert, x = Expert(hidden_size, size, format_name), example_input(TOKENS, hidden_size)
+    return _part("expert", export_module(expert, {"x": x}, ["output"]), {})
 
 
 def trace_encoder_parts(vision: VisionSpec, outputs: int) -> list[Part]:

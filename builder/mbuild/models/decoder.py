@@ -178,6 +178,18 @@ class Layer(Block):
         return q, (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 
 
+class Expert(nn.Module):
+    """One of a layer's experts. Its weights are its own rows of that layer's two stacks."""
+
+    def __init__(self, hidden: int, size: int, format_name: str) -> None:
+        super().__init__()
+        self.experts_gate_up = Linear(hidden, [size] * 2, format_name)
+        self.experts_down = Linear(size, [hidden], format_name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gated_mlp(x, self.experts_gate_up, self.experts_down, "silu")
+
+
 class Head(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()

@@ -20,6 +20,7 @@ from mbuild.lora.merged_checkpoint import MergedCheckpoint
 from mbuild.utils.progress import progress
 from mbuild.verify.engine_run import Activations, run_encoder, run_engine
 from mbuild.verify.onnx_oracle import OnnxOracle
+from mbuild.verify.routing import Routing
 from mbuild.verify.transformers_oracle import TransformersOracle
 from mbuild_plugins.schemas import IMAGE_TOKEN
 from mbuild_runtime.errors import MbuildError, require_integer
@@ -39,6 +40,8 @@ _FP8_GAP_LIMIT = 0.15
 # Two runs that differ slightly round some activations to different int8 codes. One layer stays
 # within the BF16 limit, but over many layers the differences add up.
 _INT8_GAP_LIMIT = 0.15
+# A layer's limit is on the mean, and the largest of many errors is a few times that.
+_NEAR_TIE_FACTOR = 4
 _DEFAULT_TOKENS = _MAX_SAMPLES = 256
 _TOP = 5
 _DECODER_NAMES = "the embedding", "layer", "the head"
@@ -88,10 +91,16 @@ def verify(
     ours = run_engine(engine, tokens, embeddings, samples, executor)
     inputs = _decoder_inputs(tokens, embeddings, samples)
     oracle = OnnxOracle(checkpoint, ours)
-    errors, logits = _layer_errors(oracle, oracle.decoder_parts(), inputs, ours, _DECODER_NAMES)
     rounds_to_fp8 = ours.w8a8 or engine.spec.kv_dtype == "fp8"
     limit = _FP8_LAYER_LIMIT if rounds_to_fp8 else _LAYER_LIMIT
+    chosen = engine.spec.experts.chosen if engine.spec.experts else 0
+    routing = Routing(ours.router_logits, chosen, _NEAR_TIE_FACTOR * limit)
+    parts = oracle.decoder_parts()
+    errors, logits = _layer_errors(oracle, parts, inputs, ours, _DECODER_NAMES, routing)
     yield f"layers: {_check_layers(errors, limit, f'{len(tokens)} tokens')}"
+    if chosen:
+        routing.check("ONNX Runtime")
+        yield routing.summary("ONNX Runtime")
     limit = _FP8_GAP_LIMIT if rounds_to_fp8 else _INT8_GAP_LIMIT if ours.int8_blocks else _GAP_LIMIT
     yield _check_gap("ONNX Runtime", ours.result, logits, limit)
 
@@ -101,9 +110,12 @@ def verify(
         if {"fp8", "fp8_static"} & set(engine.spec.weight_formats.values()):
             limit = _FP8_GAP_LIMIT
         reference = TransformersOracle(checkpoint)
-        yield _check_gap(
-            reference.name, ours.result, reference.logits(tokens, image, samples), limit
-        )
+        # Its activations drift from the engine's, layer by layer, so its near-ties are wider.
+        routing = Routing(ours.router_logits, chosen, _NEAR_TIE_FACTOR * _FP8_LAYER_LIMIT)
+        logits = reference.logits(tokens, image, samples, routing)
+        if chosen:
+            yield routing.summary("transformers")
+        yield _check_gap(reference.name, ours.result, logits, limit)
         del reference  # a draft's is loaded next
     if draft := engine.draft():
         options: dict[str, Any] = {"against": against, "length": length, "executor": executor}
@@ -174,6 +186,7 @@ def _layer_errors(
     inputs: dict[str, Any],
     ours: Activations,
     names: tuple[str, str, str],
+    routing: Routing | None = None,
 ) -> tuple[dict[str, float], Floats]:
     """Returns each part's error on the engine's own input, and the reference's final result."""
     stem, *layers, head = parts
@@ -183,10 +196,14 @@ def _layer_errors(
     with progress("layers", len(layers), unit="layer") as bar:
         for n, (before, after) in enumerate(itertools.pairwise(ours.hidden)):
             layer = oracle.load(layers[n], step)
-            change = layer(hidden=before)[0] - before
-            errors[f"{names[1]} {n}"] = _relative_error(after - before, change)
-            [hidden] = layer(hidden=hidden)
+            runs = [layer(hidden=before), layer(hidden=hidden)]
             del layer
+            expected, hidden = (outputs[0] for outputs in runs)
+            if routing and n in ours.router_logits:
+                label = f"{names[1]} {n} up to its router"
+                errors[label] = _relative_error(ours.router_logits[n], runs[0][-1])
+                expected, hidden = oracle.add_experts(n, routing, *runs)
+            errors[f"{names[1]} {n}"] = _relative_error(after - before, expected - before)
             bar.update()
     finish = oracle.load(head, step)
     errors[names[2]] = _relative_error(ours.result, finish(hidden=ours.hidden[-1])[0])

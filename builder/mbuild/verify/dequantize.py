@@ -11,12 +11,22 @@ from mbuild.models.linear import Linear
 _SLAB_ELEMENTS = 2**22
 
 
-def read_module(checkpoint: Checkpoint, module: str) -> dict[str, Tensor]:
-    """Returns a module's tensors as an engine would hold them, by their whole names."""
+def read_module(
+    checkpoint: Checkpoint, module: str, expert: int | None = None
+) -> dict[str, Tensor]:
+    """Returns a module's tensors, or one expert's rows of them, as an engine would hold them."""
     slabs = defaultdict(list)
-    for name, rows in checkpoint.stream(module):
+    for name, rows in checkpoint.stream(module, expert):
         slabs[name].append(rows)
     return {name: torch.cat(slabs.pop(name)) for name in list(slabs)}
+
+
+def dequantize_expert(checkpoint: Checkpoint, module: str, stack: Linear, expert: int) -> Tensor:
+    assert checkpoint.spec.experts is not None
+    projections = len(stack.outputs) // checkpoint.spec.experts.count
+    with torch.device("meta"):
+        one = Linear(stack.inputs, stack.outputs[:projections], stack.format_name)
+    return dequantize(module, one, read_module(checkpoint, module, expert))
 
 
 def dequantize(module: str, linear: Linear, tensors: dict[str, Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from mbuild.graph.lowering import lower
 from mbuild.graph.trace import hidden_name
 from mbuild.models.declared import declared_gemms
 from mbuild_plugins.gpu.launch import Array
-from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE
+from mbuild_plugins.schemas import ALL_GATHER, ALL_REDUCE, EXPERTS
 from mbuild_plugins.weight_formats.grouped import GroupedFormat
 from mbuild_runtime import _core
 from mbuild_runtime.errors import InputError, require_integer
@@ -44,6 +44,8 @@ class Activations:
     """Whether the FP8 layers had their inputs quantized too."""
     int8_blocks: dict[str, int] = field(default_factory=dict)
     """For each module whose input was rounded to int8, how many values shared a scale."""
+    router_logits: dict[int, Floats] = field(default_factory=dict)
+    """The logits of each layer that has experts, by its number."""
 
 
 _Rank = Generator[Floats, None, Activations]
@@ -121,9 +123,21 @@ def _refuse_plans(executor: str | None) -> None:
 
 
 def _taps(engine: EngineFolder, instruction: Instruction) -> list[int]:
-    """Returns the buffers to which the instruction writes the residual stream between layers."""
+    """Returns the buffers of the residual stream between layers, or of a router's logits."""
+    if instruction.op in EXPERTS:
+        return [instruction.buffers[1]]
     names = {hidden_name(layer) for layer in range(len(engine.spec.layers) + 1)}
     return [buffer for name, buffer in instruction.written() if name in names]
+
+
+def _from_taps(spec: DecoderSpec, tapped: list[Floats], logits: Floats) -> Activations:
+    """A router's logits come after their layer's input, and before its output."""
+    hidden, router_logits, rest = tapped[:1], {}, iter(tapped[1:])
+    for n, layer in enumerate(spec.layers if tapped else ()):
+        if layer.experts_down:
+            router_logits[n] = next(rest)
+        hidden.append(next(rest))
+    return Activations(hidden, logits, router_logits=router_logits)
 
 
 def _on_cpu(
@@ -150,14 +164,14 @@ def _on_cpu(
         pages=pages,
         max_batch_tokens=len(step.tokens),
     )
-    hidden, stops = [], (i.op for i in tapped if i.op in ("Yield", ALL_REDUCE.name))
+    taps, stops = [], (i.op for i in tapped if i.op in ("Yield", ALL_REDUCE.name))
     for values, op in zip(executor.forward_in_parts(step, images), stops, strict=True):
         if op == ALL_REDUCE.name:
             yield values
         elif rank == 0:
-            hidden.append(values.copy())
+            taps.append(values.copy())
     logits = executor.output("logits").copy()
-    return Activations(hidden, logits, int8_blocks=_int8_blocks(engine.spec))
+    return replace(_from_taps(engine.spec, taps, logits), int8_blocks=_int8_blocks(engine.spec))
 
 
 def _int8_blocks(spec: DecoderSpec) -> dict[str, int]:
@@ -185,7 +199,7 @@ def _on_gpu(
         if not executor.pages:
             executor.allocate_pool()
         device, model, bucket = executor.device, executor.model, executor.upload(step, images)
-        hidden, program = [], model.program
+        taps, program = [], model.program
         for [instruction] in model.in_slices(bucket):
             arrays = [model.buffer(number, bucket) for number in instruction.buffers]
             if instruction.op == ALL_REDUCE.name:
@@ -196,11 +210,12 @@ def _on_gpu(
                 yield shards
                 device.enter()
                 device.upload(arrays[1].address, shards)
-            hidden += [
+            taps += [
                 device.read(model.buffer(b, bucket))[:rows] for b in _taps(engine, instruction)
             ]
         logits = device.read(model.buffer(program.result, bucket))[:samples]
-    return Activations(hidden, logits, any(b.dtype == "F8_E4M3" for b in program.buffers))
+    w8a8 = any(buffer.dtype == "F8_E4M3" for buffer in program.buffers)
+    return replace(_from_taps(engine.spec, taps, logits), w8a8=w8a8)
 
 
 def _summed_on_the_host(device: Device, part: Array) -> Iterator[Floats]:
