@@ -257,7 +257,7 @@ def latent_attention(
 
     periods = (positions[rows].to(q.dtype) / query_scale_length).floor()
     scale = softmax_scale * (1 + query_scale_beta * torch.log(1 + periods))
-    q = (q[rows] * scale[:, None]).unflatten(1, (heads, -1))
+    q = torch.unflatten(q[rows] * scale[:, None], 1, (heads, -1))
     scores = q[..., :plain].transpose(0, 1) @ keys.transpose(1, 2)
     scores = scores + turned(q[..., plain:], rotary[rows]).transpose(0, 1) @ rotary_keys.T
     weights = scores.masked_fill(positions[rows, None] < positions, -torch.inf).softmax(-1)

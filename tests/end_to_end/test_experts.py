@@ -284,7 +284,7 @@ def test_medium_3_5(tmp_path):
     [
         with_weights("W4A16", group_size=16),
         with_weights("W4A16_ASYM", group_size=16),
-        with_weights("W8A16"),
+        with_weights("W8A16", group_size=16),
         with_weights("NVFP4"),
         with_weights("FP8_DYNAMIC"),
     ],

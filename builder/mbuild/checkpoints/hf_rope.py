@@ -30,8 +30,8 @@ def read_rope(text: Fields, kind: str, positions: int, rotary_share: float) -> R
         rope = _read_block(block, text, positions, default_theta)
     elif kind == "mistral4":  # transformers then takes Small 4's values
         text.ignore("rope_theta")
-        yarn, scaling = Yarn(128, 8192, 32, 1, 1.0), QueryScaling(0.1, 8192)
-        rope = Rope(1e4, yarn, None, scaling, yarn_gain(yarn.factor) ** 2)
+        yarn = Yarn(128, 8192, 32, 1, 1.0)
+        rope = Rope(1e4, yarn, None, QueryScaling(0.1, 8192), yarn_gain(yarn.factor) ** 2)
     elif kind == "ministral3":  # transformers then takes Ministral-3-8B's values
         text.ignore("rope_theta")
         rope = Rope(1e6, Yarn(16, 16384, 32, 1, 1.0), None, QueryScaling(0.1, 16384))

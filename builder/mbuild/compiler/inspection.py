@@ -175,11 +175,11 @@ def _format_rows(spec: DecoderSpec) -> Rows:
         matrices[gemm.format_name] += len(outputs)
         parameters[gemm.format_name] += sum(outputs) * module.inputs
         sizes[gemm.format_name] += sum(tensor.nbytes for tensor in module.tensors_of(gemm))
-    for module in declared_modules(spec).values():
-        if isinstance(module, LatentUp):
+    for absorbed in declared_modules(spec).values():
+        if isinstance(absorbed, LatentUp):
             matrices["bf16"] += 1
-            parameters["bf16"] += sum(weight.numel() for weight in module.buffers())
-            sizes["bf16"] += sum(weight.nbytes for weight in module.buffers())
+            parameters["bf16"] += sum(weight.numel() for weight in absorbed.buffers())
+            sizes["bf16"] += sum(weight.nbytes for weight in absorbed.buffers())
     return [
         (
             "format",

@@ -117,7 +117,7 @@ class LatentUp(Linear):
     @staticmethod
     def absorbed(weight: Tensor, heads: int, value: int) -> dict[str, Tensor]:
         """Returns the two matrices by name, given the weight as a checkpoint stores it."""
-        by_head = weight.unflatten(0, (heads, -1))
+        by_head = torch.unflatten(weight, 0, (heads, -1))
         keys, values = by_head[:, :-value].transpose(1, 2), by_head[:, -value:]
         return {"key_weight": keys.flatten(0, 1), "value_weight": values.flatten(0, 1)}
 

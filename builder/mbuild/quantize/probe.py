@@ -85,7 +85,7 @@ class Probe:
         for name, module in list(part.named_modules()):
             if isinstance(module, Norm):
                 [(_, weight)] = self._read(prefix + name, None)
-                module.weight = weight.double()
+                module.weight = nn.Buffer(weight.double())
             elif isinstance(module, LatentUp):
                 whole = torch.cat([rows.double() for _, rows in self._read(prefix + name, None)])
                 for own, each in module.absorbed(
@@ -132,7 +132,7 @@ class _PackedLayer(Layer):
 
     def latent_attention(self, inputs: list[Tensor], **attributes: Any) -> Tensor:
         q, kv, rotary, *weights, positions = inputs
-        sequences = zip(*(each.split(_LENGTH) for each in (q, kv, rotary)), strict=True)
+        sequences = zip(*(torch.split(each, _LENGTH) for each in (q, kv, rotary)), strict=True)
         rest = *weights, positions[:_LENGTH]
         return torch.cat(
             [reference.latent_attention(*each, *rest, **attributes) for each in sequences]

@@ -43,12 +43,9 @@ def dequantized_state(
     for name, parts in take_inventory(location, config, vision).modules.items():
         if config.spec.experts and holds_experts(name):
             layer, own_name = parts[0].weight.name.partition(".experts.")[0], name.split(".")[-1]
-            rows = torch.cat(
-                [part.weight.dequantized(0, part.weight.outputs).float() for part in parts]
-            )
-            state[f"{layer}.{_STACKS[own_name]}"] = rows.unflatten(
-                0, (config.spec.experts.count, -1)
-            )
+            weights = [part.weight.dequantized(0, part.weight.outputs) for part in parts]
+            shape = config.spec.experts.count, -1, weights[0].shape[1]
+            state[f"{layer}.{_STACKS[own_name]}"] = torch.cat(weights).float().view(shape)
             continue
         for part in (part for part in parts if part.quantized):
             quantized.add(module := part.weight.name.rpartition(".")[0])
