@@ -35,6 +35,22 @@ PUBLISHED = {"w4a16": "W4A16", "nvfp4": "NVFP4", "fp8-block": "FP8_BLOCK"}
 GGUF = ("Q8_0", "Q4_K_M", "Q4_0")
 FORMATS = (*OURS, FP8_CACHE, *PUBLISHED, *GGUF)
 CONTEXT = 512
+MEASURES = "Gap, in nats | KL divergence | Top-1 agreement"
+
+
+def read_text(checkpoint: str) -> tuple[list[int], list[int]]:
+    """Returns the tokens that a model reads, and the token that follows each."""
+    text = (HERE / "quality_text.txt").read_text()
+    tokens = AutoTokenizer.from_pretrained(checkpoint).encode(text)
+    return tokens[:-1], tokens[1:]
+
+
+def measures(reference: torch.Tensor, logits: torch.Tensor, following: list[int]) -> str:
+    exact, rounded = reference.log_softmax(-1), logits.log_softmax(-1)
+    gap = (exact - rounded).gather(1, torch.tensor(following)[:, None]).abs().mean()
+    divergence = (exact.exp() * (exact - rounded)).sum(-1).mean()
+    agreement = (exact.argmax(-1) == rounded.argmax(-1)).double().mean()
+    return f"{gap:.3f} | {divergence:.4f} | {agreement:.1%}"
 
 
 def reference_logits(files: ModelFiles, tokens: list[int]) -> torch.Tensor:
@@ -101,12 +117,10 @@ def main(formats: tuple[str, ...], peers: Path, peer_python: str, work: Path, mo
         raise click.UsageError(f"{', '.join(GGUF)} need --peers")
     files = ModelFiles(model, work / model, peers, peer_python)
     files.folder.mkdir(parents=True, exist_ok=True)
-    text = (HERE / "quality_text.txt").read_text()
-    *tokens, last = AutoTokenizer.from_pretrained(files.checkpoint()).encode(text)
-    following = torch.tensor([*tokens[1:], last])[:, None]
-    exact = reference_logits(files, tokens).log_softmax(-1)
+    tokens, following = read_text(files.checkpoint())
+    reference = reference_logits(files, tokens)
 
-    print(f"| {len(tokens)} tokens | MB | Gap, in nats | KL divergence | Top-1 agreement |")
+    print(f"| {len(tokens)} tokens | MB | {MEASURES} |")
     print("|---|---|---|---|---|")
     for name in formats:
         if name in GGUF:
@@ -115,13 +129,8 @@ def main(formats: tuple[str, ...], peers: Path, peer_python: str, work: Path, mo
         else:
             weights = engine_in(files, name) / WEIGHTS
             logits = engine_logits(weights.parent, tokens)
-        rounded = torch.from_numpy(logits).log_softmax(-1)
-        gap = (exact - rounded).gather(1, following).abs().mean()
-        divergence = (exact.exp() * (exact - rounded)).sum(-1).mean()
-        agreement = (exact.argmax(-1) == rounded.argmax(-1)).double().mean()
-        size = weights.stat().st_size / 1e6
-        row = f"| {name} | {size:,.0f} | {gap:.3f} | {divergence:.4f} | {agreement:.1%} |"
-        print(row, flush=True)
+        measured = measures(reference, torch.from_numpy(logits), following)
+        print(f"| {name} | {weights.stat().st_size / 1e6:,.0f} | {measured} |", flush=True)
 
 
 if __name__ == "__main__":
