@@ -285,11 +285,14 @@ def instruction_budget(kernel, loop):
     conversions = 1 if "GMMA" in loop else min(facts["BLOCK_QUERIES"] // 16, kernel.warps)
     cached = 2 * facts["BLOCK_KEYS"] * facts["DIM"] * conversions / threads
     each = {"u8": 4.5, "fp8e4nv": 2.25}.get(facts.get("CACHE"), 0)
-    budget = 260 + 3 * multiplies + 11 * scores + each * cached
-    if facts.get("ROTARY"):
-        # A thread has more sums to rescale than the base allows for, and more keys to load.
-        budget += facts["BLOCK_QUERIES"] * facts["DIM"] / threads + 3 * loads
-    return budget
+    if not facts.get("ROTARY"):
+        return 260 + 3 * multiplies + 11 * scores + each * cached
+    # Latent attention has more sums to rescale, and more channels to load. Where a large latent
+    # leaves a tile no more keys than queries, every warp converts every key.
+    sums = facts["BLOCK_QUERIES"] * facts["DIM"] / threads
+    if "GMMA" not in loop and facts["BLOCK_KEYS"] <= facts["BLOCK_QUERIES"]:
+        cached = max(cached, facts["BLOCK_KEYS"] * (facts["KEY_DIM"] / 32 + facts["DIM"] / threads))
+    return 260 + 3 * multiplies + 11 * scores + each * cached + sums + 5 * loads
 
 
 def test_hot_loops_keep_loads_in_flight_within_their_budgets(kernels):

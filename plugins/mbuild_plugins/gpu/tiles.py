@@ -16,6 +16,8 @@ class GemmTile:
     warps: int
     stages: int
     blocks_per_sm: int
+    dense_only: bool = False
+    """Whether it lacks the registers for the addresses of an expert's scattered rows."""
 
     @property
     def name(self) -> str:
@@ -26,12 +28,6 @@ class GemmTile:
         """The numbers of rows for which this tile is worth trying."""
         min_rows = 1 if self.rows <= 32 else self.rows // 2 + 1
         return range(min_rows, {16: 16, 32: 64, 64: 1024}.get(self.rows, _NO_LIMIT) + 1)
-
-    def for_experts(self) -> "GemmTile":
-        """Scattered rows need registers for their addresses, which four full warps do not have."""
-        if (self.rows, self.outputs, self.warps) == (128, 128, 4):
-            return replace(self, warps=8, stages=4, blocks_per_sm=1)
-        return self
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,8 @@ class Architecture:
     shared_kib: int
     """The shared memory of one SM. The driver keeps 1 KiB of it for each block."""
     gemm_tiles: tuple[GemmTile, ...]
+    expert_gemm_tiles: tuple[GemmTile, ...] = ()
+    """Tiles that experts take in place of those in `gemm_tiles` that are `dense_only`."""
     converting_gemm_tiles: tuple[GemmTile, ...]
     """Tiles for operands of two types, as in W8A16, which are converted in registers."""
     quantized_gemm_tiles: tuple[GemmTile, ...]
@@ -106,9 +104,10 @@ HOPPER = Architecture(
         GemmTile(16, 64, 128, 4, 5, 4),
         GemmTile(32, 64, 256, 4, 4, 2),
         GemmTile(64, 64, 128, 4, 6, 2),
-        GemmTile(128, 128, 128, 4, 3, 2),
+        GemmTile(128, 128, 128, 4, 3, 2, dense_only=True),
         GemmTile(128, 256, 128, 8, 4, 1),
     ),
+    expert_gemm_tiles=(GemmTile(128, 128, 128, 8, 4, 1),),
     converting_gemm_tiles=(
         GemmTile(16, 64, 256, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 4, 2),
@@ -120,7 +119,7 @@ HOPPER = Architecture(
         GemmTile(32, 64, 256, 4, 5, 3),
         GemmTile(64, 64, 256, 4, 4, 2),
         GemmTile(128, 128, 256, 8, 4, 1),
-        GemmTile(256, 128, 128, 8, 5, 1),
+        GemmTile(256, 128, 128, 8, 5, 1, dense_only=True),
     ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 3)),
     verify_tiles=(AttentionTile(64, 64, 4, 5, 2),),
@@ -132,7 +131,7 @@ HOPPER = Architecture(
     ),
     fp8_latent_tiles=LatentTiles(
         AttentionTile(16, 32, 4, 5, 2),
-        AttentionTile(64, 32, 8, 5, 1),
+        AttentionTile(32, 32, 8, 5, 1),
         AttentionTile(64, 32, 8, 5, 1),
     ),
     image_tiles=(AttentionTile(128, 64, 8, 3, 2), AttentionTile(128, 128, 8, 3, 1)),
@@ -145,20 +144,21 @@ AMPERE = Architecture(
         GemmTile(16, 64, 128, 4, 4, 4),
         GemmTile(32, 64, 256, 4, 4, 2),
         GemmTile(64, 64, 128, 4, 5, 2),
-        GemmTile(128, 128, 128, 4, 3, 2),
-        GemmTile(128, 256, 128, 8, 4, 1),
+        GemmTile(128, 128, 128, 4, 3, 2, dense_only=True),
+        GemmTile(128, 256, 128, 8, 4, 1, dense_only=True),
     ),
+    expert_gemm_tiles=(GemmTile(128, 128, 128, 8, 4, 1),),
     converting_gemm_tiles=(
         GemmTile(16, 64, 512, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 5, 2),
         GemmTile(64, 64, 256, 4, 4, 2),
-        GemmTile(128, 128, 128, 4, 4, 2),
+        GemmTile(128, 128, 128, 4, 4, 2, dense_only=True),
     ),
     quantized_gemm_tiles=(
         GemmTile(16, 64, 512, 4, 4, 3),
         GemmTile(32, 64, 256, 4, 5, 3),
         GemmTile(64, 64, 256, 4, 4, 2),
-        GemmTile(64, 128, 256, 4, 4, 2),
+        GemmTile(64, 128, 256, 4, 4, 2, dense_only=True),
     ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2), AttentionTile(16, 32, 4, 5, 4)),
     verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
@@ -195,7 +195,7 @@ ADA = Architecture(
         GemmTile(16, 64, 512, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 4, 2),
         GemmTile(64, 64, 256, 4, 3, 2),
-        GemmTile(64, 128, 256, 4, 3, 2),
+        GemmTile(64, 128, 256, 4, 3, 2, dense_only=True),
     ),
     decode_tiles=(AttentionTile(16, 32, 4, 5, 2), AttentionTile(16, 64, 4, 5, 1)),
     verify_tiles=(AttentionTile(32, 32, 4, 5, 2),),
@@ -218,6 +218,7 @@ BLACKWELL = replace(
     AMPERE,
     sm=100,
     shared_kib=228,
+    expert_gemm_tiles=(),
     gemm_tiles=(
         GemmTile(16, 64, 256, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 4, 2),

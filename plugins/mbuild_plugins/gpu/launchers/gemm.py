@@ -88,8 +88,13 @@ class Gemm:
         architecture = self.sku.architecture
         if self.unaligned:
             return [UNALIGNED_TILE]
-        tiles = architecture.converting_gemm_tiles if self.converts else architecture.gemm_tiles
-        return [tile.for_experts() for tile in tiles] if self.routing else tiles
+        if self.converts:
+            return self.allowed(architecture.converting_gemm_tiles)
+        further = architecture.expert_gemm_tiles if self.routing else ()
+        return self.allowed(architecture.gemm_tiles + further)
+
+    def allowed(self, tiles: Iterable[GemmTile]) -> tuple[GemmTile, ...]:
+        return tuple(tile for tile in tiles if not (self.routing and tile.dense_only))
 
     def options(self, tiles: Iterable[GemmTile]) -> dict[Tactic, GemmTile]:
         return {self.estimated(tile, n): tile for tile in tiles for n in self.splits(tile)}

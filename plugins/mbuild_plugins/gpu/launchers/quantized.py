@@ -62,7 +62,7 @@ class QuantizedGemm(Gemm):
         self.weight_item = self.code_bytes + group_bytes / (self.group or self.inputs)
 
     def tiles(self) -> Sequence[GemmTile]:
-        tiles = self.sku.architecture.quantized_gemm_tiles
+        tiles = self.allowed(self.sku.architecture.quantized_gemm_tiles)
         if self.unaligned:
             tiles = (UNALIGNED_TILE,)
         if self.w8a8:
