@@ -69,13 +69,13 @@ def _attend(
     lane, channel = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     token, head = lane // GQA_GROUP, kv_head * GQA_GROUP + lane % GQA_GROUP
     inside = (token < rows)[:, None] & (channel < DIM)
-    queries += ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * KEY_DIM
-    query = tl.load(queries + channel, inside, 0.0).to(DTYPE)
+    query_start = ((first_row + token) * (KV_HEADS * GQA_GROUP) + head)[:, None] * KEY_DIM
+    query = tl.load(queries + (query_start + channel), inside, 0.0).to(DTYPE)
     if ROTARY:
         # Tensor cores take at least 16 channels.
         turned = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
         present = (token < rows)[:, None] & (turned < ROTARY)
-        rotary_query = tl.load(queries + DIM + turned, present, 0.0).to(DTYPE)
+        rotary_query = tl.load(queries + query_start + DIM + turned, present, 0.0).to(DTYPE)
 
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
