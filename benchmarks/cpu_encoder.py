@@ -1,22 +1,25 @@
 """Small 3.1's encoder and projector at full size, with random weights, beside transformers.
 
 Each figure comes from a process of its own. Memory is its peak, less what it held beforehand.
+Times are medians of three rounds, and the roofline is the best rate that is seen between them.
 """
 
 import json
 import multiprocessing
 import re
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
 import torch
 
+from cpu_roofline import peak_rates
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.graph.inject import inject_encoder_plugins
@@ -30,11 +33,13 @@ from mbuild_runtime.executors.cpu.executor import choose_kernels
 from mbuild_runtime.images.patches import cut_into_patches, pack
 from mbuild_runtime.utils import host
 from mbuild_runtime.utils.arrays import Floats
+from processor import processor_name
 from random_weights import random_weights
 
 CONFIG = Path(__file__).parents[1] / "tests/configs/Mistral-Small-3.1-24B-Instruct-2503"
 CELL = 28
-Encode = Callable[[Floats], object]
+Encode = Callable[[Floats], int]
+"""Encodes an image. Only mbuild's returns the number of operations."""
 
 
 def ours(layers: int, executor: str | None) -> Encode:
@@ -62,9 +67,10 @@ def theirs(layers: int, dtype: str) -> Encode:
     model = classes.Mistral3Model(classes.Mistral3Config(**config)).to(getattr(torch, dtype)).eval()
 
     @torch.inference_mode()
-    def encode(image: Floats) -> object:
+    def encode(image: Floats) -> int:
         pixels = torch.from_numpy(image)[None].to(model.dtype)
-        return model.get_image_features(pixels, image_sizes=torch.tensor([image.shape[1:]]))
+        model.get_image_features(pixels, image_sizes=torch.tensor([image.shape[1:]]))
+        return 0
 
     return encode
 
@@ -74,40 +80,49 @@ def resident(key: str) -> float:
     return int(found[1]) / 1024 if found else 0
 
 
-def measure(
-    make: Callable[..., Encode], options: tuple[Any, ...], size: tuple[int, int]
-) -> tuple[float, float]:
+class Run(NamedTuple):
+    seconds: float
+    mebibytes: float
+    operations: int
+
+
+def measure(make: Callable[..., Encode], options: tuple[Any, ...], size: tuple[int, int]) -> Run:
     encode, generator = make(*options), np.random.default_rng(0)
     encode(generator.standard_normal((3, CELL, 2 * CELL), np.float32))
     width, height = (-(-side // CELL) * CELL for side in size)
     image = generator.standard_normal((3, height, width), np.float32)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
-    encode(image)
-    return time.perf_counter() - start, resident("VmHWM") - before
+    operations = encode(image)
+    return Run(time.perf_counter() - start, resident("VmHWM") - before, operations)
 
 
-def alone(*arguments: Any) -> tuple[float, float]:
+def alone(*arguments: Any) -> Run:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
 
 
 @click.command(help=__doc__)
 @click.option("--layers", default=24, help="Fewer, where transformers' BF16 is very slow.")
-@click.option("--dtype", "dtypes", multiple=True, default=["bfloat16", "float32"])
+@click.option("--dtype", default="bfloat16", show_default=True, help="transformers' type.")
 @click.option("--executor")
-def main(layers: int, dtypes: list[str], executor: str | None) -> None:
-    seconds, memory = alone(ours, (layers, executor), (1024, 768))
-    print(f"1024 x 768, {layers} layers\nmbuild: {seconds:.1f} s, {memory:.0f} MiB", flush=True)
-    for dtype in dtypes:
-        peer, memory = alone(theirs, (layers, dtype), (1024, 768))
-        print(
-            f"transformers {dtype}: {peer:.1f} s ({peer / seconds:.2f}x), {memory:.0f} MiB",
-            flush=True,
-        )
-    for side in (784, 1092, 1540):  # no layer keeps anything, so two show the peak
-        _, memory = alone(ours, (2, executor), (side, side))
-        print(f"mbuild, {(side // 14) ** 2:,} patches: {memory:.0f} MiB", flush=True)
+@click.option("--memory", is_flag=True, help="Instead, show how memory grows with the image.")
+def main(layers: int, dtype: str, executor: str | None, memory: bool) -> None:
+    if memory:
+        for side in (784, 1092, 1540):  # no layer keeps anything, so two show the peak
+            run = alone(ours, (2, executor), (side, side))
+            print(f"{(side // 14) ** 2:,} patches: {run.mebibytes:.0f} MiB", flush=True)
+        return
+    runs, peers, peak = [], [], 0.0
+    for _ in range(3):
+        runs.append(alone(ours, (layers, executor), (1024, 768)))
+        peak = max(peak, peak_rates(choose_kernels(executor), host.usable_threads())[1])
+        peers.append(alone(theirs, (layers, dtype), (1024, 768)))
+    seconds, peer = (statistics.median(run.seconds for run in each) for each in (runs, peers))
+    share = runs[0].operations / seconds / peak
+    print(f"{processor_name()}, 1024 x 768, {layers} layers")
+    print(f"mbuild: {seconds:.1f} s, {share:.0%} of {peak / 1e9:.0f} GFLOP/s")
+    print(f"transformers {dtype}: {peer:.1f} s ({peer / seconds:.2f}x)")
 
 
 if __name__ == "__main__":

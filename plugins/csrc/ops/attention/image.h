@@ -36,6 +36,11 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
   auto* cache = static_cast<Operand*>(pool.shared_scratch(pages * 2 * half_page * sizeof(Operand)));
   pool.parallel_for(pages, [&](int64_t page, int) {
     Operand *keys = cache + page * 2 * half_page, *values = keys + half_page;
+    // A head's rows lie too far apart for the hardware's prefetcher.
+    for (int64_t row = page * kPageTokens; row < min_of(qkv.rows, (page + 1) * kPageTokens);
+         ++row) {
+      for (int which : {1, 2}) request_floats(head_of(row, which), dim);
+    }
     for (int64_t slot = 0; slot < kPageTokens; ++slot) {
       float wide[2][kMaxHeadDim];
       Operand operands[2][kMaxHeadDim];
@@ -45,21 +50,25 @@ void attend_to_image(ThreadPool& pool, Matrix qkv, Matrix rotary, const ImagePar
         std::memcpy(wide[1], head_of(row, 2), dim * sizeof(float));
       }
       for (int i = 0; i < 2; ++i) to_operands(wide[i], padded, operands[i]);
-      for (int64_t i = 0; i < padded; ++i) {
-        keys[panel_index(i, slot)] = operands[0][i];
-        values[i / kPanelWidth * kPanelWidth * kPageTokens + panel_index(slot, i % kPanelWidth)] =
-            operands[1][i];
+      for (int64_t i = 0; i < padded; i += kSliceDepth) {
+        std::memcpy(keys + panel_index(i, slot), operands[0] + i, kSliceDepth * sizeof(Operand));
+      }
+      for (int64_t first = 0; first < padded; first += kPanelWidth) {
+        Operand* to = values + first * kPageTokens + panel_index(slot, 0);
+        MBUILD_UNROLLED(int i = 0; i < kPanelWidth; ++i)
+        to[i * kSliceDepth] = operands[1][first + i];
       }
     }
   });
 
   const Softmax<Operand>::Shape shape{padded, padded, false};
-  const int64_t share = round_up(ceil_div(part.rows, 4 * pool.size()), kFewestTaskQueries);
-  const int64_t step = min_of(share, kMostTaskQueries);
-  pool.reserve_thread_scratch(shape.scratch_bytes(step));
-  pool.parallel_for(ceil_div(part.rows, step), [&](int64_t task, int thread) {
-    const int64_t first = part.first_row + task * step;
-    const int64_t count = min_of(step, part.first_row + part.rows - first);
+  // Every thread gets as many tasks as the others.
+  const int64_t tasks = min_of(round_up(ceil_div(part.rows, kMostTaskQueries), pool.size()),
+                               ceil_div(part.rows, kFewestTaskQueries));
+  pool.reserve_thread_scratch(shape.scratch_bytes(ceil_div(part.rows, tasks)));
+  pool.parallel_for(tasks, [&](int64_t task, int thread) {
+    const int64_t first = part.first_row + part.rows * task / tasks;
+    const int64_t count = part.first_row + part.rows * (task + 1) / tasks - first;
     const Softmax<Operand> softmax(shape, count, pool.thread_scratch(thread));
     float rotated[kMaxHeadDim] = {};
     for (int64_t q = 0; q < count; ++q) {

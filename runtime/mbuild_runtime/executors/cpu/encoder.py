@@ -19,8 +19,8 @@ from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils.arrays import Floats
 
 _BLOCK_ROWS = 512
-# Each call of attention lays out its head's keys again, which costs as much as about 40 queries.
-_QUERIES_PER_CALL = 3072
+# Each call of attention lays out its head's keys again, which costs as much as about 100 queries.
+_QUERIES_PER_CALL = 6144
 
 
 class CpuEncoder:
