@@ -15,7 +15,7 @@ constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 // This size was measured on Zen 5.
 constexpr int kMaxBlockRows = 264;
-constexpr int upcast_from_rows(bool fp8) { return fp8 ? 40 : 256; }
+constexpr int upcast_from_rows(bool fp8) { return fp8 ? 13 : 256; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

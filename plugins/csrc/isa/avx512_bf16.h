@@ -18,13 +18,19 @@ constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool fp8) { return fp8 && rows > 3 ? 2 : 4; }
 // This size was measured on Zen 5.
 constexpr int kMaxBlockRows = 264;
-constexpr int upcast_from_rows(bool /*fp8*/) { return 40; }
+constexpr int upcast_from_rows(bool /*fp8*/) { return 13; }
 constexpr float kFp8Gain = 1;
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 MBUILD_INLINE Floats dot_add(__m512i a, __m512i b, Floats sum) {
+#if defined(__AVX512BF16__)
+  // With the intrinsic, GCC 12 moves a full tile's sums between registers.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
 }
 
 MBUILD_INLINE void store_operands(Bf16* to, Floats v) {

@@ -74,8 +74,8 @@ class Groups {
 
   // The range may lie past the last group.
   MBUILD_INLINE void prefetch(int64_t index, int64_t count) const {
-    prefetch_bytes(scales_, index * scale_bytes(), count * scale_bytes());
-    if (zero_points_) prefetch_bytes(zero_points_, index, count);
+    prefetch_bytes<kL2>(scales_, index * scale_bytes(), count * scale_bytes());
+    if (zero_points_) prefetch_bytes<kL2>(zero_points_, index, count);
   }
 
  private:

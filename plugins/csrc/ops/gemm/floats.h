@@ -6,6 +6,7 @@
 
 #include "ops/gemm/float_formats.h"
 #include "ops/gemm/tasks.h"
+#include "ops/prefetcher.h"
 #include "ops/tile.h"
 
 namespace mbuild {
@@ -16,8 +17,6 @@ constexpr int kBlockPanels = kTaskWidth / kPanelWidth;
 constexpr int kBlockDepth = 2048 / sizeof(Operand);
 // The extra cache line keeps a tile's rows out of each other's L1 sets.
 constexpr int kOperandStride = kBlockDepth + kCacheLine / sizeof(Operand);
-// Zen 5's own prefetcher loses track of several panels at once. 2 KiB and more were no faster.
-constexpr int kNearBytes = 1024;
 
 template <class Format>
 class FloatGemm : public GemmKernel {
@@ -57,6 +56,10 @@ class FloatGemm : public GemmKernel {
   using Weight = typename Format::Weight;
 
   static constexpr bool kGrouped = Grouped<Format>;
+  static constexpr int kQuadBytes = kQuadElements * sizeof(Weight);
+  // How far ahead a lone tile prefetches: 1 KiB of BF16, or 2 KiB of FP8. Both were the fastest on
+  // Zen 4, where prefetching into L1 instead of L2 cost a tenth of the bandwidth.
+  static constexpr int kNearQuads = sizeof(Weight) == 2 ? 8 : 32;
 
   struct Workspace {
     float scales[kBlockDepth / 16 * kTaskWidth];  // [group][output], for one block of inputs
@@ -130,7 +133,6 @@ class FloatGemm : public GemmKernel {
   template <class Source>
   void multiply(const Block& block, int64_t input, const Source* weights, int64_t stride,
                 const Weight* next, Workspace& workspace) const {
-    constexpr int kQuadBytes = kQuadElements * sizeof(Weight);
     const int64_t quads = min_of(kBlockDepth, depth_ - input) / kQuad;
     const int64_t next_stride = depth_ * kPanelWidth * sizeof(Weight);
     const int64_t next_input = input + kBlockDepth < depth_ ? input + kBlockDepth : 0;
@@ -180,14 +182,15 @@ class FloatGemm : public GemmKernel {
                                           const float* scales, float* sums) const {
     const auto prefetch = [=](int64_t quad) __attribute__((always_inline)) {
       if (quad & ahead.skip) return;
+      const void* at = past(ahead.base, ahead.offset + quad * ahead.step);
+      // A lone tile that spans the block is bound by memory, so it stays just ahead of itself.
+      if (Width == kBlockPanels && ahead.alone) {
+        const int64_t soon = quad + kNearQuads;
+        at = soon < quads ? past(weights, soon * kQuadBytes)
+                          : past(ahead.base, (soon - quads) * kQuadBytes);
+      }
       MBUILD_UNROLLED(int panel = 0; panel < Width; ++panel) {
-        // A lone tile that spans the block is bound by memory, so it prefetches only for itself.
-        if (Width == kBlockPanels && ahead.alone) {
-          prefetch_quad<Weight, kL1>(weights + panel * stride + quad * kQuadElements, kNearBytes);
-        } else {
-          prefetch_quad<Weight, kL2>(ahead.base,
-                                     ahead.offset + panel * ahead.stride + quad * ahead.step);
-        }
+        prefetch_quad<Weight, kL2>(at, panel * ahead.stride);
       }
     };
     const auto panel_at = [=](int panel) { return weights + panel * stride; };

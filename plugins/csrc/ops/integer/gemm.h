@@ -27,11 +27,12 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
   }
 
   void run_task(const GemmTask& task, void* memory) const override {
-    if (task.rows <= Base::kMaxRowsInRegisters) return this->run_few_rows(task);
+    if (task.rows <= Base::kMaxFewRows) return this->run_few_rows(task);
     Workspace& workspace = *static_cast<Workspace*>(memory);
     this->start(workspace.scales);
     for (int64_t column = 0; column < task.outputs; column += kWidth) {
       std::memset(workspace.sums, 0, task.rows * kWidth * sizeof(float));
+      this->prefetch_first_scales(Base::next_output(task, column));
       for (int64_t input = 0; input < this->depth_; input += kChunkDepth) {
         multiply_chunk(task, column, input, workspace);
       }
@@ -40,6 +41,8 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
   }
 
  private:
+  using Ahead = Prefetcher<kPanels, kL2>;
+
   static constexpr int kMaxRows = 192;
 
   struct Workspace {
@@ -55,24 +58,23 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
     const int64_t tiles = ceil_div(task.rows, kIntegerTileRows);
     const bool last = input + kChunkDepth >= this->depth_;
     const int64_t output = task.first_output + column;
-    const int64_t next = column + kWidth < task.outputs ? output + kWidth : task.next_output;
+    const int64_t next = Base::next_output(task, column);
     const uint8_t* codes =
         last ? this->weight_.at(next, 0) : this->weight_.at(output, input + kChunkDepth);
-    Prefetcher<kPanels, kL1> ahead(
-        [&](int panel) { return past(codes, panel * this->weight_.panel_bytes); },
-        kChunkDepth / Codes::kPerByte * kPanelWidth, tiles * kWidth / kTileWidth);
+    Ahead ahead([&](int panel) { return past(codes, panel * this->weight_.panel_bytes); },
+                kChunkDepth / Codes::kPerByte * kPanelWidth,
+                tiles * kWidth / kTileWidth * chunk.blocks);
 
     for (int first = 0; first < kWidth; first += kTileWidth) {
       unpack(this->stored(task, column + first, input), chunk.blocks, workspace.unpacked);
       chunk.first_lane = first;
       // Tiles of near-equal height keep the multipliers busier than a short last one.
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-        ahead.request();
         const int64_t height = ceil_div(task.rows - row, tiles - tile);
         with_rows<kIntegerTileRows>(height, [&]<int Rows>(Count<Rows>) {
           run_integer_tile<Rows, kTileVectors, Codes::kPlanes, kWidth>(
               this->chunks(task.first_row + row, input),
-              UnpackedCodes<Codes::kPlanes, Size>{workspace.unpacked}, chunk,
+              UnpackedCodes<Codes::kPlanes, Size, Ahead>{workspace.unpacked, ahead}, chunk,
               workspace.sums + row * kWidth + first);
         });
         row += height;

@@ -34,6 +34,10 @@ class IntegerKernel : public GemmKernel {
   static constexpr int kMaxRowsInRegisters =
       max_of(1, min_of(4, (kRegisters - 7) / (kPanels * kPanelVectors * Codes::kPlanes)));
 
+  // Up to here, unpacking in each tile beat unpacking once on Zen 4, by a tenth at 16 rows. Intel's
+  // cores have fewer pipes for it, so the limit stays well under where the two were level.
+  static constexpr int kMaxFewRows = kMaxRowsInRegisters * (Codes::kPlanes == 1 ? 4 : 1);
+
   int64_t row_bytes() const { return ceil_div(depth_, kChunkDepth) * sizeof(Int8Chunk<Size>); }
 
   // Activations are stored as [chunk][row].
@@ -81,18 +85,27 @@ class IntegerKernel : public GemmKernel {
     return {to, 0, depth / Size, groups.shift() - __builtin_ctz(Size)};
   }
 
+  // Returns the first output of the panels that follow those at `column`.
+  static int64_t next_output(const GemmTask& task, int64_t column) {
+    return column + kWidth < task.outputs ? task.first_output + column + kWidth : task.next_output;
+  }
+
+  // `read_chunk` prefetches only within a panel, so nothing else requests these in time.
+  void prefetch_first_scales(int64_t output) const {
+    for (int panel = 0; panel < kPanels; ++panel) {
+      weight_.groups.prefetch(weight_.groups.index(output + panel * kPanelWidth, 0),
+                              kChunkDepth / Size * 2 * kPanelWidth);
+    }
+  }
+
   void run_few_rows(const GemmTask& task) const {
     alignas(kCacheLine) ChunkScales scales[kPanels];
     start(scales);
     for (int64_t column = 0; column < task.outputs; column += kWidth) {
-      alignas(kCacheLine) float sums[kMaxRowsInRegisters * kWidth] = {};
-      // The scales that come next follow these in memory, where nothing else requests them in time.
-      const int64_t next =
-          column + kWidth < task.outputs ? task.first_output + column + kWidth : task.next_output;
-      for (int panel = 0; panel < kPanels; ++panel) {
-        weight_.groups.prefetch(weight_.groups.index(next + panel * kPanelWidth, 0),
-                                kChunkDepth / Size * 2 * kPanelWidth);
-      }
+      alignas(kCacheLine) float sums[kMaxFewRows * kWidth];
+      std::memset(sums, 0, task.rows * kWidth * sizeof(float));
+      const int64_t next = next_output(task, column);
+      prefetch_first_scales(next);
       for (int64_t input = 0; input < depth_; input += kChunkDepth) {
         const Chunk chunk = read_chunk(task, column, input, scales);
         StoredCodes<Codes, Size> codes = stored(task, column, input);
@@ -102,10 +115,13 @@ class IntegerKernel : public GemmKernel {
           codes.ahead += (next - task.first_output - column) / kPanelWidth * weight_.panel_bytes -
                          weight_.panel_bytes;
         }
-        with_rows<kMaxRowsInRegisters>(task.rows, [&]<int Rows>(Count<Rows>) {
-          run_integer_tile<Rows, kPanels * kPanelVectors, Codes::kPlanes, kWidth>(
-              chunks(task.first_row, input), codes, chunk, sums);
-        });
+        for (int64_t row = 0; row < task.rows; row += kMaxRowsInRegisters) {
+          const int64_t height = min_of(kMaxRowsInRegisters, task.rows - row);
+          with_rows<kMaxRowsInRegisters>(height, [&]<int Rows>(Count<Rows>) {
+            run_integer_tile<Rows, kPanels * kPanelVectors, Codes::kPlanes, kWidth>(
+                chunks(task.first_row + row, input), codes, chunk, sums + row * kWidth);
+          });
+        }
       }
       write(task, column, 0, task.rows, sums);
     }

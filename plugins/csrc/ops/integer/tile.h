@@ -35,7 +35,8 @@ struct StoredCodes {
   MBUILD_INLINE void advance() {
     constexpr int kPanels = ceil_div(Vectors * kLanes, kPanelWidth);
     MBUILD_UNROLLED(int panel = 0; panel < kPanels; ++panel) {
-      prefetch_bytes(block, offsets[panel] + ahead, kBlockBytes);
+      // On Zen 4, four panels stream a third faster through L2, and a single one through L1.
+      prefetch_bytes<kPanels == 1 ? kL1 : kL2>(block, offsets[panel] + ahead, kBlockBytes);
     }
     block += kBlockBytes;
   }
@@ -47,7 +48,7 @@ struct StoredCodes {
 };
 
 // Weights that were unpacked once for many rows, as [block][vector][quad][plane].
-template <int Planes, int Size>
+template <int Planes, int Size, class Ahead>
 struct UnpackedCodes {
   static constexpr int kPerVector = Size / kQuad * Planes;
 
@@ -58,9 +59,11 @@ struct UnpackedCodes {
   template <int Vectors>
   MBUILD_INLINE void advance() {
     block += Vectors * kPerVector;
+    ahead.request();
   }
 
   const Bytes* block;
+  Ahead& ahead;  // prefetches the next chunk's stored weights
 };
 
 // What the tiles of one chunk share.
