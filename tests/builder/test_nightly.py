@@ -24,7 +24,7 @@ def night(tmp_path, monkeypatch):
 
     def run(rate, **changes):
         def measured(engine, options, bench, output):
-            rows = [Row("mbuild", level, rate, 1, 1, 1, 1) for level in bench.concurrency]
+            rows = [Row("mbuild", level, rate, 1, 1, 1, 1, 1) for level in bench.concurrency]
             output.mkdir(exist_ok=True)
             (results := Results(workload(bench), rows)).write(output)
             return results

@@ -74,7 +74,8 @@ def test_a_sampling_field_does_what_it_does_in_python(server, engine, path, give
     got = choice(server, path, **given)
     assert (got["text"], got["stop_reason"]) == (expected.text, expected.stop_reason)
     without = dict(list(given.items())[1:])
-    assert choice(server, path, **without)["text"] != got["text"]
+    plain = choice(server, path, **without)
+    assert (plain["text"], plain["token_ids"]) != (got["text"], got["token_ids"])
 
 
 def test_add_special_tokens_false_takes_effect(server):

@@ -151,4 +151,4 @@ def test_soak(vision_model, tmp_path, pytestconfig):
         name for name, count in (busy - alive[-1]).items() if count >= OPEN_REQUESTS // 2
     ]
     assert any(name.startswith("mbuild_runtime.") for name in per_request), busy
-    assert all(alive[-1][name] <= CACHE_DRIFT_OBJECTS for name in per_request), alive[-1]
+    assert not [name for name in per_request if alive[-1][name] > CACHE_DRIFT_OBJECTS]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 import threading
@@ -29,7 +30,8 @@ def _report():
     kinds = Counter(map(type, gc.get_objects()))
     counts = {f"{kind.__module__}.{kind.__qualname__}": n for kind, n in kinds.items()}
     counted = {name: n for name, n in counts.items() if name.startswith(_COUNTED)}
-    print(_MARK + json.dumps(counted), file=sys.stderr, flush=True)
+    # One write, so that a line of the log cannot land before the newline.
+    os.write(sys.stderr.fileno(), f"{_MARK}{json.dumps(counted)}\n".encode())
 
 
 if __name__ == "__main__":

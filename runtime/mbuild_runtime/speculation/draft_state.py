@@ -17,10 +17,6 @@ class AcceptanceRate:
         self._prior, self._shared = prior, shared
         self._accepted = self._proposed = 0.0
 
-    def for_request(self) -> "AcceptanceRate":
-        """Returns a new request's rate, whose outcomes count towards this one as well."""
-        return AcceptanceRate(self._prior, self)
-
     @property
     def value(self) -> float:
         # The prior falls where other requests do badly, so that each does not pay to learn that
@@ -33,6 +29,14 @@ class AcceptanceRate:
         self._proposed = self._proposed * _DECAY + 1
         if self._shared:
             self._shared.record(accepted)
+
+
+class SharedAcceptanceRate(AcceptanceRate):
+    """The acceptance rate over many requests. It lasts as long as the engine."""
+
+    def for_request(self) -> AcceptanceRate:
+        """Returns a new request's rate, whose outcomes count towards this one as well."""
+        return AcceptanceRate(self._prior, self)
 
 
 @dataclass(frozen=True, kw_only=True)

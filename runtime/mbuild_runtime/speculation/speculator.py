@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mbuild_runtime.speculation.cost import Load, StepCost, fastest_count
-from mbuild_runtime.speculation.draft_state import AcceptanceRate, DraftRequest, DraftState
+from mbuild_runtime.speculation.draft_state import DraftRequest, DraftState, SharedAcceptanceRate
 
 _OVERALL_PRIOR = 0.7
 _MAX_TEMPERATURE = 8
@@ -43,7 +43,7 @@ class Speculator:
 
     def __init__(self, proposer: Proposer, cost: StepCost, max_samples: int) -> None:
         self._proposer, self._cost, self._max_samples = proposer, cost, max_samples
-        self._shared_rates: dict[float, list[AcceptanceRate]] = {}
+        self._shared_rates: dict[float, list[SharedAcceptanceRate]] = {}
         """The overall rate and each level's, over the recent requests at a temperature."""
 
     def add(self, request: DraftRequest) -> DraftState:
@@ -52,7 +52,7 @@ class Speculator:
         if temperature not in self._shared_rates:
             # Above 1, a sample is ever less likely to be the token that a proposer expects.
             self._shared_rates[temperature] = [
-                AcceptanceRate(prior / max(temperature, 1))
+                SharedAcceptanceRate(prior / max(temperature, 1))
                 for prior in (_OVERALL_PRIOR, *self._proposer.priors)
             ]
         overall_rate, *rates = (rate.for_request() for rate in self._shared_rates[temperature])
