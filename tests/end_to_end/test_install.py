@@ -62,7 +62,7 @@ def wheels(repository, tmp_path_factory):
     """The two steps of `make wheels`, but from a git URL. Returns the full wheel first."""
     folder = tmp_path_factory.mktemp("wheels")
     # Optimizing the kernels is most of a build's time, and changes no result.
-    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 -DMBUILD_QUICK_BUILD"
     run(*PIP, "wheel", "--no-deps", unoptimized, f"git+{repository.as_uri()}", cwd=folder)
     run(sys.executable, repository / ".ci/runtime_wheel.py", *folder.glob("*.whl"), cwd=folder)
     return sorted(folder.glob("*.whl"))

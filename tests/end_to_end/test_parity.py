@@ -139,6 +139,7 @@ def test_every_step_across_a_short_window_matches_an_uncached_pass(tmp_path):
     assert max(wider[:3]) < BF16_GAP < wider[3]
 
 
+@pytest.mark.clients
 def test_smollm2_360m_agrees_with_transformers(tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -54,6 +54,7 @@ def test_both_servers_answer(url, servers, engine):
     assert all(server.metric("requests_finished_total") for server in servers)
 
 
+@pytest.mark.clients
 def test_bench_loads_one_server_and_then_the_router(servers, folder, tmp_path):
     """aiperf checks every reply. The baseline is impossibly fast, so the run must fail."""
     workload = {"input_tokens": 20, "output_tokens": 8, "length_spread": 0.5}

@@ -5,7 +5,6 @@ _LONG_FILES = (
     "gpu/test_gpu_check",
     "builder/test_gpu_targets",
     "gpu/test_executors",
-    "serving/test_router",
     "runtime/test_ranks",
     "gpu/test_gpu_ranks",
     "end_to_end/test_parity",
