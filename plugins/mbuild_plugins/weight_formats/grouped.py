@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 GROUP_SIZES = (16, 32, 64, 128, 256, 0)
 FLOAT_SCALES = ("F16", "BF16", "F32")
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-"""The magnitudes of NVFP4's codes. Bit 3 is the sign."""
 
 
 @dataclass(frozen=True)
