@@ -19,9 +19,8 @@ COMMITS = {
     "1.7b": "31b70e2e869a7173562077fd711b654946d38674",
 }
 HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size.upper()}-Instruct" for size in COMMITS}
-WIDE_LAYERS = {"wide": 4, "wide2": 2}
-MODELS = (*HUB_NAMES, *WIDE_LAYERS, "granite")
-"""A wide model is a few layers of Small 3.1. `granite` is a Granite model written as a Mixtral."""
+MODELS = (*HUB_NAMES, "wide", "granite")
+"""`wide` is two layers of Small 3.1, and `granite` is a Granite model written as a Mixtral."""
 MBUILD = (sys.executable, "-m", "mbuild")
 
 Command = list[str | Path]
@@ -61,7 +60,7 @@ class ModelFiles:
             if self.model == "granite":
                 output([sys.executable, self.peers / "granite_as_mixtral.py", path])
             else:
-                write_wide_checkpoint(path, WIDE_LAYERS[self.model])
+                write_wide_checkpoint(path)
         return str(path)
 
     def engine(self, weights: str) -> Path:
@@ -81,12 +80,12 @@ class ModelFiles:
         return path
 
 
-def write_wide_checkpoint(folder: Path, layers: int) -> None:
-    """Writes some layers of Small 3.1 with random weights and SmolLM2's vocabulary."""
+def write_wide_checkpoint(folder: Path) -> None:
+    """Writes two layers of Small 3.1 with random weights and SmolLM2's vocabulary."""
     shutil.copytree(
         download("360m", "*.json", "*.txt"), folder, ignore=shutil.ignore_patterns("*.safetensors")
     )
-    config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": layers}
+    config = json.loads((folder / "config.json").read_bytes()) | {"num_hidden_layers": 2}
     widths = (
         "hidden_size",
         "intermediate_size",
