@@ -1,6 +1,7 @@
 """`mbuild bench`'s judgements. test_router.py has a whole run."""
 
 import json
+import signal
 import sys
 from dataclasses import asdict
 
@@ -10,6 +11,7 @@ from mbuild.bench.results import Results, Row
 from mbuild.bench.servers import started
 from mbuild_runtime import MbuildError
 from support.cli import refusal
+from support.servers import get
 
 WORKLOAD = {"input_tokens": 20, "output_tokens": 8, "requests_per_stream": 2}
 
@@ -55,3 +57,22 @@ def test_a_server_that_does_not_start(script, timeout, message, tmp_path):
     server = started("it", [sys.executable, "-c", script], {}, timeout, tmp_path / "log")
     with pytest.raises(MbuildError, match=message):
         server.__enter__()
+
+
+def test_sigterm_stops_the_server_too(tmp_path):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/models").write_text("{}")
+    command = [
+        sys.executable,
+        "-m",
+        "http.server",
+        "-b",
+        "127.0.0.1",
+        "-d",
+        str(tmp_path),
+        "{port}",
+    ]
+    server = started("files", command, {}, 30, tmp_path / "log")
+    with pytest.raises(KeyboardInterrupt), server as url:
+        signal.raise_signal(signal.SIGTERM)
+    assert not get(f"{url}/v1/models")

@@ -35,6 +35,8 @@ def started(
             env=environment,
             process_group=0,
         )
+    # The server is in a group of its own, so SIGTERM must unwind as Ctrl-C does, or it would stay.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         deadline = time.monotonic() + timeout
         while not _is_ready(port):
@@ -53,6 +55,7 @@ def started(
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, number)
                 process.wait(_SECONDS_TO_STOP)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _is_ready(port: int) -> bool:
