@@ -1,7 +1,7 @@
 """Small 3.1's encoder and projector at full size, with random weights, beside transformers.
 
 Each figure comes from a process of its own. Memory is its peak, less what it held beforehand.
-Times are medians of three rounds, and the roofline is the best rate that is seen between them.
+Figures are medians of three rounds. The peak rate is measured again after each of mbuild's runs.
 """
 
 import json
@@ -19,7 +19,7 @@ import click
 import numpy as np
 import torch
 
-from cpu_roofline import peak_rates
+from cpu_roofline import Limits
 from mbuild.checkpoints.checkpoint import Checkpoint
 from mbuild.checkpoints.locate import locate
 from mbuild.graph.inject import inject_encoder_plugins
@@ -113,15 +113,15 @@ def main(layers: int, dtype: str, executor: str | None, memory: bool) -> None:
             run = alone(ours, (2, executor), (side, side))
             print(f"{(side // 14) ** 2:,} patches: {run.mebibytes:.0f} MiB", flush=True)
         return
-    runs, peers, peak = [], [], 0.0
+    limits = Limits(choose_kernels(executor), host.usable_threads())
+    runs, peers, shares = [], [], []
     for _ in range(3):
         runs.append(alone(ours, (layers, executor), (1024, 768)))
-        peak = max(peak, peak_rates(choose_kernels(executor), host.usable_threads())[1])
+        shares.append(runs[-1].operations / runs[-1].seconds / limits.now().floats)
         peers.append(alone(theirs, (layers, dtype), (1024, 768)))
     seconds, peer = (statistics.median(run.seconds for run in each) for each in (runs, peers))
-    share = runs[0].operations / seconds / peak
     print(f"{processor_name()}, 1024 x 768, {layers} layers")
-    print(f"mbuild: {seconds:.1f} s, {share:.0%} of {peak / 1e9:.0f} GFLOP/s")
+    print(f"mbuild: {seconds:.1f} s, {statistics.median(shares):.0%} of the roofline")
     print(f"transformers {dtype}: {peer:.1f} s ({peer / seconds:.2f}x)")
 
 

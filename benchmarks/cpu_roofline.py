@@ -1,6 +1,7 @@
 """Measures this machine's peak bandwidth and FLOP rate, and each kernel's share of its roofline.
 
-Kernels are timed in place, inside real steps of the engine in FOLDER.
+Kernels are timed in place, inside real steps of the engine in FOLDER. A shared machine's limits
+drift, so they are measured again after each step, and a share is the median of the steps' shares.
 """
 
 import ctypes
@@ -13,8 +14,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -47,32 +50,42 @@ STEPS = {
 ATTENTION = "PagedWindowAttention"
 
 
-def peak_rates(kernels: str, threads: int) -> tuple[float, float, float]:
-    """Returns the best of a few rates of bytes, float operations and integer operations."""
-    with tempfile.TemporaryDirectory() as work:
-        source, library = Path(__file__).with_name("roofline.cpp"), f"{work}/roofline.so"
-        compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-mfma"]
-        subprocess.run([*compiler, *FLAGS[kernels], source, "-o", library], check=True)
-        loops = ctypes.CDLL(library)
-    loops.read_bytes.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
-    for loop in (loops.multiply, loops.multiply_bytes):
-        loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
-    memory, share = np.ones(2**30 + 64, np.uint8), 2**30 // threads // 64 * 64
-    start = memory.ctypes.data + -memory.ctypes.data % 64
+class Rates(NamedTuple):
+    bytes: float
+    floats: float
+    integers: float
 
-    def rate(work: Callable[[int], int]) -> float:
-        with ThreadPoolExecutor(threads) as pool:
-            begun = time.perf_counter()
-            return sum(pool.map(work, range(threads))) / (time.perf_counter() - begun)
 
-    def reading(streams: int) -> Callable[[int], int]:
-        return lambda i: (loops.read_bytes(start + i * share, share, streams), share)[1]
+class Limits:
+    def __init__(self, kernels: str, threads: int) -> None:
+        with tempfile.TemporaryDirectory() as work:
+            source, library = Path(__file__).with_name("roofline.cpp"), f"{work}/roofline.so"
+            compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-mfma"]
+            subprocess.run([*compiler, *FLAGS[kernels], source, "-o", library], check=True)
+            self._loops = ctypes.CDLL(library)
+        self._loops.read_bytes.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+        for loop in (self._loops.multiply, self._loops.multiply_bytes):
+            loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_int64
+        self._memory, self._threads = np.ones(2**30 + 64, np.uint8), threads
 
-    return (
-        max(rate(reading(streams)) for streams in (1, 2, 4, 8) * 3),
-        max(rate(lambda _: loops.multiply(2 * 10**7)) for _ in range(5)),
-        max(rate(lambda _: loops.multiply_bytes(2 * 10**7)) for _ in range(5)),
-    )
+    def now(self) -> Rates:
+        """Returns the best of a few rates of each kind, for each second."""
+        time.sleep(0.01)  # until the engine's threads have stopped spinning
+        return Rates(
+            max(self._rate(partial(self._read, streams)) for streams in (1, 2, 4, 8)),
+            max(self._rate(lambda _: self._loops.multiply(10**7)) for _ in range(2)),
+            max(self._rate(lambda _: self._loops.multiply_bytes(10**7)) for _ in range(2)),
+        )
+
+    def _read(self, streams: int, thread: int) -> int:
+        share, address = 2**30 // self._threads // 64 * 64, self._memory.ctypes.data
+        self._loops.read_bytes(address + -address % 64 + thread * share, share, streams)
+        return share
+
+    def _rate(self, work: Callable[[int], int]) -> float:
+        with ThreadPoolExecutor(self._threads) as pool:
+            start = time.perf_counter()
+            return sum(pool.map(work, range(self._threads))) / (time.perf_counter() - start)
 
 
 @dataclass
@@ -100,16 +113,19 @@ class TimedEngine:
     def steps(self, sequences: int, behind: int, rows: int) -> Iterator[list[float]]:
         """Yields the seconds of each instruction, in each step of that shape."""
         scheduler = _core.Scheduler(self.executor.pages, self.geometry.windows, 512, 16, False)
-        for request in range(sequences if behind else 5):
+        for request in range(sequences):
             prompt = np.random.randint(100, 40000, behind + rows).tolist()
-            scheduler.add(request, prompt, len(prompt) + (24 if rows == 1 else 1))
-        while (step := scheduler.plan()).requests:
-            times = [time.perf_counter()]
-            times += (time.perf_counter() for _ in self.executor.forward_in_parts(step, None))
+            scheduler.add(request, prompt, len(prompt) + 24)
+        step = scheduler.plan()
+        while len(step.tokens) != sequences * rows or step.positions[0] < behind:
+            list(self.executor.forward_in_parts(step, None))
             spans = step.sample_spans()
             scheduler.commit([[7] * (request in spans) for request in step.requests])
-            if len(step.tokens) == sequences * rows and step.positions[0] >= behind:
-                yield [end - start for start, end in pairwise(times)]
+            step = scheduler.plan()
+        for _ in range(9 if rows == 1 else 5):
+            times = [time.perf_counter()]
+            times += (time.perf_counter() for _ in self.executor.forward_in_parts(step, None))
+            yield [end - start for start, end in pairwise(times)]
 
     def work(self, each: Instruction, sequences: int, behind: int, rows: int) -> tuple[int, int]:
         """Returns the bytes that the instruction must read from memory, and its operations."""
@@ -131,6 +147,24 @@ class TimedEngine:
             return integers / 2
         return integers if each.op.endswith(("Int4Gemm", "Int8Gemm", "Nvfp4Gemm")) else floats
 
+    def totals(
+        self, shape: tuple[int, int, int], seconds: list[float], rates: Rates
+    ) -> dict[str, list[float]]:
+        """Returns the seconds that each kernel took in one step, and the fewest that it could."""
+        totals: dict[str, list[float]] = defaultdict(lambda: [0, 0])
+        timed = list(zip(self.program.instructions, seconds, strict=True))
+        # The GEMMs prefetch, and so may read faster than the plain loop that measures bandwidth.
+        gemms = [(self.work(i, *shape)[0], taken) for i, taken in timed if i.op.endswith("Gemm")]
+        sizes, times = zip(*gemms, strict=True)
+        bandwidth = max(rates.bytes, sum(sizes) / sum(times))
+        for each, taken in timed:
+            size, operations = self.work(each, *shape)
+            peak = self.peak(each, rates.floats, rates.integers)
+            for name in (self.label(each), "whole step"):
+                totals[name][0] += taken
+                totals[name][1] += max(size / bandwidth, operations / peak)
+        return totals
+
     def label(self, each: Instruction) -> str:
         if each.op.endswith("Gemm"):
             return f"{each.op} {'x'.join(map(str, self.program.weights[each.weights[0]].shape))}"
@@ -145,28 +179,19 @@ def main(folder: Path, executor: str | None, short: bool) -> None:
     shapes = {name: shape for name, shape in STEPS.items() if not (short and "at" in name)}
     kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
-    # A shared machine's limits drift, so a peak is the best that is seen between the steps.
-    seen, steps = [peak_rates(kernels, threads)], {}
+    limits, seen = Limits(kernels, threads), []
     for shape in shapes.values():
-        steps[shape] = list(engine.steps(*shape))
-        seen.append(peak_rates(kernels, threads))
-    bandwidth, flops, integer_ops = map(max, zip(*seen, strict=True))
+        runs = []
+        for seconds in engine.steps(*shape):
+            seen.append(limits.now())
+            runs.append(engine.totals(shape, seconds, seen[-1]))
+        for name in runs[0]:
+            taken = statistics.median(run[name][0] for run in runs)
+            share = statistics.median(run[name][1] / run[name][0] for run in runs)
+            cells[name].append(f"{taken * 1e3:.1f}" + (f" ({share:.0%})" if share else ""))
+    bandwidth, flops, integer_ops = map(statistics.median, zip(*seen, strict=True))
     print(f"{processor_name()}: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s, ", end="")
     print(f"{integer_ops / 1e9:.0f} billion integer operations a second\n")
-    for shape in shapes.values():
-        taken: dict[str, float] = defaultdict(float)
-        ideal: dict[str, float] = defaultdict(float)
-        timings = zip(*steps[shape], strict=True)
-        for each, seconds in zip(engine.program.instructions, timings, strict=True):
-            size, operations = engine.work(each, *shape)
-            taken[engine.label(each)] += statistics.median(seconds)
-            ideal[engine.label(each)] += max(
-                size / bandwidth, operations / engine.peak(each, flops, integer_ops)
-            )
-        taken["whole step"], ideal["whole step"] = sum(taken.values()), sum(ideal.values())
-        for name in taken:
-            share = f" ({ideal[name] / taken[name]:.0%})" if ideal[name] else ""
-            cells[name].append(f"{taken[name] * 1e3:.1f}{share}")
     print(f"| Milliseconds (share of the roofline) | {' | '.join(shapes)} |")
     print("|---" * (len(shapes) + 1) + "|")
     for name in sorted(cells, key=str.islower):

@@ -3,6 +3,9 @@
 The machine should be idle. PEERS is the folder that cpu_peers.py takes. Every server has the same
 threads and no prefix cache, and gets the same requests of mixed lengths. A short trial first finds
 the fastest of llama-server's attention settings.
+
+`mbuild bench` runs aiperf, which needs cores of its own. On a small machine it slows both servers,
+and llama-server's spinning threads far more. `--client threads` avoids that.
 """
 
 import json
@@ -15,10 +18,12 @@ import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from cpu_models import HUB_NAMES, MBUILD, ModelFiles, output
 from mbuild.bench.results import OURS, Results, Row
@@ -60,43 +65,59 @@ def llama_command(program: str, gguf: Path, bench: Bench, attention: str) -> lis
     return [program, *flags, *ATTENTION[attention], "--no-cache-prompt", "--no-ui", "--offline"]
 
 
-def trial_seconds(command: list[str], bench: Bench, log: Path) -> float:
-    """Times one request from each stream. It does without aiperf, which is slow to start."""
+def timed_reply(url: str, prompt: list[int], tokens: int) -> tuple[float, float]:
+    """Returns the milliseconds to the first token, and the mean between later ones."""
+    body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
+    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+    start = time.perf_counter()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        events = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
+    (first, _), (last, line) = events[0], events[-1]
+    usage = json.loads(line.removeprefix(b"data: "))["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens), usage
+    return 1e3 * (first - start), 1e3 * (last - first) / (tokens - 1)
+
+
+def load_with_threads(server: str, command: list[str], bench: Bench, log: Path) -> Row:
+    """Loads a server from one blocking thread for each stream, which takes almost no processor."""
     [streams], generator = bench.concurrency, random.Random(0)
 
-    def length(mean: int) -> int:
-        return round(mean * generator.uniform(1 - LENGTH_SPREAD, 1 + LENGTH_SPREAD))
+    def lengths(mean: int) -> list[int]:
+        shares = (1 - LENGTH_SPREAD, 1 + LENGTH_SPREAD)
+        requests = range(streams * bench.requests_per_stream)
+        return [max(2, round(mean * generator.uniform(*shares))) for _ in requests]
 
-    def complete(body: dict[str, object]) -> None:
-        data = json.dumps(body | {"ignore_eos": True, "temperature": 0}).encode()
-        headers = {"Content-Type": "application/json"}
-        with opener.open(urllib.request.Request(f"{url}/completion", data, headers)) as reply:
-            assert json.load(reply)["tokens_predicted"] == body["n_predict"]
-
-    bodies: list[dict[str, object]] = [
-        {
-            "prompt": generator.choices(range(100, 40000), k=length(bench.input_tokens)),
-            "n_predict": length(bench.output_tokens),
-        }
-        for _ in range(streams)
-    ]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    prompts = [generator.choices(range(100, 40000), k=n) for n in lengths(bench.input_tokens)]
+    replies = lengths(bench.output_tokens)
     with (
-        started("llama-server", command, {"name": "model"}, bench.startup_timeout, log) as url,
+        started(server, command, {"name": "model"}, bench.startup_timeout, log) as url,
         ThreadPoolExecutor(streams) as pool,
     ):
+        timed_reply(url, [100], 2)  # as aiperf warms up
         start = time.perf_counter()
-        list(pool.map(complete, bodies))
-        return time.perf_counter() - start
+        first, later = zip(*pool.map(partial(timed_reply, url), prompts, replies), strict=True)
+        seconds = time.perf_counter() - start
+    return Row(
+        server,
+        streams,
+        sum(replies) / seconds,
+        first_token_median_ms=statistics.median(first),
+        first_token_p95_ms=float(np.percentile(first, 95)),
+        first_token_p99_ms=float(np.percentile(first, 99)),
+        inter_token_median_ms=statistics.median(later),
+        inter_token_p99_ms=float(np.percentile(later, 99)),
+    )
 
 
-def fastest_attention(program: str, gguf: Path, bench: Bench, folder: Path) -> str:
-    seconds = {
-        name: trial_seconds(llama_command(program, gguf, bench, name), bench, folder / "trial.log")
-        for name in ATTENTION
-    }
-    click.echo(", ".join(f"{name}: {each:.1f} s" for name, each in seconds.items()), err=True)
-    return min(seconds, key=seconds.__getitem__)
+def fastest_attention(program: str, gguf: Path, bench: Bench, log: Path) -> str:
+    trial, rates = replace(bench, requests_per_stream=1), {}
+    for name in ATTENTION:
+        command = llama_command(program, gguf, bench, name)
+        rates[name] = load_with_threads(name, command, trial, log).tokens_per_second
+    click.echo(", ".join(f"{name}: {rate:.1f} tokens/s" for name, rate in rates.items()), err=True)
+    return max(rates, key=rates.__getitem__)
 
 
 def run_round(recipe: Path, engine: Path, folder: Path) -> list[Row]:
@@ -138,6 +159,9 @@ def print_table(rows: list[Row]) -> None:
 @click.option(
     "--precision", "precisions", type=click.Choice(PRECISIONS), multiple=True, default=PRECISIONS
 )
+@click.option(
+    "--client", type=click.Choice(["bench", "threads"]), default="bench", show_default=True
+)
 @click.option("--streams", default=16, show_default=True)
 @click.option("--requests-per-stream", default=2, show_default=True)
 @click.option("--input-tokens", default=64, show_default=True, help="The mean of the prompts.")
@@ -151,6 +175,7 @@ def main(
     model: str,
     attention: str | None,
     precisions: Sequence[str],
+    client: str,
     streams: int,
     rounds: int,
     **sizes: Any,
@@ -162,19 +187,25 @@ def main(
     )
     folder = Path(tempfile.mkdtemp(prefix="http-", dir=files.folder))
     click.echo(f"The logs are in {folder}", err=True)
-    attention = attention or fastest_attention(program, ggufs[precisions[0]], bench, folder)
+    log = folder / "server.log"
+    attention = attention or fastest_attention(program, ggufs[precisions[0]], bench, log)
     commands = {
         f"llama-server {precision}": llama_command(program, gguf, bench, attention)
         for precision, gguf in ggufs.items()
     }
-    content = {
-        "model": HUB_NAMES[model],
-        "targets": "cpu",
-        "serve": {"prefix_cache": False, "threads": host.usable_threads()},
-        "bench": asdict(replace(bench, peers=commands)),
-    }
-    (recipe := folder / "recipe.yaml").write_text(json.dumps(content))
-    rows = [row for n in range(rounds) for row in run_round(recipe, engine, folder / str(n))]
+    if client == "threads":
+        serve = [*MBUILD, "serve", str(engine), "--port", "{port}", "--no-prefix-cache"]
+        servers = [(OURS, serve), *commands.items()] * rounds
+        rows = [load_with_threads(name, command, bench, log) for name, command in servers]
+    else:
+        content = {
+            "model": HUB_NAMES[model],
+            "targets": "cpu",
+            "serve": {"prefix_cache": False, "threads": host.usable_threads()},
+            "bench": asdict(replace(bench, peers=commands)),
+        }
+        (recipe := folder / "recipe.yaml").write_text(json.dumps(content))
+        rows = [row for n in range(rounds) for row in run_round(recipe, engine, folder / str(n))]
     print(f"{processor_name()}; llama-server with {' '.join(ATTENTION[attention])}\n")
     print_table(rows)
 
