@@ -1,7 +1,7 @@
 """Small 3.1's encoder and projector at full size, with random weights, beside transformers.
 
 Each figure comes from a process of its own. Memory is its peak, less what it held beforehand.
-Figures are medians of three rounds. The peak rate is measured again after each of mbuild's runs.
+Times are medians of three rounds, and the roofline is the best rate that is seen between them.
 """
 
 import json
@@ -114,14 +114,14 @@ def main(layers: int, dtype: str, executor: str | None, memory: bool) -> None:
             print(f"{(side // 14) ** 2:,} patches: {run.mebibytes:.0f} MiB", flush=True)
         return
     limits = Limits(choose_kernels(executor), host.usable_threads())
-    runs, peers, shares = [], [], []
+    runs, peers, peak = [], [], 0.0
     for _ in range(3):
         runs.append(alone(ours, (layers, executor), (1024, 768)))
-        shares.append(runs[-1].operations / runs[-1].seconds / limits.now().floats)
+        peak = max(peak, limits.now().floats)
         peers.append(alone(theirs, (layers, dtype), (1024, 768)))
     seconds, peer = (statistics.median(run.seconds for run in each) for each in (runs, peers))
     print(f"{processor_name()}, 1024 x 768, {layers} layers")
-    print(f"mbuild: {seconds:.1f} s, {statistics.median(shares):.0%} of the roofline")
+    print(f"mbuild: {seconds:.1f} s, {runs[0].operations / seconds / peak:.0%} of the roofline")
     print(f"transformers {dtype}: {peer:.1f} s ({peer / seconds:.2f}x)")
 
 
