@@ -37,6 +37,14 @@ def test_a_baseline_may_lack_the_p95(tmp_path):
     assert Results.read(path) == figures(100)
 
 
+@pytest.mark.parametrize("key", ["first_token_p95_ms", "first_token_p99_ms", "inter_token_p99_ms"])
+def test_a_baseline_with_a_bad_figure_is_refused(tmp_path, key):
+    row = asdict(figures(100).rows[0]) | {key: -1}
+    (path := tmp_path / "r.json").write_text(json.dumps({"workload": WORKLOAD, "rows": [row]}))
+    with pytest.raises(MbuildError, match="is not a results"):
+        Results.read(path)
+
+
 def test_a_baseline_of_other_work_is_refused_first(tmp_path):
     content = {"model": "a/b", "targets": "cpu", "bench": {"concurrency": 2, **WORKLOAD}}
     (recipe := tmp_path / "r.yaml").write_text(json.dumps(content))

@@ -45,8 +45,10 @@ class Results:
         content = read_json_object(path)
         try:
             for row in content["rows"]:
-                for key in _COMPARED:
-                    require_number(key, row[key], 0, float("inf"))
+                figures = asdict(Row(**row))
+                for key in _TITLES:
+                    if figures[key] is not None or key != "first_token_p95_ms":
+                        require_number(key, figures[key], 0, float("inf"))
             return cls(dict(content["workload"]), [Row(**row) for row in content["rows"]])
         except (KeyError, TypeError, ValueError):
             raise MbuildError(f"{path} is not a results.json from `mbuild bench`") from None
