@@ -74,8 +74,10 @@ def test_a_sampling_field_does_what_it_does_in_python(server, engine, path, give
     got = choice(server, path, **given)
     assert (got["text"], got["stop_reason"]) == (expected.text, expected.stop_reason)
     without = dict(list(given.items())[1:])
-    plain = choice(server, path, **without)
-    assert (plain["text"], plain["token_ids"]) != (got["text"], got["token_ids"])
+    assert got["token_ids"] == expected.token_ids
+    # The tokens that min_tokens adds may have no text.
+    changed = "token_ids" if "min_tokens" in given else "text"
+    assert choice(server, path, **without)[changed] != got[changed]
 
 
 def test_add_special_tokens_false_takes_effect(server):
