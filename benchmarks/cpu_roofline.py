@@ -47,6 +47,8 @@ STEPS = {
     "prefill_512": (1, 0, 512),
     "prefill_512 at 4,096": (1, 3584, 512),
 }
+SHORT = 128
+"""The most tokens that a step of `--short` has behind it."""
 ATTENTION = "PagedWindowAttention"
 
 
@@ -176,7 +178,7 @@ class TimedEngine:
 @click.option("--executor", type=click.Choice(list(FLAGS)))
 @click.option("--short", is_flag=True, help="Leave out the steps with a long context.")
 def main(folder: Path, executor: str | None, short: bool) -> None:
-    shapes = {name: shape for name, shape in STEPS.items() if not (short and "at" in name)}
+    shapes = {name: shape for name, shape in STEPS.items() if not short or shape[1] <= SHORT}
     kernels, threads = cpu.choose_kernels(executor), host.usable_threads()
     engine, cells = TimedEngine(EngineFolder(folder), kernels, threads), defaultdict(list)
     limits, seen = Limits(kernels, threads), []

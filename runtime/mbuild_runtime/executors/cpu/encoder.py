@@ -19,7 +19,7 @@ from mbuild_runtime.images.patches import Patches
 from mbuild_runtime.utils.arrays import Floats
 
 _BLOCK_ROWS = 512
-# Each call of attention lays out its head's keys again, which costs as much as about 100 queries.
+# Each call of attention lays out its head's keys again, so a call takes many queries.
 _QUERIES_PER_CALL = 6144
 
 
