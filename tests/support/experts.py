@@ -6,7 +6,8 @@
 import copy
 import json
 import re
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,8 @@ from support.parity import gaps
 
 EXPERT_FAMILIES = ("mixtral", "small-4", "large-3")
 LARGE_3 = CONFIGS / "Mistral-Large-3-675B-Instruct-2512"
+NEAR_TIE = 2**-6
+"""Two router logits that differ by less than this share of their size are within BF16 rounding."""
 LATENT_SIZES = {
     "q_lora_rank": 32,
     "kv_lora_rank": 48,
@@ -207,12 +210,34 @@ def _with_weights(model, stored):
     return model
 
 
-def assert_mostly_agrees(model, results, limit, images=None):
-    """Bounds the mean gap, and that of nine tokens in ten: rounding may decide a router's near-tie.
+def _take_runner_up(token, _router, _inputs, output):
+    """Gives a token its next best expert in place of its last, if the two are in a near-tie."""
+    logits, weights, choices = output
+    scores, ranked = logits[token].sort(descending=True)
+    last = choices.shape[1] - 1
+    if scores[last] - scores[last + 1] < NEAR_TIE * scores.square().mean().sqrt():
+        choices[token][choices[token] == ranked[last]] = ranked[last + 1]
+    return logits, weights, choices
 
-    `mbuild verify` follows the engine through such ties, and so checks every token.
+
+def _gaps_through_near_ties(model, result, limit, images):
+    """A token that is past the limit may match the other outcome of one of its own near-ties."""
+    found = gaps(model, result, **images)
+    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    for n, router in product([n for n, gap in enumerate(found) if gap > limit], routers):
+        with router.register_forward_hook(partial(_take_runner_up, n - len(found))):
+            found[n] = min(found[n], gaps(model, result, **images)[n])
+    return found
+
+
+def assert_mostly_agrees(model, results, limit, images=None):
+    """Bounds the mean gap, and that of nine tokens in ten: a near-tie affects later tokens.
+
+    `mbuild verify` follows the engine through every such tie, and so checks every token.
     """
     pairs = zip(results, images or [{}] * len(results), strict=True)
-    found = torch.tensor([gap for result, each in pairs for gap in gaps(model, result, **each)])
+    found = torch.tensor(
+        [gap for each, image in pairs for gap in _gaps_through_near_ties(model, each, limit, image)]
+    )
     assert found.mean() < limit, f"the mean gap is {found.mean():.3f}"
     assert found.quantile(0.9) < 2 * limit, f"a tenth of the gaps pass {found.quantile(0.9):.3f}"

@@ -157,6 +157,11 @@ def gemm(
     if EXPERTS > 0 and expert == EXPERTS:
         return
     row = tile_rows(pair_lists, expert, count, first_row, rows, BLOCK_ROWS)
+    if EXPERTS > 0 and BLOCK_ROWS >= 128:
+        # Repeating the last row takes the masks out of a loop that is bound by its instructions.
+        row, present = tl.minimum(row, rows - 1), tl.full((BLOCK_ROWS, 1), True, tl.int1)
+    else:
+        present = (row < rows)[:, None]
     x_row = row // pairs_per_row if EXPERTS else row
     weight_row = expert * outputs + weight_rows(first_output, outputs, OUTPUTS, BLOCK_OUTPUTS)
     xs = x + x_row.to(tl.int64)[:, None] * inputs + depth
@@ -170,10 +175,10 @@ def gemm(
     for block in range(blocks * split // splits, blocks * (split + 1) // splits):
         start = block * BLOCK_INPUTS
         if WHOLE_BLOCKS:
-            left = tl.load(xs + start, (row < rows)[:, None], 0.0)
+            left = tl.load(xs + start, present, 0.0)
             right = tl.load(weights + start)
         else:
-            left = tl.load(xs + start, (row < rows)[:, None] & (depth < inputs - start), 0.0)
+            left = tl.load(xs + start, present & (depth < inputs - start), 0.0)
             right = tl.load(weights + start, depth < inputs - start, 0.0)
         if x_scale is None:
             left, right = left.to(tl.bfloat16), dequantize(right, tl.bfloat16)
