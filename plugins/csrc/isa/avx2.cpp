@@ -13,9 +13,9 @@ namespace {
 // Fewer rows take more panels, since two FMA pipes of latency 4 need 8 independent sums.
 constexpr int kTileRows = 6;
 constexpr int tile_panels(int rows, bool /*fp8*/) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
-// This size was measured on Zen 5.
+// These were measured on Zen 3, where blocks of 132 or 516 rows were no faster.
 constexpr int kMaxBlockRows = 264;
-constexpr int upcast_from_rows(bool fp8) { return fp8 ? 13 : 256; }
+constexpr int upcast_from_rows(bool fp8) { return fp8 ? 13 : 64; }
 
 MBUILD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

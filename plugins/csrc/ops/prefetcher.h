@@ -8,7 +8,7 @@ namespace {
 
 // Prefetches several ranges side by side, over `requests` calls. One core of a Xeon reads a third
 // faster from eight places at once than from one.
-template <int Ranges, int Level>
+template <int Ranges>
 class Prefetcher {
  public:
   template <class RangeAt>
@@ -19,7 +19,7 @@ class Prefetcher {
 
   MBUILD_INLINE void request() {
     for (due_ += bytes_; due_ > 0 && offset_ < bytes_; due_ -= requests_ * kCacheLine) {
-      MBUILD_UNROLLED(int i = 0; i < Ranges; ++i) prefetch_bytes<Level>(ranges_[i], offset_, 1);
+      MBUILD_UNROLLED(int i = 0; i < Ranges; ++i) prefetch_bytes<kL2>(ranges_[i], offset_, 1);
       offset_ += kCacheLine;
     }
   }
@@ -29,10 +29,21 @@ class Prefetcher {
   int64_t bytes_, requests_, due_ = 0, offset_ = 0;
 };
 
-// Returns an address that may lie past the allocation, and so serves only for prefetching.
-MBUILD_INLINE const void* past(const void* base, int64_t bytes) {
-  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes);
-}
+// Prefetches some pages into L2 side by side, a piece of one page at each request.
+template <class Element, int Bytes>
+class PagePrefetcher {
+ public:
+  PagePrefetcher(const Element* const* pages, int count) : pages_(pages), count_(count) {}
+
+  MBUILD_INLINE void request() {
+    prefetch_bytes<kL2>(pages_[page_], offset_, Bytes);
+    if (++page_ == count_) page_ = 0, offset_ += Bytes;
+  }
+
+ private:
+  const Element* const* pages_;
+  int64_t count_, page_ = 0, offset_ = 0;
+};
 
 }  // namespace
 }  // namespace mbuild

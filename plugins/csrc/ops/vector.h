@@ -81,13 +81,17 @@ MBUILD_INLINE void with_rows(int64_t rows, const Body& body) {
 
 constexpr int kL1 = 3, kL2 = 2;
 
+// Returns an address that may lie past the allocation, and so serves only for prefetching.
+MBUILD_INLINE const void* past(const void* base, int64_t bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes);
+}
+
 // The range may lie past the allocation, since prefetches never fault.
 template <int Level = kL1>
 MBUILD_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
 #pragma GCC unroll 4
   for (int64_t line = 0; line < bytes; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Level);
+    __builtin_prefetch(past(base, offset + line), 0, Level);
   }
   // Without this, GCC takes a lambda that only prefetches for dead code, and drops its calls.
   asm volatile("");

@@ -73,7 +73,7 @@ class BlockAttention {
   }
 
  private:
-  using Ahead = Prefetcher<kBlockPages, kL2>;
+  using Ahead = Prefetcher<kBlockPages>;
 
   // Returns a page's keys as whole steps of BF16.
   const Bf16* keys_of(const KeyBlock<Cache>& block, int page) const {

@@ -103,7 +103,7 @@ class FloatGemm : public GemmKernel {
     const bool last = input + kBlockDepth >= depth_;
     const bool in_place = std::is_same_v<Weight, Bf16> && depth % kStepDepth == 0;
     const int64_t quarter = min_of(kBlockDepth, depth_) * kPanelWidth * sizeof(Weight) / 4;
-    Prefetcher<8, kL2> ahead(
+    Prefetcher<8> ahead(
         [&](int i) {
           return past(next, i / 4 * depth_ * kPanelWidth * sizeof(Weight) + i % 4 * quarter);
         },

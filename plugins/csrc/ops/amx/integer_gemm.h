@@ -84,7 +84,7 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
                               ? this->weight_.at(task.first_output + column + kWidth, input)
                           : last ? this->weight_.at(task.next_output, 0)
                                  : this->weight_.at(task.first_output, input + kChunkDepth);
-    Prefetcher<kPanels, kL2> ahead(
+    Prefetcher<kPanels> ahead(
         [&](int panel) { return past(next, panel * this->weight_.panel_bytes); },
         kChunkDepth / Codes::kPerByte * kPanelWidth,
         (products + 1) * kBlocks / 4 + kPanels * kBlocks / 4);
@@ -115,7 +115,7 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
 
   // Returns whether every zero point was subtracted whole.
   static bool unpack(const uint8_t* from, const Chunk& chunk, const ChunkScales& stored,
-                     Unpacked& to, Prefetcher<kPanels, kL2>& ahead) {
+                     Unpacked& to, Prefetcher<kPanels>& ahead) {
     constexpr int kSteps = Codes::kZeroPointSteps, kShift = __builtin_ctz(kSteps);
     const Floats limit = splat(128);
     Words left_over{};
@@ -144,7 +144,7 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
   template <bool Adds, bool Corrects>
   __attribute__((noinline)) static void run_step(const Product& ready, const Product& next,
                                                  bool resume, Ints (*dots)[kAmxRows],
-                                                 Prefetcher<kPanels, kL2>& ahead) {
+                                                 Prefetcher<kPanels>& ahead) {
     const auto [x, weights, sums_at] = ready;
     const Activations* next_x = next.x;
     const Unpacked* next_weights = next.weights;

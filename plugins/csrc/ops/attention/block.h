@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/query.h"
+#include "ops/prefetcher.h"
 
 namespace mbuild {
 namespace {
@@ -22,72 +23,85 @@ class BlockAttention {
 
   // Tiles of near-equal height keep the multipliers busier than a short last one.
   void attend(const KeyBlock<Cache>& block) const {
-    // The tiles prefetch only as many pages as this block has.
-    for (int page = block.pages; page < kBlockPages; ++page) {
-      prefetch_bytes<kL2>(block.next_keys[page], 0, kPageTokens * key_dim_ * sizeof(Cache));
-    }
     for (int64_t tiles = ceil_div(count_, kTileRows), first = 0; tiles > 0; --tiles) {
       const int64_t height = ceil_div(count_ - first, tiles);
-      with_rows<kTileRows>(height,
-                           [&]<int Rows>(Count<Rows>) { attend<Rows>(queries_ + first, block); });
+      with_rows<kTileRows>(height, [&]<int Rows>(Count<Rows>) {
+        // Only an image's pages are float32, and they stay in the cache.
+        if constexpr (!std::is_same_v<Cache, float>) {
+          if (first == 0) return attend<Rows, true>(queries_, block);
+        }
+        attend<Rows, false>(queries_ + first, block);
+      });
       first += height;
     }
   }
 
  private:
-  template <int Rows>
+  static constexpr int kQuadBytes = kQuadElements * sizeof(Cache);
+  using Ahead = PagePrefetcher<Cache, kQuadBytes>;
+
+  // The first tile of a block reads it from memory, and so prefetches.
+  template <int Rows, bool First>
   __attribute__((noinline)) void attend(Query* queries, const KeyBlock<Cache>& block) const {
-    constexpr int kWidest = tile_panels(Rows, std::is_same_v<Cache, Fp8>);
-    constexpr int64_t kPageQuads = kPageTokens / kQuad;
     alignas(kCacheLine) float scores[Rows * kBlockKeys];
     alignas(kCacheLine) Operand weights[Rows * kBlockKeys];
+    multiply_keys<Rows, First>(queries, block, scores);
+    for (int r = 0; r < Rows; ++r) {
+      weigh(queries[r], block.first_key, block.pages * kPageTokens, value_dim_,
+            scores + r * kBlockKeys, weights + r * kBlockKeys);
+    }
+    multiply_values<Rows, First>(queries, block, weights);
+  }
 
-    // Reading a page's keys prefetches its values. Reading its values prefetches the keys of a page
-    // in the next block.
+  // Prefetches the block's values. It also requests each page's keys a second time, just ahead,
+  // since a core drops prefetches while too many are pending. On Zen 3 that gains a sixth.
+  template <int Rows, bool First>
+  MBUILD_INLINE void multiply_keys(const Query* queries, const KeyBlock<Cache>& block,
+                                   float* scores) const {
+    constexpr int kWidest = tile_panels(Rows, std::is_same_v<Cache, Fp8>);
+    Ahead values(block.values, block.pages);
     for_each_tile<kWidest>(0, block.pages, [&]<int Width>(Count<Width>, int64_t page) {
-      const Cache *keys[Width], *values[Width];
+      const Cache *keys[Width], *soon[Width];
       MBUILD_UNROLLED(int i = 0; i < Width; ++i) {
         keys[i] = block.keys[page + i];
-        values[i] = block.values[page + i];
+        soon[i] = page + Width + i < block.pages ? block.keys[page + Width + i] : block.values[i];
       }
       Tile<Rows, Width> tile;
       tile.start(nullptr, 0, false);
       tile.template accumulate<kQueryOperands>(
           queries->operands, [&](int i) { return keys[i]; }, key_dim_ / kQuad,
-          [&](int64_t quad) {
-            MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_page(values[i], quad);
+          [&](int64_t quad) __attribute__((always_inline)) {
+            MBUILD_UNROLLED(int i = 0; First && i < Width; ++i) {
+              values.request();
+              prefetch_quad<Cache, kL2>(soon[i], quad * kQuadBytes);
+            }
           });
       tile.finish(scores + page * kPageTokens, kBlockKeys);
     });
+  }
 
-    for (int r = 0; r < Rows; ++r) {
-      weigh(queries[r], block.first_key, block.pages * kPageTokens, value_dim_,
-            scores + r * kBlockKeys, weights + r * kBlockKeys);
-    }
-
+  // Prefetches the next block's keys.
+  template <int Rows, bool First>
+  MBUILD_INLINE void multiply_values(Query* queries, const KeyBlock<Cache>& block,
+                                     const Operand* weights) const {
+    constexpr int kWidest = tile_panels(Rows, std::is_same_v<Cache, Fp8>);
+    constexpr int64_t kPageQuads = kPageTokens / kQuad, kPanelElements = kPageQuads * kQuadElements;
+    Ahead next_keys(block.next_keys, block.pages);
     for_each_tile<kWidest>(
         0, value_dim_ / kPanelWidth, [&]<int Width>(Count<Width>, int64_t panel) {
           Tile<Rows, Width> tile;
           tile.start(queries->weighted + panel * kPanelWidth, kQueryFloats, true);
           for (int64_t page = 0; page < block.pages; ++page) {
-            const Cache* first = block.values[page] + panel * kPageQuads * kQuadElements;
-            const Cache* next = block.next_keys[page] + panel * kPageQuads * kQuadElements;
+            const Cache* first = block.values[page] + panel * kPanelElements;
             tile.template accumulate<kBlockKeys>(
-                weights + page * kPageTokens,
-                [=](int i) { return first + i * kPageQuads * kQuadElements; }, kPageQuads,
-                [=](int64_t quad) {
-                  MBUILD_UNROLLED(int i = 0; i < Width; ++i) prefetch_page(next, quad * Width + i);
+                weights + page * kPageTokens, [=](int i) { return first + i * kPanelElements; },
+                kPageQuads,
+                [&](int64_t quad) __attribute__((always_inline)) {
+                  MBUILD_UNROLLED(int i = 0; First && i < Width; ++i) next_keys.request();
                 });
           }
           tile.finish(queries->weighted + panel * kPanelWidth, kQueryFloats);
         });
-  }
-
-  // Only an image's pages are float32, and they lie in order, as the hardware's prefetcher expects.
-  static MBUILD_INLINE void prefetch_page(const Cache* panel, int64_t quad) {
-    if constexpr (!std::is_same_v<Cache, float>) {
-      prefetch_quad<Cache, kL2>(panel, quad * kQuadElements * sizeof(Cache));
-    }
   }
 
   Query* const queries_;

@@ -6,7 +6,6 @@
 
 #include "ops/gemm/float_formats.h"
 #include "ops/gemm/tasks.h"
-#include "ops/prefetcher.h"
 #include "ops/tile.h"
 
 namespace mbuild {
@@ -60,6 +59,10 @@ class FloatGemm : public GemmKernel {
   // How far ahead a lone tile prefetches: 1 KiB of BF16, or 2 KiB of FP8. Both were the fastest on
   // Zen 4, where prefetching into L1 instead of L2 cost a tenth of the bandwidth.
   static constexpr int kNearQuads = sizeof(Weight) == 2 ? 8 : 32;
+  // These are for run_tile_among_many. kRowStep is the bytes of rows to prefetch for each quad.
+  static constexpr int kManyTiles = 8, kBurstQuads = 32;
+  static constexpr int kRowStep =
+      ceil_div(kTileRows * kOperandStride * sizeof(Operand), kBlockPanels* kBlockDepth / kQuad);
 
   struct Workspace {
     float scales[kBlockDepth / 16 * kTaskWidth];  // [group][output], for one block of inputs
@@ -149,6 +152,8 @@ class FloatGemm : public GemmKernel {
       const Operand* x = operands(block.first_row + row, input);
       // Sums that no later block resumes can all use the same few lines of L1.
       float* own = workspace.sums + (depth_ > kBlockDepth ? row * kTaskWidth : 0);
+      const Operand* next_x =
+          t + 1 < tiles ? x + height * kOperandStride : operands(block.first_row, next_input);
       if (next_input == 0) request_out(block, row, height);
       with_rows<kTileRows>(height, [&]<int Rows>(Count<Rows>) {
         constexpr int kWidest = tile_panels(Rows, std::is_same_v<Source, Fp8>);
@@ -159,6 +164,13 @@ class FloatGemm : public GemmKernel {
                                 step,
                                 tiles == 1 ? 0 : skip,
                                 tiles == 1};
+          if constexpr (Width == 1 && Rows > 4 && !kGrouped) {
+            if (tiles >= kManyTiles) {
+              return run_tile_among_many<Rows>(x, weights + panel * stride, quads, input > 0, ahead,
+                                               past(next_x, panel * quads * kRowStep),
+                                               own + panel * kPanelWidth);
+            }
+          }
           run_tile<Rows, Width>(x, weights + panel * stride, stride, quads, input > 0, ahead,
                                 workspace.scales + panel * kPanelWidth, own + panel * kPanelWidth);
         });
@@ -209,6 +221,25 @@ class FloatGemm : public GemmKernel {
       tile.template accumulate<kOperandStride>(x, panel_at, quads, prefetch);
       tile.finish(sums, kTaskWidth);
     }
+  }
+
+  // Many rows come from L3, so a tile of one panel also prefetches its share of the next tile's.
+  // It does so in bursts, which leave the loop to arithmetic. On Zen 3 that gains up to a sixth.
+  template <int Rows, class Source>
+  static __attribute__((noinline)) void run_tile_among_many(const Operand* x, const Source* weights,
+                                                            int64_t quads, bool resume,
+                                                            const Lookahead& ahead,
+                                                            const void* next_rows, float* sums) {
+    Tile<Rows, 1> tile;
+    tile.start(sums, kTaskWidth, resume);
+    for (int64_t first = 0; first < quads; first += kBurstQuads) {
+      prefetch_bytes<kL2>(next_rows, first * kRowStep, kBurstQuads * kRowStep);
+      prefetch_bytes<kL2>(ahead.base, ahead.offset + first * ahead.step, kBurstQuads * ahead.step);
+      tile.template accumulate<kOperandStride>(
+          x + first * kQuad, [=](int) { return weights + first * kQuadElements; },
+          min_of(kBurstQuads, quads - first), [](int64_t) {});
+    }
+    tile.finish(sums, kTaskWidth);
   }
 
   // Rows of the output lie too far apart for the hardware's prefetcher.

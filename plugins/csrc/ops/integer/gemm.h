@@ -41,7 +41,7 @@ class IntegerGemm : public IntegerKernel<Codes, Size> {
   }
 
  private:
-  using Ahead = Prefetcher<kPanels, kL2>;
+  using Ahead = Prefetcher<kPanels>;
 
   static constexpr int kMaxRows = 192;
 
