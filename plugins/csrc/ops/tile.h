@@ -64,22 +64,41 @@ struct Tile {
     for (int64_t quad = 0; quad < quads; ++quad) {
       prefetch(quad);
       MBUILD_UNROLLED(int slice = 0; slice < kQuadSlices; ++slice) {
-        OperandVector weights[kVectors];
-        MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
-          weights[v] =
-              load_slice(panel_at(v / kPanelParts) + quad * kQuadElements, slice, v % kPanelParts);
-        }
-        MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
-          const OperandVector x =
-              broadcast_slice(rows + r * RowStride + quad * kQuad + slice * kSliceDepth);
-          MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
-            sums[r][v] = dot_add(x, weights[v], sums[r][v]);
-          }
-        }
-        // A full tile leaves no register to carry a load over to the next slice: make it reload.
-        if constexpr (Rows > 4) asm volatile("" ::: "memory");
+        add_slice(
+            [&](int r) __attribute__((always_inline)) {
+              return broadcast_slice(rows + r * RowStride + quad * kQuad + slice * kSliceDepth);
+            },
+            [&](int v) __attribute__((always_inline)) {
+              return load_slice(panel_at(v / kPanelParts) + quad * kQuadElements, slice,
+                                v % kPanelParts);
+            });
       }
     }
+  }
+
+ private:
+  // Of AVX2's 16 registers, a wide tile leaves enough to hold its rows, but not its weights.
+  static constexpr bool kHoldsRows = kLanes == 8 && (Rows + 1) * kVectors > 14;
+
+  template <class RowAt, class WeightsAt>
+  MBUILD_INLINE void add_slice(const RowAt& row_at, const WeightsAt& weights_at) {
+    OperandVector held[kHoldsRows ? Rows : kVectors];
+    if constexpr (kHoldsRows) {
+      MBUILD_UNROLLED(int r = 0; r < Rows; ++r) held[r] = row_at(r);
+      MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) {
+        const OperandVector weights = weights_at(v);
+        MBUILD_UNROLLED(int r = 0; r < Rows; ++r)
+        sums[r][v] = dot_add(held[r], weights, sums[r][v]);
+      }
+    } else {
+      MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) held[v] = weights_at(v);
+      MBUILD_UNROLLED(int r = 0; r < Rows; ++r) {
+        const OperandVector x = row_at(r);
+        MBUILD_UNROLLED(int v = 0; v < kVectors; ++v) sums[r][v] = dot_add(x, held[v], sums[r][v]);
+      }
+    }
+    // A full tile leaves no register to carry a load over to the next slice: make it reload.
+    if constexpr (Rows > 4 || kHoldsRows) asm volatile("" ::: "memory");
   }
 };
 

@@ -11,6 +11,7 @@ import math
 import mmap
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -101,6 +102,8 @@ class TensorFile:
         """Returns every tensor's bytes. The mapping lasts as long as any of the arrays."""
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        with suppress(OSError):  # a kernel may be built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
         return {
             name: np.frombuffer(memory, np.uint8, tensor.nbytes, tensor.offset)
             for name, tensor in self.tensors.items()

@@ -7,6 +7,7 @@ from mbuild_runtime.errors import InputError
 from mbuild_runtime.executors.interface import Executor, Limits
 from mbuild_runtime.executors.kv_cache import KvGeometry
 from mbuild_runtime.format.engine_folder import EngineFolder
+from mbuild_runtime.format.spec import DecoderSpec
 from mbuild_runtime.speculation.cost import StepCost
 from mbuild_runtime.speculation.draft import DraftModelProposer
 from mbuild_runtime.speculation.ngram import NgramProposer
@@ -57,7 +58,7 @@ def open_proposer(
     try:
         timings = (
             _CHECK_DRAFT_TIMINGS
-            if _has_full_size_draft(folder)
+            if _is_full_size(draft.spec, folder)
             else time_steps(executor, draft.spec, draft_limits)
         )
     except BaseException:
@@ -70,12 +71,11 @@ def open_speculator(
     proposer: Proposer, folder: EngineFolder, executor: Executor, limits: Limits
 ) -> Speculator:
     """Times the target model's steps, so call this before `executor` serves a request."""
-    is_check = isinstance(proposer, DraftModelProposer) and _has_full_size_draft(folder)
+    is_check = isinstance(proposer, DraftModelProposer) and _is_full_size(proposer.spec, folder)
     timings = _CHECK_TIMINGS if is_check else time_steps(executor, folder.spec, limits)
     max_samples = min(limits.sequences, executor.max_batch_tokens)
     return Speculator(proposer, StepCost(folder, timings), max_samples)
 
 
-def _has_full_size_draft(folder: EngineFolder) -> bool:
-    draft = folder.draft()
-    return draft is not None and draft.spec.flops_per_token >= folder.spec.flops_per_token
+def _is_full_size(draft: DecoderSpec, folder: EngineFolder) -> bool:
+    return draft.flops_per_token >= folder.spec.flops_per_token

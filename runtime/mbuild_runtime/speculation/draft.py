@@ -47,7 +47,7 @@ class DraftModelProposer:
         self, executor: Executor, spec: DecoderSpec, limits: Limits, cost: StepCost
     ) -> None:
         geometry = KvGeometry(spec)
-        self._executor, self._cost = executor, cost
+        self.spec, self._executor, self._cost = spec, executor, cost
         self._context = geometry.tokens_that_fit(executor.pages, limits.context)
         self._scheduler = _core.Scheduler(
             executor.pages, geometry.windows, executor.max_batch_tokens, limits.sequences, True

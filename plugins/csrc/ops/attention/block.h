@@ -96,7 +96,7 @@ class BlockAttention {
             tile.template accumulate<kBlockKeys>(
                 weights + page * kPageTokens, [=](int i) { return first + i * kPanelElements; },
                 kPageQuads,
-                [&](int64_t quad) __attribute__((always_inline)) {
+                [&](int64_t) __attribute__((always_inline)) {
                   MBUILD_UNROLLED(int i = 0; First && i < Width; ++i) next_keys.request();
                 });
           }

@@ -34,6 +34,9 @@ class IntegerKernel : public GemmKernel {
   static constexpr int kMaxRowsInRegisters =
       max_of(1, min_of(4, (kRegisters - 7) / (kPanels * kPanelVectors * Codes::kPlanes)));
 
+  // How far ahead each panel is prefetched. A single one is a tenth faster with 4 KiB on Zen 3.
+  static constexpr int kAheadBytes = kPanels == 1 ? 4096 : 2048;
+
   // Up to here, unpacking in each tile beat unpacking once on Zen 4, by a tenth at 16 rows. Intel's
   // cores have fewer pipes for it, so the limit stays well under where the two were level.
   static constexpr int kMaxFewRows = kMaxRowsInRegisters * (Codes::kPlanes == 1 ? 4 : 1);
@@ -52,7 +55,7 @@ class IntegerKernel : public GemmKernel {
   }
 
   StoredCodes<Codes, Size> stored(const GemmTask& task, int64_t column, int64_t input) const {
-    StoredCodes<Codes, Size> codes{weight_.at(task.first_output + column, input), {}};
+    StoredCodes<Codes, Size> codes{weight_.at(task.first_output + column, input), {}, kAheadBytes};
     for (int panel = 1; panel < kPanels; ++panel) {
       codes.offsets[panel] = weight_.at(panel_output(task, column, panel), input) - codes.block;
     }

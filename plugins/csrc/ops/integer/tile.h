@@ -44,7 +44,7 @@ struct StoredCodes {
   const uint8_t* block;
   int64_t offsets[kTaskWidth / kPanelWidth];  // from the first panel to each
   // How far ahead to prefetch, in bytes. Hardware prefetchers stop at the end of each 4 KiB page.
-  int64_t ahead = 2048;
+  int64_t ahead;
 };
 
 // Weights that were unpacked once for many rows, as [block][vector][quad][plane].
