@@ -1,12 +1,12 @@
 """Measures speculative decoding on SmolLM2-1.7B, with SmolLM2-135M as its draft.
 
-The machine should be idle. Prompts are cached first, so the figures are of decoding alone. Each
-workload gets new engines, which have learned no acceptance rate. Every reply must be the same.
+The machine should be idle. Prompts are cached, and the first token is not timed. Each
+workload gets new engines, which have learned no acceptance rate, and which take turns step by step.
+Every reply must be the same.
 """
 
 import random
 import statistics
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,6 +18,7 @@ import click
 from cpu_models import HERE, HUB_NAMES, MBUILD, output
 from mbuild_runtime import Engine, Result, SamplingParams
 from processor import processor_name
+from turns import in_turns
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = ("off", "ngram", "draft")
@@ -73,20 +74,24 @@ WORKLOADS = {
 }
 
 
-def run(engine: Engine, workload: Workload) -> tuple[float, list[Result]]:
+def run(engines: dict[str, Engine], workload: Workload) -> dict[str, tuple[float, list[Result]]]:
+    """Returns each engine's tokens per second, and its results."""
     chat = [{"role": "user", "content": workload.question}]
-    prompt = engine.chat(chat, replace(workload.params, max_tokens=1)).prompt_token_ids
+    for engine in engines.values():
+        prompt = engine.chat(chat, replace(workload.params, max_tokens=1)).prompt_token_ids
     each = [replace(workload.params, seed=stream) for stream in range(workload.streams)]
-    start = time.perf_counter()
-    results = engine.generate([prompt] * workload.streams, each)
-    return sum(len(r.token_ids) for r in results) / (time.perf_counter() - start), results
+    timed = in_turns(engines, lambda engine: engine.generate([prompt] * workload.streams, each))
+    return {
+        mode: (sum(len(result.token_ids) - 1 for result in results) / seconds, results)
+        for mode, (seconds, results) in timed.items()
+    }
 
 
 def compare(folder: Path, workload: Workload, rounds: int) -> list[str]:
     orders = (MODES[n % 3 :] + MODES[: n % 3] for n in range(rounds))
     with ExitStack() as stack:
         engines = {mode: stack.enter_context(Engine(folder, speculate=mode)) for mode in MODES}
-        runs = [{mode: run(engines[mode], workload) for mode in order} for order in orders]
+        runs = [run({mode: engines[mode] for mode in order}, workload) for order in orders]
     cells = [f"{statistics.median(each['off'][0] for each in runs):.1f}"]
     plain = [result.token_ids for each in runs for result in each["off"][1]]
     for mode in MODES[1:]:

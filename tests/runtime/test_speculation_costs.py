@@ -98,13 +98,18 @@ def test_wrong_guesses_cost_at_most_2_percent(clock, folder, machine, streams, b
     assert speedup(clock, folder, "draft", prompts) >= 0.98
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize(
+    ("timed", "seconds"),
+    [
+        *(pytest.param(machine, machine, id=name) for name, machine in MACHINES.items()),
+        pytest.param(free_up_to(128), lambda size: 1 + size / 16, id="timed with noise"),
+    ],
+)
 @pytest.mark.parametrize("streams", [1, 16])
-def test_wrong_ngrams_cost_at_most_2_percent(windowed_engine, machine, streams):
+def test_wrong_ngrams_cost_at_most_2_percent(windowed_engine, timed, seconds, streams):
     """The output counts upwards, and in the prompt each of its pairs is followed by token 0."""
-    seconds, output = MACHINES[machine], []
-    cost = StepCost(EngineFolder(windowed_engine), {2**n: seconds(2**n) for n in range(8)})
-    speculator = Speculator(NgramProposer(), cost, max_samples=256)
+    cost = StepCost(EngineFolder(windowed_engine), {2**n: timed(2**n) for n in range(8)})
+    speculator, output = Speculator(NgramProposer(), cost, max_samples=256), []
     prompt = [token for n in range(1, 97) for token in (n, n + 1, 0)]
     request = DraftRequest(id=0, text_prompt=prompt, prompt_length=1, output=output, max_tokens=97)
     states, spent = [speculator.add(replace(request, id=i)) for i in range(streams)], 0

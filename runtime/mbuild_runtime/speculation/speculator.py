@@ -13,6 +13,8 @@ _OVERALL_PRIOR = 0.7
 _MAX_TEMPERATURE = 8
 _MAX_GROWTH = 16
 """Draft tokens never make a step more than this many times as large."""
+_LEAST_CHANCE = 0.05
+"""A less likely token is never verified, since noise in the timings can make it look free."""
 
 
 class Proposer(Protocol):
@@ -82,7 +84,8 @@ class Speculator:
             ((chance, state.request.id) for state in drafting for chance in state.chances),
             key=lambda token: -token[0],
         )
-        total = fastest_count(load.batch, [chance for chance, _ in likeliest], load.seconds)
+        chances = [chance for chance, _ in likeliest if chance >= _LEAST_CHANCE]
+        total = fastest_count(load.batch, chances, load.seconds)
         counts = Counter(request_id for _, request_id in likeliest[:total])
         return {state.request.id: state.tokens[: counts[state.request.id]] for state in drafting}
 
