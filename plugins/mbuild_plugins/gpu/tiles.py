@@ -213,7 +213,11 @@ ADA = Architecture(
     image_tiles=(AttentionTile(128, 32, 4, 3, 2),),
 )
 AMPERE_RTX = replace(ADA, sm=86)
-BLACKWELL_RTX = replace(ADA, sm=120)
+BLACKWELL_RTX = replace(
+    ADA,
+    sm=120,
+    fp8_latent_tiles=replace(ADA.fp8_latent_tiles, chunk=AttentionTile(32, 32, 8, 5, 1)),
+)
 BLACKWELL = replace(
     AMPERE,
     sm=100,
@@ -235,7 +239,7 @@ BLACKWELL = replace(
         GemmTile(16, 64, 512, 4, 4, 2),
         GemmTile(32, 64, 256, 4, 4, 2),
         GemmTile(64, 64, 256, 4, 4, 2),
-        GemmTile(128, 128, 128, 8, 4, 1),
+        GemmTile(128, 128, 128, 8, 4, 1, dense_only=True),
     ),
     decode_tiles=(AttentionTile(16, 64, 4, 5, 2),),
     verify_tiles=(AttentionTile(64, 32, 4, 5, 2),),
