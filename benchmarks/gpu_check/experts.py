@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpu_check.kernels import covering_shapes, ragged_spans
-from gpu_check.layers import LooseLayers, device_with, weight_types
+from gpu_check.kernels import assert_right_results, ragged_spans
+from gpu_check.layers import LooseLayers, checked_trials, weight_types
 from mbuild.targets.gpu_graph import takes_fp8_input
 from mbuild.tune import bench
 from mbuild.tune.attention_case import attention_case
+from mbuild.tune.cases import Case
 from mbuild.tune.experts_case import experts_case
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launchers.call import TargetConfig
@@ -88,29 +89,24 @@ def check_experts(gpu: Gpu, sku: Sku, report: dict[str, Any], *, small: bool) ->
     else:
         _check(gpu, bf16, launches_for(bf16, MIXTURES.values(), LATENTS.values()), 2**14, report)
         _check(gpu, fp8, launches_for(fp8, latents=LATENTS.values()), 2**14, report)
-    wrong = [name for name, error in report["worst error"].items() if error > bench.ERROR_LIMIT]
-    assert not wrong, f"these give wrong results: {wrong}"
+    assert_right_results(report)
 
 
 def _check(
     gpu: Gpu, config: TargetConfig, launches: StoredLaunches, context: int, report: dict[str, Any]
 ) -> None:
     """Attention's steps have one sequence of `context` tokens among shorter ones."""
-    errors, timings = report.setdefault("worst error", {}), report.setdefault("times", [])
-    with device_with(launches, gpu, config.sku) as device:
-        for name, op in launches.ops.items():
-            timed = op.tactics.keys() & _TIMED_SHAPES
-            shapes = timed | covering_shapes(op, largest_too=True).keys()
-            for shape in filter(shapes.__contains__, op.tactics):
-                with device.temporarily(), bench.torch_device(gpu):
-                    if op.paged:
-                        case = attention_case(op, config, ragged_spans(shape, context), 0)
-                    else:
-                        case = experts_case(op, int(shape))
-                    trial = bench.Trial(device, launches.helpers, op, shape, case)
-                    errors[name] = max(errors.get(name, 0), *map(trial.error, op.tactics[shape]))
-                    if shape in timed:
-                        timings.append({"op": name, "shape": shape} | _timing(trial, op, shape))
+
+    def make_case(op: Op, shape: str) -> Case:
+        if op.paged:
+            return attention_case(op, config, ragged_spans(shape, context), 0)
+        return experts_case(op, int(shape))
+
+    timings = report.setdefault("times", [])
+    for name, op, shape, trial in checked_trials(
+        gpu, config.sku, launches, make_case, lambda op: op.tactics.keys() & _TIMED_SHAPES, report
+    ):
+        timings.append({"op": name, "shape": shape} | _timing(trial, op, shape))
 
 
 def _timing(trial: bench.Trial, op: Op, shape: str) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from gpu_check.beside_torch import compare, gemm_settings
-from gpu_check.kernels import covering_shapes
-from gpu_check.layers import LooseLayers, device_with, weight_types
+from gpu_check.kernels import assert_right_results
+from gpu_check.layers import LooseLayers, checked_trials, weight_types
 from mbuild.targets.gpu_graph import takes_fp8_input
 from mbuild.tune import bench
-from mbuild.tune.cases import gemm_case, rowwise_case
+from mbuild.tune.cases import Case, gemm_case, rowwise_case
 from mbuild_plugins import schemas
 from mbuild_plugins.gpu.launchers.call import TargetConfig
 from mbuild_plugins.gpu.skus import Sku
@@ -72,22 +72,20 @@ def launches_for(
 def check_formats(gpu: Gpu, sku: Sku, report: dict[str, Any], *, small: bool) -> None:
     sizes: Any = (FORMATS[:1], {"down": (64, 256)}, Bucket(1, 1)) if small else (FORMATS,)
     launches = launches_for(sku, *sizes)
-    errors, timings = report.setdefault("worst error", {}), report.setdefault("beside torch", [])
-    with device_with(launches, gpu, sku) as device:
-        for name, op in launches.ops.items():
-            is_gemm, checked = op.kind.endswith("Gemm"), covering_shapes(op, largest_too=True)
-            timed = op.tactics.keys() & _TIMED_ROWS if is_gemm else set()
-            for shape in sorted(checked.keys() | timed, key=int):
-                with device.temporarily(), bench.torch_device(gpu):
-                    make = partial(gemm_case, cold_bytes=bench.COLD_BYTES * (not small))
-                    case = (make if is_gemm else rowwise_case)(op, int(shape))
-                    trial = bench.Trial(device, launches.helpers, op, shape, case)
-                    errors[name] = max(errors.get(name, 0), *map(trial.error, op.tactics[shape]))
-                    if shape in timed:
-                        timings.append({"op": name, "rows": shape} | _timing(trial, op, shape))
     report["cubins"] = len(launches.kernels())
-    wrong = [name for name, error in errors.items() if error > bench.ERROR_LIMIT]
-    assert not wrong, f"these give wrong results: {wrong}"
+
+    def make_case(op: Op, shape: str) -> Case:
+        if op.kind.endswith("Gemm"):
+            return gemm_case(op, int(shape), cold_bytes=bench.COLD_BYTES * (not small))
+        return rowwise_case(op, int(shape))
+
+    def timed(op: Op) -> set[str]:
+        return op.tactics.keys() & _TIMED_ROWS if op.kind.endswith("Gemm") else set()
+
+    timings = report.setdefault("beside torch", [])
+    for name, op, shape, trial in checked_trials(gpu, sku, launches, make_case, timed, report):
+        timings.append({"op": name, "rows": shape} | _timing(trial, op, shape))
+    assert_right_results(report)
 
 
 def _timing(trial: bench.Trial, op: Op, shape: str) -> dict[str, Any]:

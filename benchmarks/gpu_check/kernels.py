@@ -47,7 +47,11 @@ def check_every_cubin(target: GpuTarget, report: dict[str, Any], *, largest_too:
         _check_sampling(tester.device, target)
     report["cubins"] = len(launched)
     assert launched == {kernel.key for kernel in target.launches.cubins}, "a cubin did not run"
-    wrong = [name for name, error in errors.items() if error > bench.ERROR_LIMIT]
+    assert_right_results(report)
+
+
+def assert_right_results(report: dict[str, Any]) -> None:
+    wrong = [name for name, error in report["worst error"].items() if error > bench.ERROR_LIMIT]
     assert not wrong, f"these give wrong results: {wrong}"
 
 

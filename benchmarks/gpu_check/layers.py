@@ -1,12 +1,16 @@
-"""Makes the launches of single layers, with no model around them, and loads their kernels."""
+"""Makes the launches of single layers, with no model around them, and checks their kernels."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+from gpu_check.kernels import covering_shapes
 from mbuild.targets.cubins import compile_cubins
 from mbuild.targets.stored_launches import LaunchCollector
+from mbuild.tune import bench
+from mbuild.tune.cases import Case
 from mbuild_plugins.gpu.launch import Arena
 from mbuild_plugins.gpu.launchers.call import TargetConfig
 from mbuild_plugins.gpu.skus import Sku
@@ -14,7 +18,7 @@ from mbuild_plugins.weight_formats.base import WeightFormat
 from mbuild_runtime.executors.gpu.buckets import Bucket
 from mbuild_runtime.executors.gpu.cuda import Device, Gpu
 from mbuild_runtime.executors.gpu.step_inputs import StepLayout
-from mbuild_runtime.format.launches import StoredLaunches
+from mbuild_runtime.format.launches import Op, StoredLaunches
 from mbuild_runtime.format.program import Buffer, Instruction, Program
 from mbuild_runtime.format.tensor_file import TensorType
 
@@ -53,10 +57,27 @@ class LooseLayers:
         return collector.launches
 
 
-@contextmanager
-def device_with(launches: StoredLaunches, gpu: Gpu, sku: Sku) -> Iterator[Device]:
-    """Compiles the launches' kernels and loads them. They will not overlap, as torch's cannot."""
+def checked_trials(
+    gpu: Gpu,
+    sku: Sku,
+    launches: StoredLaunches,
+    make_case: Callable[[Op, str], Case],
+    timed: Callable[[Op], set[str]],
+    report: dict[str, Any],
+) -> Iterator[tuple[str, Op, str, bench.Trial]]:
+    """Compiles the kernels, reports each op's worst error, and yields the trials to be timed.
+
+    The launches will not overlap, as torch's cannot.
+    """
+    errors = report.setdefault("worst error", {})
     with tempfile.TemporaryDirectory() as work, closing(Device(gpu)) as device:
         cubins = compile_cubins(launches.kernels(), sku.architecture, Path(work))
         device.load(cubins, Path(work), overlap=False)
-        yield device
+        for name, op in launches.ops.items():
+            shapes = timed(op) | covering_shapes(op, largest_too=True).keys()
+            for shape in filter(shapes.__contains__, op.tactics):
+                with device.temporarily(), bench.torch_device(gpu):
+                    trial = bench.Trial(device, launches.helpers, op, shape, make_case(op, shape))
+                    errors[name] = max(errors.get(name, 0), *map(trial.error, op.tactics[shape]))
+                    if shape in timed(op):
+                        yield name, op, shape, trial
