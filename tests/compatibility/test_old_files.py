@@ -62,7 +62,7 @@ def assert_runs_on_the_gpu(folder, driver):
 @pytest.mark.parametrize("speculate", ["off", "draft"])
 def test_the_engine_gives_the_same_output_and_is_left_unchanged(folder, speculate, monkeypatch):
     # The draft then runs, although it saves no time in so small a model.
-    monkeypatch.setattr("mbuild_runtime.speculation.choose._has_full_size_draft", lambda _: True)
+    monkeypatch.setattr("mbuild_runtime.speculation.choose._is_full_size", lambda *_: True)
     results = assert_same_output(folder, speculate)
     assert any(result.drafted_tokens for result in results) == (speculate == "draft")
     assert contents(folder) == contents(OLD / "engine")
