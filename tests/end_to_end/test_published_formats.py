@@ -11,7 +11,7 @@ from mbuild_runtime import Engine
 from mbuild_runtime.format.engine_folder import EngineFolder
 from support.cli import compile_engine, mbuild
 from support.images import IMAGE_GAP, IMG, asking, picture
-from support.kv_scales import save_with_kv_scales
+from support.kv_scales import save_with_kv_scales, with_fp8_cache
 from support.miniature import Miniature
 from support.parity import BF16_GAP, GREEDY, assert_agrees, mean_gap, random_prompts
 from support.quantizers import (
@@ -90,7 +90,7 @@ def test_kv_scales_fold_into_four_bit_weights(tmp_path):
     schemes = [named_scheme("int4-g16", "re:.*[ko]_proj"), named_scheme("nvfp4", "re:.*[qv]_proj")]
     _, folder = save_with_kv_scales("mistral-7b-v0.3", tmp_path / "hf", *schemes)
     engine = compile_engine(folder, tmp_path / "engine", "--kv-dtype", "fp8")
-    assert_agrees(weights_only_reference(folder), generate(engine), BF16_GAP)
+    assert_agrees(with_fp8_cache(weights_only_reference(folder)), generate(engine), BF16_GAP)
 
 
 def test_images_with_a_quantized_encoder_and_decoder(vision_model, tmp_path):

@@ -35,6 +35,15 @@ def save_with_kv_scales(family, folder, *schemes, strategy="tensor"):
     return miniature, folder
 
 
+def with_fp8_cache(reference):
+    """Has compressed-tensors round keys and values, with the powers of two that an engine uses."""
+    for attention in (layer.self_attn for layer in reference.model.layers):
+        attention.quantization_enabled = True
+        for scale in (attention.k_scale, attention.v_scale):
+            scale.data.fill_(scale.max().log2().ceil().exp2().item())
+    return reference
+
+
 def drop_kv_scales(tensors):
     for name in [name for name in tensors if name.endswith((".k_scale", ".v_scale"))]:
         del tensors[name]
